@@ -1,0 +1,68 @@
+// Argument checks that several operators and modules share. All of them work on symbolic sizes.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace torchqrnn::ops {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+/// C++ callers leave an argument out with an undefined tensor, Python callers with None.
+inline bool is_given(const OptionalTensor& tensor) {
+  return tensor.has_value() && tensor->defined();
+}
+
+inline OptionalTensor if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+inline int time_dim(bool batch_first) {
+  return batch_first ? 1 : 0;
+}
+
+inline int batch_dim(bool batch_first) {
+  return batch_first ? 0 : 1;
+}
+
+/// Swaps time and batch, in either direction.
+inline at::Tensor transpose_if(bool batch_first, const at::Tensor& tensor) {
+  return batch_first ? tensor.transpose(0, 1) : tensor;
+}
+
+/// Whether autocast would run a product of this tensor in half precision.
+bool is_autocast(const at::Tensor& tensor);
+
+void check_positive(const char* name, std::int64_t value);
+void check_probability(const char* name, double value);
+void check_floating(const char* name, const at::Tensor& tensor);
+void check_shape(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape);
+void check_dtype(const char* name, const at::Tensor& tensor, at::ScalarType dtype);
+void check_device(const char* name, const at::Tensor& tensor, const at::Tensor& input);
+
+/// Shape, dtype and device at once.
+void check_tensor(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape,
+                  at::ScalarType dtype, const at::Tensor& input);
+
+/// Floating, with time, batch and features.
+void check_sequence(const char* name, const at::Tensor& tensor);
+void check_sequence(const char* name, const at::Tensor& tensor, const c10::SymInt& features);
+
+/// An input against the weight that it will meet.
+void check_matches_weight(const char* name, const at::Tensor& input, const at::Tensor& weight);
+
+/// A state has the input's device and dtype. Float32 also goes with a half input, and under
+/// autocast they mix freely.
+void check_state(const char* name, const at::Tensor& state, c10::SymIntArrayRef shape,
+                 const at::Tensor& input);
+
+/// One layer's cell, (B, H) or (1, B, H).
+void check_cell(const char* name, const OptionalTensor& cell, const c10::SymInt& batch,
+                const c10::SymInt& units, const at::Tensor& input);
+
+/// Lengths as kernels take them: int64, one per sequence, on the input's device.
+void check_kernel_lengths(const OptionalTensor& lengths, const at::Tensor& input, bool batch_first);
+
+}  // namespace torchqrnn::ops

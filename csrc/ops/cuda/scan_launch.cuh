@@ -1,0 +1,30 @@
+// Picks the compiled kernel that a plan calls for.
+#pragma once
+
+#include "ops/cuda/launch.h"
+#include "ops/cuda/packed.cuh"
+
+namespace torchqrnn::ops::cuda {
+
+using ScanKernel = void (*)(ScanArgs, Tiling);
+
+/// `kernel_for.template operator()<T, R, shape>()` names an instance of the kernel.
+template <bool Backward, typename KernelFor>
+void launch_scan(const ScanArgs& args, Rule rule, Element element, const ScanPlan& plan,
+                 cudaStream_t stream, const KernelFor& kernel_for) {
+  ScanKernel kernel = nullptr;
+  with_element(element, [&]<typename T>() {
+    with_rule(rule, [&]<Rule R>() {
+      if constexpr (has_kernel(R, sizeof(T), Backward)) {
+        constexpr SegmentShape kVector = segment_shape({R, sizeof(T), Backward}, true);
+        constexpr SegmentShape kScalar = segment_shape({R, sizeof(T), Backward}, false);
+        kernel = plan.vectorized ? kernel_for.template operator()<T, R, kVector>()
+                                 : kernel_for.template operator()<T, R, kScalar>();
+      }
+    });
+  });
+  kernel<<<plan.blocks, dim3(plan.lanes, plan.segments), plan.shared_bytes, stream>>>(args,
+                                                                                      plan.tiling);
+}
+
+}  // namespace torchqrnn::ops::cuda
