@@ -1,0 +1,66 @@
+# Decides whether to build the CUDA kernels, and for which architectures.
+# Sets TORCHQRNN_WITH_CUDA and, if it is true, enables the language.
+
+set(TORCHQRNN_WITH_CUDA FALSE)
+
+macro(torchqrnn_without_cuda reason)
+  if(TORCHQRNN_CUDA STREQUAL "ON")
+    message(FATAL_ERROR "torchqrnn: CUDA was asked for, but ${reason}.")
+  endif()
+  message(NOTICE "torchqrnn: building for the CPU only, because ${reason}.")
+  return()
+endmacro()
+
+if(NOT TORCHQRNN_CUDA)
+  torchqrnn_without_cuda("TORCHQRNN_CUDA is off")
+endif()
+if(NOT EXISTS "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_cuda.so")
+  torchqrnn_without_cuda("this torch has no CUDA")
+endif()
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES bin)
+if(NOT CMAKE_CUDA_COMPILER)
+  torchqrnn_without_cuda("no CUDA toolkit was found (nvcc is not on PATH or in CUDA_HOME)")
+endif()
+execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE nvcc_banner)
+string(REGEX MATCH "release ([0-9]+)" _ "${nvcc_banner}")
+set(nvcc_major "${CMAKE_MATCH_1}")
+file(STRINGS "${TORCHQRNN_TORCH_ROOT}/lib/libc10_cuda.so" torch_runtime
+     REGEX "^libcudart.*\\.so\\.[0-9]+$" LIMIT_COUNT 1)
+if(torch_runtime AND NOT torch_runtime MATCHES "\\.${nvcc_major}$")
+  torchqrnn_without_cuda("torch needs ${torch_runtime} and nvcc is from CUDA ${nvcc_major}")
+endif()
+
+# TORCH_CUDA_ARCH_LIST if it is set, else this machine's GPUs, else the common ones.
+set(architectures "$ENV{TORCH_CUDA_ARCH_LIST}")
+if(NOT architectures)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE architectures RESULT_VARIABLE no_gpu ERROR_QUIET)
+  if(no_gpu OR NOT architectures MATCHES "^[0-9]")
+    execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
+    # Code for 8.0 also runs on 8.6 and 8.9.
+    set(architectures "7.5 8.0 9.0+PTX")
+    if(known MATCHES "sm_120")
+      set(architectures "7.5 8.0 9.0 10.0 12.0+PTX")
+    endif()
+  endif()
+endif()
+string(REGEX MATCHALL "[^ ;,\r\n]+" architectures "${architectures}")
+list(REMOVE_DUPLICATES architectures)
+set(CMAKE_CUDA_ARCHITECTURES "")
+foreach(architecture IN LISTS architectures)
+  if(NOT architecture MATCHES "^([0-9]+)\\.([0-9]a?)(\\+PTX)?$")
+    message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST takes entries like 9.0 or 8.6+PTX, got '${architecture}'")
+  elseif(CMAKE_MATCH_3)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES "${CMAKE_MATCH_1}${CMAKE_MATCH_2}")
+  else()
+    list(APPEND CMAKE_CUDA_ARCHITECTURES "${CMAKE_MATCH_1}${CMAKE_MATCH_2}-real")
+  endif()
+endforeach()
+list(JOIN architectures " " TORCHQRNN_CUDA_ARCHITECTURES)
+
+# One runtime must serve torch and this library.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+set(TORCHQRNN_WITH_CUDA TRUE)
+message(STATUS "torchqrnn: CUDA ${CUDAToolkit_VERSION} for ${TORCHQRNN_CUDA_ARCHITECTURES}")

@@ -1,0 +1,32 @@
+# Defines torchqrnn::torch from the folder TORCHQRNN_TORCH_ROOT, which holds include/ and lib/.
+#
+# find_package(Torch) is not used: with a CUDA wheel it fails on any machine without a toolkit.
+# Installed with the library, so that its users need no toolkit either.
+
+set(LibTorch_FOUND FALSE)
+set(_version_header "${TORCHQRNN_TORCH_ROOT}/include/torch/headeronly/version.h")
+if(NOT EXISTS "${_version_header}")
+  message(FATAL_ERROR "No LibTorch 2.11 or newer in '${TORCHQRNN_TORCH_ROOT}'. "
+                      "Set TORCHQRNN_TORCH_ROOT to the folder that holds its include/ and lib/.")
+endif()
+file(READ "${_version_header}" _version_text)
+string(REGEX MATCH "TORCH_VERSION[ \\\n]+\"([0-9]+\\.[0-9]+\\.[0-9]+)" _ "${_version_text}")
+set(LibTorch_VERSION "${CMAKE_MATCH_1}")
+set(LibTorch_FOUND TRUE)
+
+# A wheel keeps the CUDA libraries that it was built for beside itself.
+file(GLOB LibTorch_NVIDIA_LIBRARY_DIRS "${TORCHQRNN_TORCH_ROOT}/../nvidia/*/lib")
+
+if(NOT TARGET torchqrnn::torch)
+  add_library(torchqrnn::torch INTERFACE IMPORTED)
+  target_include_directories(torchqrnn::torch INTERFACE
+    "${TORCHQRNN_TORCH_ROOT}/include" "${TORCHQRNN_TORCH_ROOT}/include/torch/csrc/api/include")
+  target_compile_features(torchqrnn::torch INTERFACE cxx_std_20)
+  target_compile_definitions(torchqrnn::torch INTERFACE USE_DISTRIBUTED)
+  foreach(_name torch torch_cpu c10)
+    target_link_libraries(torchqrnn::torch INTERFACE "${TORCHQRNN_TORCH_ROOT}/lib/lib${_name}.so")
+  endforeach()
+  # Kernels register themselves on loading, so a library can matter without lending a symbol.
+  # Torch finds its own dependencies at run time; the linker need not.
+  target_link_options(torchqrnn::torch INTERFACE "LINKER:--no-as-needed,--allow-shlib-undefined")
+endif()

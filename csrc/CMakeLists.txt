@@ -1,0 +1,109 @@
+add_library(torchqrnn SHARED)
+add_library(torchqrnn::torchqrnn ALIAS torchqrnn)
+target_include_directories(torchqrnn PRIVATE .
+  PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
+target_link_libraries(torchqrnn PUBLIC torchqrnn::torch)
+
+# Torch's headers take most of the compile time, so each group is compiled as one unit.
+set_target_properties(torchqrnn PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+function(add_source_group name)
+  target_sources(torchqrnn PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${name})
+endfunction()
+
+add_source_group(ops
+  ops/checks.cpp ops/decoder.cpp ops/decomposed_scan.cpp ops/forget_mult.cpp ops/history.cpp
+  ops/layer.cpp ops/lengths.cpp ops/linear.cpp ops/lstm_stack.cpp ops/packing.cpp
+  ops/recurrence.cpp ops/scan.cpp ops/scan_backend.cpp ops/window.cpp)
+add_source_group(autograd
+  ops/autograd/linear.cpp ops/autograd/recurrence.cpp ops/autograd/scan.cpp ops/autograd/window.cpp)
+add_source_group(cpu ops/cpu/linear.cpp ops/cpu/scan.cpp ops/cpu/window.cpp)
+add_source_group(nn
+  nn/decoder.cpp nn/drop_in_lstm.cpp nn/forget_mult.cpp nn/qrnn.cpp nn/qrnn_layer.cpp
+  nn/module.cpp nn/arguments.cpp parallel/shards.cpp)
+add_source_group(checkpoint nn/checkpoint.cpp nn/state_dict_reader.cpp nn/tensor_archive.cpp)
+add_source_group(distributed parallel/distributed.cpp parallel/process_group.cpp)
+target_sources(torchqrnn PRIVATE ops/cuda/launch_plan.cpp build_info.cpp)
+
+# at::parallel_for is serial without OpenMP. The runtime is torch's own, found when it is loaded.
+target_compile_options(torchqrnn PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fopenmp>")
+target_link_options(torchqrnn PRIVATE -fopenmp)
+
+# The linker keeps the first copy of an inline function, so the portable build must come first.
+function(add_cpu_kernel capability)
+  add_library(scan_${capability} OBJECT ops/cpu/scan_kernel.cpp)
+  target_include_directories(scan_${capability} PRIVATE .)
+  target_link_libraries(scan_${capability} PRIVATE torchqrnn::torch)
+  target_compile_definitions(scan_${capability} PRIVATE
+                             CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
+  target_compile_options(scan_${capability} PRIVATE -fopenmp -Wno-psabi ${ARGN})
+  target_link_libraries(torchqrnn PRIVATE "$<BUILD_INTERFACE:$<TARGET_OBJECTS:scan_${capability}>>")
+  add_dependencies(torchqrnn scan_${capability})
+endfunction()
+add_cpu_kernel(DEFAULT)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_kernel(AVX2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns about its own AVX-512 headers.
+  add_cpu_kernel(AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c
+                 "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+  target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_X86)
+endif()
+
+if(TORCHQRNN_WITH_CUDA)
+  add_library(cuda_kernels OBJECT ops/cuda/scan_backward.cu ops/cuda/scan_forward.cu ops/cuda/window.cu)
+  target_include_directories(cuda_kernels PRIVATE .)
+  target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+  add_source_group(cuda ops/cuda/kernels.cpp ops/cuda/linear.cpp)
+  target_sources(torchqrnn PRIVATE "$<TARGET_OBJECTS:cuda_kernels>")
+  target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_CUDA)
+  target_link_libraries(torchqrnn PRIVATE CUDA::cudart CUDA::cublasLt
+    "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_cuda.so" "${TORCHQRNN_TORCH_ROOT}/lib/libc10_cuda.so")
+else()
+  target_sources(torchqrnn PRIVATE ops/cuda/unavailable.cpp)
+endif()
+
+# Neither back end's headers come with torch, so each is optional and confined to one file.
+set(backends "")
+find_path(GLOO_INCLUDE_DIR gloo/context.h)
+if(GLOO_INCLUDE_DIR)
+  list(APPEND backends gloo)
+  add_source_group(distributed parallel/gloo_backend.cpp)
+  target_include_directories(torchqrnn SYSTEM PRIVATE "${GLOO_INCLUDE_DIR}")
+  target_compile_definitions(torchqrnn PRIVATE USE_C10D_GLOO)
+else()
+  message(NOTICE "torchqrnn: C++ programs will have no Gloo back end (install libgloo-dev for it).")
+endif()
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS "${TORCHQRNN_TORCH_ROOT}/../nvidia/nccl/include"
+          ${CUDAToolkit_INCLUDE_DIRS} NO_CMAKE_PATH)
+if(TORCHQRNN_WITH_CUDA AND NCCL_INCLUDE_DIR)
+  list(APPEND backends nccl)
+  add_source_group(distributed parallel/nccl_backend.cpp)
+  target_include_directories(torchqrnn SYSTEM BEFORE PRIVATE "${NCCL_INCLUDE_DIR}")
+  target_compile_definitions(torchqrnn PRIVATE USE_C10D_NCCL)
+endif()
+
+list(JOIN backends " " backends)
+set_source_files_properties(build_info.cpp PROPERTIES COMPILE_DEFINITIONS
+  "TORCHQRNN_VERSION=\"${PROJECT_VERSION}\";TORCHQRNN_CUDA_VERSION=\"${CUDAToolkit_VERSION}\";\
+TORCHQRNN_CUDA_ARCHITECTURES=\"${TORCHQRNN_CUDA_ARCHITECTURES}\";TORCHQRNN_BACKENDS=\"${backends}\"")
+
+if(TORCHQRNN_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  python_add_library(_C MODULE WITH_SOABI python/module.cpp)
+  target_link_libraries(_C PRIVATE torchqrnn)
+  set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/lib")
+  install(TARGETS _C DESTINATION .)
+  # Read before the library is loaded, which under another torch would fail obscurely.
+  file(CONFIGURE OUTPUT _build.json CONTENT "{\"torch\": \"${LibTorch_VERSION}\", \"cuda\": \"${CUDAToolkit_VERSION}\"}\n")
+  install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_build.json" DESTINATION .)
+  set(runtime_path "$ORIGIN/../../torch/lib")
+  foreach(directory IN LISTS LibTorch_NVIDIA_LIBRARY_DIRS)
+    cmake_path(RELATIVE_PATH directory BASE_DIRECTORY "${TORCHQRNN_TORCH_ROOT}")
+    list(APPEND runtime_path "$ORIGIN/../${directory}")
+  endforeach()
+else()
+  set(runtime_path "${TORCHQRNN_TORCH_ROOT}/lib" ${LibTorch_NVIDIA_LIBRARY_DIRS} ${CUDAToolkit_LIBRARY_DIR})
+endif()
+set_target_properties(torchqrnn PROPERTIES INSTALL_RPATH "${runtime_path}")
+install(TARGETS torchqrnn EXPORT torchqrnnTargets LIBRARY DESTINATION lib)
+install(DIRECTORY include/ DESTINATION include)

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <torch/arg.h>
+#include <torch/nn/cloneable.h>
+#include <torch/nn/modules/common.h>
+#include <torch/nn/modules/container/any_value.h>
+#include <torch/nn/pimpl.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <vector>
+
+namespace torchqrnn {
+
+/// One window for all layers, or one per layer: `.window(2)` or `.window({3, 1})`.
+class Windows {
+ public:
+  Windows(std::int64_t size) : sizes_{size}, shared_(true) {}
+  Windows(std::initializer_list<std::int64_t> sizes) : sizes_(sizes) {}
+  Windows(std::vector<std::int64_t> sizes) : sizes_(std::move(sizes)) {}
+
+  std::vector<std::int64_t> per_layer(std::int64_t num_layers) const;
+
+ private:
+  std::vector<std::int64_t> sizes_;
+  bool shared_ = false;
+};
+
+namespace detail {
+
+/// While it lives, `uniform_` and `normal_` do nothing on this thread. LibTorch clones a module by
+/// building a new one, whose initialisation is slow, wasted, and consumes random numbers.
+class SkipInitialization {
+  c10::impl::IncludeDispatchKeyGuard guard_{c10::DispatchKey::DeferredInit};
+};
+
+template <typename Derived>
+class Module : public torch::nn::Cloneable<Derived> {
+ public:
+  std::shared_ptr<torch::nn::Module> clone(
+      const std::optional<at::Device>& device = std::nullopt) const override {
+    const SkipInitialization skip;
+    return torch::nn::Cloneable<Derived>::clone(device);
+  }
+};
+
+}  // namespace detail
+}  // namespace torchqrnn

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <torch/nn/modules/container/modulelist.h>
+#include <torch/nn/utils/rnn.h>
+#include <torchqrnn/nn/qrnn_layer.h>
+
+namespace torchqrnn {
+
+using torch::nn::utils::rnn::PackedSequence;
+
+struct QRNNOptions {
+  QRNNOptions(std::int64_t input_size, std::int64_t hidden_size)
+      : input_size_(input_size), hidden_size_(hidden_size) {}
+
+  TORCH_ARG(std::int64_t, input_size);
+  TORCH_ARG(std::int64_t, hidden_size);
+  TORCH_ARG(std::int64_t, num_layers) = 1;
+  TORCH_ARG(bool, bias) = true;
+  TORCH_ARG(bool, batch_first) = false;
+  /// Applied to the output of each layer but the last.
+  TORCH_ARG(double, dropout) = 0;
+  TORCH_ARG(bool, bidirectional) = false;
+  /// Layers to use in place of new ones. The module takes them out of its copy of the options.
+  TORCH_ARG(std::vector<QRNNLayer>, layers);
+  /// Feed each layer the input and the outputs of all earlier layers.
+  TORCH_ARG(bool, dense) = false;
+  // The rest go to each layer.
+  TORCH_ARG(Windows, window) = 1;
+  TORCH_ARG(bool, save_prev_x) = false;
+  TORCH_ARG(double, zoneout) = 0;
+  TORCH_ARG(bool, output_gate) = true;
+  TORCH_ARG(bool, input_gate) = false;
+  TORCH_ARG(bool, reverse) = false;
+};
+
+/// A stack of `QRNNLayer`.
+class QRNNImpl : public detail::Module<QRNNImpl> {
+ public:
+  QRNNImpl(std::int64_t input_size, std::int64_t hidden_size)
+      : QRNNImpl(QRNNOptions(input_size, hidden_size)) {}
+  explicit QRNNImpl(QRNNOptions options);
+
+  void reset() override;
+  void reset_parameters();
+  /// Forgets each layer's saved history, as at the start of a new sequence.
+  void reset_state();
+  void pretty_print(std::ostream& stream) const override;
+
+  /// Returns the last layer's output and every layer's last cell, (L·D, B, H).
+  std::tuple<at::Tensor, at::Tensor> forward(const at::Tensor& input, const at::Tensor& hidden = {},
+                                             const at::Tensor& lengths = {});
+
+  std::tuple<PackedSequence, at::Tensor> forward_with_packed_input(const PackedSequence& input,
+                                                                   const at::Tensor& hidden = {});
+
+  /// Runs one piece of a sequence, and returns the state that the next piece needs.
+  std::tuple<at::Tensor, QRNNState> stream(const at::Tensor& input, const QRNNState& state = {},
+                                           const at::Tensor& lengths = {});
+
+  QRNNOptions options;
+  torch::nn::ModuleList layers = nullptr;
+  torch::nn::ModuleList reverse_layers = nullptr;  ///< Only if bidirectional.
+
+ protected:
+  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())},
+                           {2, torch::nn::AnyValue(at::Tensor())})
+
+ private:
+  /// In the order of the rows of the state.
+  std::vector<QRNNLayerImpl*> all_layers();
+
+  /// Returns the batch size.
+  std::int64_t check_input(const at::Tensor& input);
+
+  std::tuple<at::Tensor, at::Tensor> run(const at::Tensor& input, const at::Tensor& hidden,
+                                         const at::Tensor& lengths);
+
+  /// Replaces each of `states` with its layer's new one.
+  template <typename State>
+  at::Tensor run_layers(at::Tensor features, std::vector<State>& states, const at::Tensor& lengths);
+
+  std::vector<QRNNLayerOptions> layer_options_;
+};
+
+TORCH_MODULE(QRNN);
+
+}  // namespace torchqrnn

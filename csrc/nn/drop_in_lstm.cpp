@@ -1,0 +1,138 @@
+#include <torch/nn/init.h>
+#include <torchqrnn/nn/drop_in_lstm.h>
+
+#include <cmath>
+
+#include "nn/arguments.h"
+#include "ops/lstm_stack.h"
+#include "ops/packing.h"
+
+namespace torchqrnn {
+
+DropInLSTMOptions::DropInLSTMOptions(const torch::nn::LSTMOptions& lstm)
+    : input_size_(lstm.input_size()),
+      hidden_size_(lstm.hidden_size()),
+      num_layers_(lstm.num_layers()),
+      bias_(lstm.bias()),
+      batch_first_(lstm.batch_first()),
+      dropout_(lstm.dropout()),
+      bidirectional_(lstm.bidirectional()),
+      proj_size_(lstm.proj_size()) {}
+
+DropInLSTMImpl::DropInLSTMImpl(const DropInLSTMOptions& options)
+    : options(options),
+      options_base(torch::nn::detail::RNNOptionsBase(torch::kLSTM, options.input_size(),
+                                                     options.hidden_size())
+                       .num_layers(options.num_layers())
+                       .bias(options.bias())
+                       .batch_first(options.batch_first())
+                       .dropout(options.dropout())
+                       .bidirectional(options.bidirectional())
+                       .proj_size(options.proj_size())) {
+  DropInLSTMImpl::reset();
+}
+
+void DropInLSTMImpl::reset() {
+  const std::int64_t units = options.hidden_size();
+  ops::check_positive("input_size", options.input_size());
+  ops::check_positive("hidden_size", units);
+  ops::check_positive("num_layers", options.num_layers());
+  ops::check_positive("window", options.window());
+  ops::check_probability("dropout", options.dropout());
+  ops::check_probability("zoneout", options.zoneout());
+  TORCH_CHECK_VALUE(options.proj_size() >= 0 && options.proj_size() < units,
+                    "proj_size must be in [0, ", units, "), got ", options.proj_size());
+  TORCH_CHECK_VALUE(options.bias() || options.forget_bias() == 0,
+                    "forget_bias needs bias to be true, got false");
+
+  const int directions = options.bidirectional() ? 2 : 1;
+  std::int64_t features = options.input_size();
+  for (std::int64_t layer = 0; layer < options.num_layers(); ++layer) {
+    for (int direction = 0; direction < directions; ++direction) {
+      const std::string suffix = c10::str("_l", layer, direction == 0 ? "" : "_reverse");
+      register_parameter("weight_ih" + suffix,
+                         torch::empty({3 * units, options.window() * features}));
+      if (options.bias()) {
+        register_parameter("bias_ih" + suffix, torch::empty({3 * units}));
+      }
+      if (options.proj_size() > 0) {
+        register_parameter("weight_hr" + suffix, torch::empty({options.proj_size(), units}));
+      }
+    }
+    features = (options.proj_size() > 0 ? options.proj_size() : units) * directions;
+  }
+  reset_parameters();
+}
+
+void DropInLSTMImpl::reset_parameters() {
+  const torch::NoGradGuard no_grad;
+  const std::int64_t units = options.hidden_size();
+  const double bound = 1 / std::sqrt(static_cast<double>(units));
+  for (auto& parameter : parameters_) {
+    parameter->uniform_(-bound, bound);
+    if (parameter.key().starts_with("bias_ih")) {
+      parameter->narrow(0, units, units).add_(options.forget_bias());
+    }
+  }
+}
+
+void DropInLSTMImpl::pretty_print(std::ostream& stream) const {
+  stream << std::boolalpha << "torchqrnn::DropInLSTM(input_size=" << options.input_size()
+         << ", hidden_size=" << options.hidden_size() << ", num_layers=" << options.num_layers()
+         << ", bidirectional=" << options.bidirectional() << ", window=" << options.window() << ")";
+}
+
+std::vector<at::Tensor> DropInLSTMImpl::run(const at::Tensor& input, const State& hx,
+                                            const at::Tensor& history, const at::Tensor& lengths,
+                                            bool carry_history) const {
+  const auto& [h, c] = hx;
+  if (h.requires_grad() && !c.requires_grad()) {
+    std::call_once(warnings_->ignored_h, [] {
+      TORCH_WARN("DropInLSTM ignores h_0, which requires a gradient while c_0 does not. ",
+                 "To condition it on something, pass that as c_0.");
+    });
+  }
+  if (c.defined() && options.window() > 1 && !carry_history) {
+    std::call_once(warnings_->lost_history, [] {
+      TORCH_WARN("With window > 1, (h, c) is not DropInLSTM's whole state: each call's window ",
+                 "starts from zeros. Use forward_with_history to continue a sequence exactly.");
+    });
+  }
+  const auto named = [&](std::string_view prefix) {
+    std::vector<at::Tensor> found;
+    for (const auto& parameter : parameters_) {
+      if (parameter.key().starts_with(prefix)) {
+        found.push_back(parameter.value());
+      }
+    }
+    return found;
+  };
+  return ops::lstm_stack(input, ops::if_defined(h), ops::if_defined(c), ops::if_defined(history),
+                         ops::if_defined(lengths), named("weight_ih"), named("bias_ih"),
+                         named("weight_hr"), options.window(), options.dropout(), options.zoneout(),
+                         is_training(), options.bidirectional(), options.batch_first(),
+                         carry_history);
+}
+
+std::tuple<at::Tensor, DropInLSTMImpl::State> DropInLSTMImpl::forward(
+    const at::Tensor& input, const std::optional<State>& hx) {
+  const std::vector<at::Tensor> results = run(input, hx.value_or(State()), {}, {}, false);
+  return {results[0], {results[1], results[2]}};
+}
+
+std::tuple<PackedSequence, DropInLSTMImpl::State> DropInLSTMImpl::forward_with_packed_input(
+    const PackedSequence& input, const std::optional<State>& hx) {
+  const auto [padded, lengths, rows] =
+      ops::unpack(input.data(), input.batch_sizes(), input.sorted_indices(), options.batch_first());
+  const std::vector<at::Tensor> results = run(padded, hx.value_or(State()), {}, lengths, false);
+  return {detail::with_data(input, ops::repack(results[0], rows)), {results[1], results[2]}};
+}
+
+std::tuple<at::Tensor, DropInLSTMImpl::StateWithHistory> DropInLSTMImpl::forward_with_history(
+    const at::Tensor& input, const std::optional<StateWithHistory>& hx) {
+  const auto [h, c, history] = hx.value_or(StateWithHistory());
+  const std::vector<at::Tensor> results = run(input, {h, c}, history, {}, true);
+  return {results[0], {results[1], results[2], results[3]}};
+}
+
+}  // namespace torchqrnn
