@@ -1,0 +1,31 @@
+"""Run a PackedSequence as a padded batch with lengths."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ._native import ops
+
+
+class Unpacked(NamedTuple):
+    source: PackedSequence
+    padded: Tensor
+    lengths: Tensor
+    rows: Tensor
+
+    def repack(self, output: Tensor) -> PackedSequence:
+        data = output.flatten(0, 1).index_select(0, self.rows.to(output.device))
+        return with_data(self.source, data)
+
+
+def unpack(packed: PackedSequence, batch_first: bool) -> Unpacked:
+    """The batch comes back in its original order, so states need no permuting."""
+    parts = ops._unpack.default(packed.data, packed.batch_sizes, packed.sorted_indices, batch_first)
+    return Unpacked(packed, *parts)
+
+
+def with_data(packed: PackedSequence, data: Tensor) -> PackedSequence:
+    orders = (packed.sorted_indices, packed.unsorted_indices)
+    moved = [None if order is None else order.to(data.device) for order in orders]
+    return PackedSequence(data, packed.batch_sizes, *moved)

@@ -1,0 +1,35 @@
+"""ForgetMult, the scan at the heart of a QRNN."""
+
+from torch import Tensor, nn
+
+from ._native import ops
+
+
+def forget_mult(
+    f: Tensor,
+    x: Tensor,
+    hidden_init: Tensor | None = None,
+    *,
+    reverse: bool = False,
+    batch_first: bool = False,
+) -> Tensor:
+    """Return ``c[t] = f[t] * x[t] + (1 - f[t]) * c[t - 1]`` for every step: f = 0 keeps the state.
+
+    Args:
+        f: Of the rank of `x`, and broadcast to it.
+        x: Time first (second with `batch_first`), then any shape.
+        hidden_init: The shape of one step, with or without a leading 1. Zeros by default.
+        reverse: Run from the last step to the first.
+    """
+    operator = ops.forget_mult_batch_first if batch_first else ops.forget_mult
+    cells: Tensor = operator.default(f, x, hidden_init, reverse)
+    return cells
+
+
+class ForgetMult(nn.Module):
+    """`forget_mult` as a module. `use_cuda` is ignored: the tensors' device decides."""
+
+    def forward(
+        self, f: Tensor, x: Tensor, hidden_init: Tensor | None = None, use_cuda: bool = True
+    ) -> Tensor:
+        return forget_mult(f, x, hidden_init)

@@ -1,0 +1,245 @@
+"""A QRNN with the interface of `nn.LSTM`."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ._arguments import check_is_tensor, check_probabilities, check_sizes
+from ._module import Module
+from ._native import ops
+from ._packing import unpack
+
+_RECURRENT_PREFIXES = ("weight_hh_l", "bias_hh_l")
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _no_recurrent_weights(name: str) -> str:
+    return (
+        f"DropInLSTM has no '{name}': a QRNN has no hidden-to-hidden product. Remove this use, or "
+        f"apply it to '{name.replace('_hh_', '_ih_')}', whose rows are the three gates Z, F and O."
+    )
+
+
+class DropInLSTM(Module):
+    """Takes and returns what `nn.LSTM` does, and computes a QRNN with fo-pooling.
+
+    The rows of `weight_ih_l0` are Z, F and O. F has the LSTM's sign: its sigmoid is the share kept.
+
+    Args:
+        window: How many steps each layer's linear map sees.
+        zoneout: The chance that a unit keeps its state for a step in training.
+        forget_bias: Added to F's bias by `reset_parameters`.
+        carry_history: Make the state ``(h, c, history)``, so that a window reaches across calls.
+    """
+
+    mode = "LSTM"
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        window: int = 1,
+        zoneout: float = 0.0,
+        forget_bias: float = 0.0,
+        carry_history: bool = False,
+    ) -> None:
+        super().__init__()
+        check_sizes(input_size=input_size, hidden_size=hidden_size)
+        check_sizes(num_layers=num_layers, window=window)
+        check_probabilities(dropout=dropout, zoneout=zoneout)
+        if not 0 <= proj_size < hidden_size:
+            raise ValueError(f"proj_size must be in [0, {hidden_size}), got {proj_size}")
+        if forget_bias and not bias:
+            raise ValueError(f"forget_bias={forget_bias} needs bias=True, got False")
+        if carry_history and bidirectional:
+            raise ValueError("carry_history=True needs bidirectional=False, got True")
+        if dropout > 0 and num_layers == 1:
+            warnings.warn(
+                f"dropout acts between layers, so dropout={dropout} does nothing with num_layers=1",
+                stacklevel=2,
+            )
+        self.input_size = input_size
+        self.hidden_size = hidden_size
+        self.num_layers = num_layers
+        self.bias = bias
+        self.batch_first = batch_first
+        self.dropout = float(dropout)
+        self.bidirectional = bidirectional
+        self.proj_size = proj_size
+        self.window = window
+        self.zoneout = zoneout
+        self.forget_bias = forget_bias
+        self.carry_history = carry_history
+        # A set, so that DataParallel's shallow replicas share it.
+        self._warned: set[str] = set()
+
+        directions = ["", "_reverse"] if bidirectional else [""]
+        self._all_weights: list[list[str]] = []
+        for layer in range(num_layers):
+            features = (proj_size or hidden_size) * len(directions) if layer else input_size
+            shapes: dict[str, tuple[int, ...]] = {"weight_ih": (3 * hidden_size, window * features)}
+            if bias:
+                shapes["bias_ih"] = (3 * hidden_size,)
+            if proj_size:
+                shapes["weight_hr"] = (proj_size, hidden_size)
+            for direction in directions:
+                names = [f"{kind}_l{layer}{direction}" for kind in shapes]
+                for name, shape in zip(names, shapes.values(), strict=True):
+                    setattr(
+                        self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+                    )
+                self._all_weights.append(names)
+        self._flat_weights_names = [name for names in self._all_weights for name in names]
+        self.reset_parameters()
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        return [[getattr(self, name) for name in names] for names in self._all_weights]
+
+    @property
+    def _flat_weights(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self._flat_weights_names]
+
+    def flatten_parameters(self) -> None:
+        """Do nothing: only cuDNN needs this."""
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound)
+        if self.forget_bias:
+            with torch.no_grad():
+                for _, bias, *_ in self.all_weights:
+                    bias[self.hidden_size : 2 * self.hidden_size] += self.forget_bias
+
+    def extra_repr(self) -> str:
+        defaults = {
+            "num_layers": 1, "bias": True, "batch_first": False, "dropout": 0,
+            "bidirectional": False, "proj_size": 0, "window": 1, "zoneout": 0, "forget_bias": 0,
+            "carry_history": False,
+        }  # fmt: skip
+        chosen = [name for name, default in defaults.items() if getattr(self, name) != default]
+        options = "".join(f", {name}={getattr(self, name)}" for name in chosen)
+        return f"{self.input_size}, {self.hidden_size}{options}"
+
+    def forward(
+        self, input: Tensor | PackedSequence, hx: Sequence[Tensor] | None = None
+    ) -> tuple[Any, tuple[Tensor, ...]]:
+        """Return the output and ``(h_n, c_n)``, or ``(h_n, c_n, history)`` with `carry_history`."""
+        state = (None, None, None) if hx is None else self._checked_state(hx)
+        if isinstance(input, PackedSequence):
+            batch = unpack(input, self.batch_first)
+            output, new_state = self._run(batch.padded, state, batch.lengths)
+            return batch.repack(output), new_state
+        check_is_tensor("input", input)
+        return self._run(input, state, None)
+
+    def _run(
+        self, input: Tensor, state: Sequence[Tensor | None], lengths: Tensor | None
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        # Looked up at each call: weight drop and parametrizations replace them.
+        flat = self._flat_weights
+        kinds = len(self._all_weights[0])
+        output, *new_state = ops._lstm_stack.default(
+            input,
+            *state,
+            lengths,
+            flat[::kinds],
+            flat[1::kinds] if self.bias else [],
+            flat[kinds - 1 :: kinds] if self.proj_size else [],
+            self.window,
+            self.dropout,
+            self.zoneout,
+            self.training,
+            self.bidirectional,
+            self.batch_first,
+            self.carry_history,
+        )
+        return output, tuple(new_state)
+
+    def _checked_state(self, hx: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        sizes = (2, 3) if self.carry_history else (2,)
+        if not isinstance(hx, (tuple, list)) or len(hx) not in sizes:
+            expected = "(h, c) or (h, c, history)" if self.carry_history else "(h, c)"
+            count = f" of {len(hx)}" if isinstance(hx, (tuple, list)) else ""
+            raise TypeError(f"hx must be a tuple {expected}, got a {type(hx).__name__}{count}")
+        check_is_tensor("h_0", hx[0])
+        check_is_tensor("c_0", hx[1])
+        if hx[0].requires_grad and not hx[1].requires_grad:
+            self._warn_once(
+                "DropInLSTM ignores h_0, which requires a gradient while c_0 does not. "
+                "To condition it on something, pass that as c_0."
+            )
+        if self.window > 1 and not self.carry_history:
+            self._warn_once(
+                "With window > 1, (h, c) is not DropInLSTM's whole state: each call's window starts "
+                "from zeros. Set carry_history=True to continue a sequence exactly."
+            )
+        return hx if len(hx) == 3 else (*hx, None)
+
+    def _warn_once(self, message: str) -> None:
+        if not torch.compiler.is_compiling() and message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=6)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(_RECURRENT_PREFIXES):
+            raise AttributeError(_no_recurrent_weights(name))
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith(_RECURRENT_PREFIXES):
+            raise AttributeError(_no_recurrent_weights(name))
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if f"{prefix}weight_hh_l0" in state_dict:
+            raise RuntimeError(
+                f"The checkpoint holds an LSTM's weights ('{prefix}weight_hh_l0'). They cannot be "
+                "converted: a QRNN must be retrained. Leave those keys out to load the rest."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _drop_in_for(lstm: nn.LSTM, options: dict[str, Any]) -> DropInLSTM:
+    like = next(lstm.parameters())
+    return DropInLSTM(
+        lstm.input_size, lstm.hidden_size, lstm.num_layers, lstm.bias, lstm.batch_first,
+        lstm.dropout, lstm.bidirectional, lstm.proj_size, like.device, like.dtype, **options,
+    ).train(lstm.training)  # fmt: skip
+
+
+def replace_lstm(model: Model, **options: Any) -> Model:
+    """Swap every `nn.LSTM` in `model` for a fresh `DropInLSTM`, in place, and return the model.
+
+    `options` go to each `DropInLSTM`. If `model` is itself an LSTM, its replacement is returned.
+    Create the optimizer afterwards.
+    """
+    # Build them all first, so that a refused option leaves the model as it was.
+    replacements: dict[nn.Module | None, Any] = {
+        module: _drop_in_for(module, options)
+        for module in model.modules()
+        if isinstance(module, nn.LSTM)
+    }
+    for parent in list(model.modules()):
+        # named_children() would skip the second name of a shared module.
+        for name, child in list(parent._modules.items()):
+            if child in replacements:
+                setattr(parent, name, replacements[child])
+    replaced: Model = replacements.get(model, model)
+    return replaced
