@@ -29,6 +29,11 @@ Hidden = Tensor | QRNNState | list[Tensor] | None
 LayerRunner = Callable[[Tensor, list[Any], Tensor | None], tuple[Tensor, list[Any]]]
 
 
+def _is_one_cell_per_layer(cells: list[Tensor], layers: int) -> bool:
+    """pytorch-qrnn only ever indexed its state, so its programs may pass such a list."""
+    return len(cells) == layers and all(cell.dim() == 2 or len(cell) == 1 for cell in cells)
+
+
 class QRNN(Module):
     """A stack of `QRNNLayer`.
 
@@ -192,10 +197,8 @@ class QRNN(Module):
                 layer.check_saved_history(batch)
         if hidden is None:
             return [None] * len(layers)
-        if isinstance(hidden, list) and len(hidden) == len(layers):
-            # pytorch-qrnn only ever indexed its state, so programs pass one cell per layer.
-            if sum(len(cell) if cell.dim() == 3 else 1 for cell in hidden) == len(layers):
-                hidden = join_cells(hidden)
+        if isinstance(hidden, list) and _is_one_cell_per_layer(hidden, len(layers)):
+            hidden = join_cells(hidden)
         check_is_cell(hidden)
         ops._check_state.default("hidden", hidden, (len(layers), batch, units), input)
         return [hidden[row] for row in range(len(layers))]  # type: ignore[index]

@@ -16,6 +16,7 @@ namespace torchqrnn::ops {
 at::Tensor next_history(const at::Tensor& input, const OptionalTensor& history,
                         const OptionalTensor& lengths, std::int64_t width, bool reverse,
                         bool batch_first) {
+  check_sequence("input", input);
   const OptionalTensor cast =
       is_given(history) ? OptionalTensor(history->to(input.scalar_type())) : std::nullopt;
   check_window(input, cast, lengths, width, batch_first);

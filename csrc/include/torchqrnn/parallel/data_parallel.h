@@ -45,9 +45,10 @@ auto data_parallel(const Holder& module, const DataParallelOptions& options, con
   constexpr std::size_t kSequences = std::is_same_v<Module, QRNNDecoderImpl> ? 2 : 1;
   std::vector<std::tuple<Input, Rest...>> arguments;
   for (std::size_t shard = 0; shard < shards.size(); ++shard) {
-    [[maybe_unused]] std::size_t position = 1;
-    arguments.push_back(
-        {shards.piece(input, shard, true), shards.piece(rest, shard, position++ < kSequences)...});
+    [&]<std::size_t... Position>(std::index_sequence<Position...>) {
+      arguments.emplace_back(shards.piece(input, shard, true),
+                             shards.piece(rest, shard, Position + 1 < kSequences)...);
+    }(std::index_sequence_for<Rest...>());
   }
 
   using Result = decltype(detail::call(*pointer, input, rest...));

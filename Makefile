@@ -1,0 +1,99 @@
+# With PYTHON=/path/to/python, nothing is installed: that interpreter must already have torch and
+# whatever the target uses from requirements-dev.txt.
+VENV ?= .venv
+TORCH ?= torch==2.11.0
+BUILD ?= build/dev
+JOBS ?= $(shell nproc)
+CLANG_FORMAT ?= clang-format-22
+CLANG_TIDY ?= clang-tidy-22
+
+ifndef PYTHON
+PYTHON := $(abspath $(VENV))/bin/python
+ENVIRONMENT := $(VENV)/installed
+endif
+
+export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+export TORCHQRNN_BUILD_DIR := $(abspath $(BUILD))
+export TORCHQRNN_CUDA ?= AUTO
+
+CONFIGURE = cmake -S . -G Ninja -DPython_EXECUTABLE="$$(command -v $(PYTHON))" -UTORCHQRNN_TORCH_ROOT
+PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n $(shell echo $$(($(JOBS) < 8 ? $(JOBS) : 8)))
+# Runs a command with two devices: the real ones, or one card shown as two.
+TWO_GPUS = $$(test $$($(PYTHON) -c 'import torch; print(torch.cuda.device_count())') -ge 2 || echo tests/two_gpus/run)
+
+.PHONY: build examples test-programs demo test test-gpu test-sanitize test-gpu-sanitize test-install
+.PHONY: bench lint format clean
+.NOTPARALLEL:
+
+build: $(ENVIRONMENT)
+	$(CONFIGURE) -B $(BUILD) -DTORCHQRNN_PYTHON=ON -DTORCHQRNN_CUDA=$(TORCHQRNN_CUDA) \
+	    -DTORCHQRNN_EXAMPLES=ON --log-level=NOTICE
+	cmake --build $(BUILD) --target _C --parallel $(JOBS)
+	cmake --install $(BUILD) --prefix torchqrnn_cpp > /dev/null
+
+$(VENV)/installed: requirements-dev.txt
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install '$(TORCH)' -r requirements-dev.txt
+	echo $(CURDIR) > "$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/torchqrnn_cpp.pth"
+	touch $@
+
+examples: build
+	cmake --build $(BUILD) --target char_lm run_package --parallel $(JOBS)
+
+test-programs: build
+	cmake $(BUILD) -DTORCHQRNN_TESTS=ON --log-level=NOTICE
+	cmake --build $(BUILD) --parallel $(JOBS)
+
+demo: build
+	$(PYTHON) examples/python/demo.py
+
+test: test-programs
+	$(BUILD)/bin/torchqrnn_tests --gtest_brief=1 --gtest_filter='-cuda/*:two_gpus/*'
+	$(PYTEST) -m 'not cuda and not two_gpus and not install'
+
+test-gpu: export TORCHQRNN_NO_SKIPS = 1
+test-gpu: test-programs
+	$(BUILD)/bin/torchqrnn_tests --gtest_brief=1 --gtest_filter='cuda/*'
+	$(PYTEST) -m cuda
+	$(TWO_GPUS) $(BUILD)/bin/torchqrnn_tests --gtest_brief=1 --gtest_filter='two_gpus/*'
+	$(TWO_GPUS) $(PYTHON) -m pytest -m two_gpus
+
+# The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer.
+test-sanitize: $(ENVIRONMENT)
+	$(CONFIGURE) -B $(BUILD)-sanitize -DTORCHQRNN_SANITIZE=ON -DTORCHQRNN_TESTS=ON -DTORCHQRNN_CUDA=OFF \
+	    -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-g1
+	cmake --build $(BUILD)-sanitize --target torchqrnn_tests --parallel $(JOBS)
+	$(BUILD)-sanitize/bin/torchqrnn_tests --gtest_brief=1 --gtest_filter='-cuda/*:two_gpus/*'
+
+# The kernels under compute-sanitizer. Torch's allocator would hide an overrun in its own pool.
+test-gpu-sanitize: export TORCHQRNN_NO_SKIPS = 1
+test-gpu-sanitize: test-programs
+	for tool in memcheck racecheck; do \
+	    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	        --kernel-name kns=torchqrnn $(BUILD)/bin/torchqrnn_tests --gtest_brief=1 \
+	        --gtest_filter='cuda/*' || exit; \
+	done
+
+# Installs from a wheel, the sdist and git into fresh environments. Needs the network.
+test-install: build
+	$(PYTHON) -m pytest -m install
+
+bench: build
+	$(PYTHON) benchmarks/bench.py
+
+CXX_SOURCES = $(shell find csrc examples tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+lint: test-programs
+	$(CLANG_FORMAT) --dry-run --Werror $(CXX_SOURCES)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	$(PYTHON) .ci/clang_tidy.py $(CLANG_TIDY) $(BUILD)
+
+format: $(ENVIRONMENT)
+	$(CLANG_FORMAT) -i $(CXX_SOURCES)
+	$(PYTHON) -m ruff format
+
+clean:
+	rm -rf build torchqrnn_cpp/*.so torchqrnn_cpp/_build.json torchqrnn_cpp/include torchqrnn_cpp/lib

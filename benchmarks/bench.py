@@ -1,0 +1,93 @@
+"""Measure the kernels and the layers, as ratios within one run. Writes JSON and plots."""
+
+import argparse
+import json
+import platform
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+import layers
+import plots
+import scans
+from timing import Row, geometric_mean
+from torchqrnn_cpp import build_info
+
+SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
+    "floor": ("cuda", scans.against_the_floor),
+    "peer": ("cuda", scans.against_accelerated_scan),
+    "lstm": ("cuda", layers.against_lstm),
+    "window": ("cuda", layers.wider_window),
+    "step": ("cuda", layers.streamed_step),
+    "length": ("cuda", layers.scaling),
+    "cpu-scan": ("cpu", scans.against_a_sum),
+    "cpu-layer": ("cpu", layers.on_the_cpu),
+    "cpu-step": ("cpu", layers.streamed_step),
+    "cpu-length": ("cpu", layers.scaling),
+}
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next(
+        (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine()
+    )
+    return f"{name}, {torch.get_num_threads()} threads"
+
+
+def markdown(rows: list[Row]) -> str:
+    series = list(dict.fromkeys(row["series"] for row in rows))
+    cases = list(dict.fromkeys(row["case"] for row in rows))
+    cells = {(row["case"], row["series"]): f"{row['ratio']:.2f}" for row in rows}
+    lines = [["", *series], ["---"] * (len(series) + 1)]
+    lines += [[case, *(cells[case, name] for name in series)] for case in cases]
+    if len(cases) > 4:
+        means = [geometric_mean(row for row in rows if row["series"] == name) for name in series]
+        lines.append(["geometric mean", *(f"{mean:.2f}" for mean in means)])
+    spreads = sorted(
+        row[side]["spread"] for row in rows for side in ("numerator", "denominator") if side in row
+    )
+    note = (
+        f" (spread: median {spreads[len(spreads) // 2]:.0%}, worst {spreads[-1]:.0%})"
+        if spreads
+        else ""
+    )
+    return f"\n{rows[0]['table']}{note}\n\n" + "\n".join(
+        f"| {' | '.join(line)} |" for line in lines
+    )
+
+
+def main() -> None:
+    has_gpu = bool(build_info()["cuda"]) and torch.cuda.is_available()
+    usable = [name for name, (device, _) in SUITES.items() if has_gpu or device == "cpu"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=usable, default=usable)
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder to write to")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    hardware = {"cpu": processor(), "cuda": torch.cuda.get_device_name() if has_gpu else None}
+    if has_gpu:
+        # The default stream cannot be captured.
+        torch.cuda.set_stream(torch.cuda.Stream())
+    torch.manual_seed(0)
+    print(hardware)
+
+    everything: list[Row] = []
+    for name in arguments.only:
+        device, suite = SUITES[name]
+        rows = list(suite(torch.device(device)))
+        for table in dict.fromkeys(row["table"] for row in rows):
+            own = [row for row in rows if row["table"] == table]
+            print(markdown(own), flush=True)
+            if table in plots.PLOTS:
+                file, plot = plots.PLOTS[table]
+                plot(own, str(hardware[device]), arguments.out / file)
+        everything += rows
+        report = {"hardware": hardware, "build": build_info(), "rows": everything}
+        (arguments.out / "bench.json").write_text(json.dumps(report, indent=1))
+    print(f"\nwrote {arguments.out}/bench.json and its plots")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""Whole layers, called eagerly with torch's default flags, against nn.LSTM and each other."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+import exact
+from timing import Call, Row, compare, require_close, time_eagerly
+from torchqrnn_cpp import QRNN, DropInLSTM
+
+GRID_BATCHES = [8, 16, 32, 64, 128, 256]
+GRID_STEPS = [32, 64, 128, 256, 512]
+GRID_UNITS = 320
+WIDE = (500, 128, 1024)
+TF32_TOLERANCE = 2e-3
+
+
+def checked(module: QRNN | DropInLSTM, x: Tensor) -> nn.Module:
+    module.to(x.device)
+    weight, bias = module.parameters()
+    source = x.detach().requires_grad_()
+    actual = module(source)[0][:, -1:]
+    expected = exact.layer(source[:, -1:], weight, bias, isinstance(module, DropInLSTM))
+    grads = [
+        torch.autograd.grad(output.square().sum(), (source, weight))
+        for output in (actual, expected)
+    ]
+    for got, wanted in zip((actual, *grads[0]), (expected, *grads[1]), strict=True):
+        require_close(got, wanted, TF32_TOLERANCE if x.is_cuda else 1e-5, repr(module))
+    return module
+
+
+def inference(module: nn.Module, x: Tensor) -> Call:
+    """To be called under no_grad."""
+    return partial(module, x)
+
+
+def training(module: nn.Module, x: Tensor) -> Call:
+    """Forward, and backward to the input and the weights."""
+    sources, grad = [x.detach().requires_grad_(), *module.parameters()], torch.randn_like(x)
+    return lambda: torch.autograd.grad(module(sources[0])[0], sources, grad)
+
+
+MODES: dict[str, Callable[[nn.Module, Tensor], Call]] = {
+    "inference": inference,
+    "training": training,
+}
+
+
+def race(table: str, x: Tensor, ours: nn.Module, other: nn.Module) -> Iterator[Row]:
+    for mode, make_call in MODES.items():
+        with torch.set_grad_enabled(mode == "training"):
+            timings = time_eagerly(
+                {"ours": make_call(ours, x), "other": make_call(other, x)}, x.device
+            )
+        yield compare(
+            table,
+            str(tuple(x.shape)),
+            timings["ours"],
+            timings["other"],
+            series=mode,
+            shape=list(x.shape),
+        )
+
+
+def against_lstm(device: torch.device) -> Iterator[Row]:
+    grid = [(steps, batch, GRID_UNITS) for batch in GRID_BATCHES for steps in GRID_STEPS]
+    for shape in [*grid, WIDE]:
+        x, units = torch.randn(shape, device=device), shape[2]
+        yield from race(
+            "speed-up over nn.LSTM",
+            x,
+            checked(DropInLSTM(units, units), x),
+            nn.LSTM(units, units).to(device),
+        )
+
+
+def wider_window(device: torch.device) -> Iterator[Row]:
+    for shape in [(512, 256, 320), WIDE]:
+        x, units = torch.randn(shape, device=device), shape[2]
+        narrow, wide = (checked(DropInLSTM(units, units, window=window), x) for window in (1, 2))
+        yield from race("time of window 2 over window 1", x, narrow, wide)
+
+
+def streamed_step(device: torch.device) -> Iterator[Row]:
+    units = GRID_UNITS
+    x = torch.randn(1, 1, units, device=device)
+    lstm = nn.LSTM(units, units).to(device)
+    modules = {
+        "DropInLSTM": checked(DropInLSTM(units, units), x),
+        "QRNN.stream": checked(QRNN(units, units), x).stream,
+        "QRNN.stream, window 2": checked(QRNN(units, units, window=2), x).stream,
+        "nn.LSTM": lstm,
+    }
+    with torch.no_grad():
+        timings = time_eagerly(
+            {name: partial(step, x, step(x)[1]) for name, step in modules.items()}, device
+        )
+    baseline = timings.pop("nn.LSTM")
+    for name, timing in timings.items():
+        yield compare(
+            f"{device.type}: one streamed step, speed-up over nn.LSTM",
+            name,
+            timing,
+            baseline,
+            series="inference",
+        )
+
+
+def on_the_cpu(device: torch.device) -> Iterator[Row]:
+    x = torch.randn(512, 8, GRID_UNITS)
+    module = checked(DropInLSTM(GRID_UNITS, GRID_UNITS), x)
+    yield from race("CPU: speed-up over nn.LSTM", x, module, nn.LSTM(GRID_UNITS, GRID_UNITS))
+    with torch.no_grad():
+        linear = partial(torch.ops.torchqrnn._linear, x, *module.parameters())
+        timings = time_eagerly({"layer": partial(module, x), "linear": linear}, device)
+    yield compare(
+        "CPU: time over its own linear map",
+        str(tuple(x.shape)),
+        timings["linear"],
+        timings["layer"],
+        series="inference",
+    )
+
+
+def kept_for_backward(module: nn.Module, x: Tensor) -> int:
+    """Bytes, beyond the input and the weights."""
+    sizes = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        module(x)
+    given = {tensor.data_ptr() for tensor in (x, *module.parameters())}
+    return sum(size for address, size in sizes.items() if address not in given)
+
+
+def scaling(device: torch.device) -> Iterator[Row]:
+    # Large enough that neither length fits a cache.
+    steps, batch, units = (512, 64, 320) if device.type == "cuda" else (1024, 64, 128)
+    short, long = (
+        torch.randn(length, batch, units, device=device) for length in (steps, 10 * steps)
+    )
+    module, case = checked(DropInLSTM(units, units), short), str(tuple(short.shape))
+    table = f"{device.type}: ten times the length"
+    for mode, make_call in MODES.items():
+        with torch.set_grad_enabled(mode == "training"):
+            timings = time_eagerly(
+                {"short": make_call(module, short), "long": make_call(module, long)}, device, 5
+            )
+        yield compare(table, case, timings["short"], timings["long"], series=f"{mode} time")
+    kept = [kept_for_backward(module, x) for x in (short, long)]
+    yield {"table": table, "case": case, "series": "memory", "ratio": kept[1] / kept[0]}
+    yield {
+        "table": f"{device.type}: kept for backward, over T*B*H",
+        "case": case,
+        "series": "memory",
+        "ratio": kept[0] / short.nbytes,
+    }

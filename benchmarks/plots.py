@@ -1,0 +1,57 @@
+"""Pictures of a benchmark run."""
+
+from pathlib import Path
+
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+
+import layers
+from timing import Row
+
+
+def grid_heat_map(rows: list[Row], hardware: str, path: Path) -> None:
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    figure.suptitle(f"Speed-up of DropInLSTM over nn.LSTM, H = {layers.GRID_UNITS}, {hardware}")
+    for axes, mode in zip(figure.subplots(1, 2), layers.MODES, strict=True):
+        ratios = {tuple(row["shape"][:2]): row["ratio"] for row in rows if row["series"] == mode}
+        cells = [
+            [ratios[steps, batch] for steps in layers.GRID_STEPS] for batch in layers.GRID_BATCHES
+        ]
+        axes.imshow(cells, cmap="Blues", norm=LogNorm(1, 200), aspect="auto")
+        for y, line in enumerate(cells):
+            for x, ratio in enumerate(line):
+                axes.text(
+                    x,
+                    y,
+                    f"{ratio:.1f}",
+                    ha="center",
+                    va="center",
+                    color="white" if ratio > 25 else "black",
+                )
+        axes.set_xticks(range(len(layers.GRID_STEPS)), map(str, layers.GRID_STEPS))
+        axes.set_yticks(range(len(layers.GRID_BATCHES)), map(str, layers.GRID_BATCHES))
+        axes.set(title=mode, xlabel="steps T", ylabel="batch B")
+    figure.savefig(path, dpi=110)
+
+
+def bars(rows: list[Row], hardware: str, path: Path) -> None:
+    cases = list(dict.fromkeys(row["case"] for row in rows))
+    series = list(dict.fromkeys(row["series"] for row in rows))
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    axes, width = figure.subplots(), 0.8 / len(series)
+    for index, name in enumerate(series):
+        own = [row for row in rows if row["series"] == name]
+        positions = [cases.index(row["case"]) + (index + 0.5) * width - 0.4 for row in own]
+        axes.bar(positions, [row["ratio"] for row in own], width, label=name)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(cases)), cases)
+    axes.set(title=f"{rows[0]['table']}, {hardware}", xlabel="(T, B, H)")
+    figure.legend(loc="outside right center")
+    figure.savefig(path, dpi=110)
+
+
+PLOTS = {
+    "speed-up over nn.LSTM": ("lstm_grid.png", grid_heat_map),
+    "share of the floor, large shapes": ("memory_floor.png", bars),
+    "CPU: time over f + x": ("cpu_scan.png", bars),
+}

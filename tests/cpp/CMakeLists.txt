@@ -1,0 +1,21 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  message(FATAL_ERROR "The C++ tests need GoogleTest. On Debian or Ubuntu, install libgtest-dev.")
+endif()
+
+# Tests spend their time compiling, not running.
+add_compile_options(-O0)
+
+add_executable(torchqrnn_tests
+  checkpoint_test.cpp data_parallel_test.cpp launch_plan_test.cpp lstm_interface_test.cpp
+  modules_test.cpp operators_test.cpp)
+set_target_properties(torchqrnn_tests PROPERTIES UNITY_BUILD ON)
+target_include_directories(torchqrnn_tests PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
+target_link_libraries(torchqrnn_tests PRIVATE torchqrnn GTest::gtest_main)
+add_test(NAME torchqrnn_tests COMMAND torchqrnn_tests)
+
+# The Python tests start these.
+foreach(program distributed_worker parity)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE torchqrnn)
+endforeach()

@@ -1,0 +1,126 @@
+#include <caffe2/serialize/inline_container.h>
+#include <torch/nn/modules/rnn.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <random>
+
+#include "nn/tensor_archive.h"
+#include "support.h"
+
+namespace torchqrnn::testing {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Checkpoint : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    fs::create_directory(folder);
+    save_state_dict(*saved, path);
+    std::ifstream file(path, std::ios::binary);
+    bytes.assign(std::istreambuf_iterator<char>(file), {});
+  }
+
+  void TearDown() override { fs::remove_all(folder); }
+
+  /// Loads the file. If it is refused, the error must name it and the module must be unchanged.
+  bool try_loading(QRNN& module) const {
+    const at::Tensor before = module->parameters()[0].clone();
+    try {
+      load_state_dict(*module, path);
+      return true;
+    } catch (const c10::Error& error) {
+      EXPECT_NE(error.msg().find("weights.pt"), std::string::npos) << error.msg();
+      EXPECT_TRUE(module->parameters()[0].equal(before));
+      return false;
+    }
+  }
+
+  void overwrite(const std::string& content) const {
+    std::ofstream(path, std::ios::binary) << content;
+  }
+
+  fs::path folder = fs::temp_directory_path() / c10::str("torchqrnn_test_", getpid());
+  fs::path path = folder / "weights.pt";
+  QRNNOptions options = QRNNOptions(2, 3).num_layers(2);
+  QRNN saved{options};
+  QRNN target{options};
+  std::string bytes;
+};
+
+TEST_F(Checkpoint, RoundTripsIntoAnotherDtype) {
+  target->to(torch::kDouble);
+  ASSERT_TRUE(try_loading(target));
+  expect_close(target->parameters(), saved->parameters(), 0);
+}
+
+TEST_F(Checkpoint, MismatchesAreNamedAndChangeNothing) {
+  for (const auto& [other, message] :
+       {std::pair(QRNNOptions(2, 3).num_layers(3), "missing key 'layers.2.linear.weight'"),
+        {QRNNOptions(2, 3), "unexpected key 'layers.1.linear.weight'"},
+        {QRNNOptions(options).window({1, 2}), "must have shape [9, 6], got [9, 3]"}}) {
+    QRNN module(other);
+    EXPECT_FALSE(try_loading(module));
+    expect_refused([&] { load_state_dict(*module, path); }, message);
+  }
+  save_state_dict(*torch::nn::LSTM(2, 3), path);
+  expect_refused([&] { load_state_dict(*DropInLSTM(2, 3), path); }, "must be retrained");
+}
+
+TEST_F(Checkpoint, AFailedSaveLeavesNothingBehind) {
+  expect_refused([&] { save_state_dict(*saved, folder / "absent" / "a.pt"); }, "cannot write");
+  expect_refused([&] { load_state_dict(*saved, folder / "absent.pt"); }, "cannot read");
+  fs::create_directory(folder / "taken");
+  expect_refused([&] { save_state_dict(*saved, folder / "taken"); }, "cannot write");
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder), {}), 2);
+}
+
+TEST_F(Checkpoint, EveryTruncationIsRefused) {
+  for (std::size_t size = 0; size < bytes.size(); size += 3) {
+    overwrite(bytes.substr(0, size));
+    EXPECT_FALSE(try_loading(target)) << size;
+  }
+}
+
+TEST_F(Checkpoint, AMutatedFileIsRefusedOrLoadsTheSameValues) {
+  std::mt19937 random(0);
+  int refused = 0;
+  for (int trial = 0; trial < 3000; ++trial) {
+    std::string mutated = bytes;
+    mutated[random() % mutated.size()] = static_cast<char>(random());
+    overwrite(mutated);
+    if (try_loading(target)) {
+      expect_close(target->parameters(), saved->parameters(), 0);
+    } else {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 500);
+}
+
+// With valid checksums, so that the damage gets as far as the pickle machine.
+TEST_F(Checkpoint, AMutatedPickleDoesNoHarm) {
+  detail::TensorArchive archive(bytes);
+  std::mt19937 random(0);
+  int refused = 0;
+  for (int trial = 0; trial < 3000; ++trial) {
+    std::string pickle(archive.record("data.pkl"));
+    for (int change = 0; change <= trial % 3; ++change) {
+      pickle[random() % pickle.size()] =
+          trial % 2 == 0 ? static_cast<char>(random()) : pickle[random() % pickle.size()];
+    }
+    caffe2::serialize::PyTorchStreamWriter writer(path.string());
+    writer.writeRecord("data.pkl", pickle.data(), pickle.size());
+    for (const char* name : {"data/0", "data/1", "data/2", "data/3"}) {
+      writer.writeRecord(name, archive.record(name).data(), archive.record(name).size());
+    }
+    writer.writeEndOfFile();
+    refused += static_cast<int>(!try_loading(target));
+  }
+  EXPECT_GT(refused, 2000);
+  EXPECT_LT(refused, 3000);
+}
+
+}  // namespace
+}  // namespace torchqrnn::testing

@@ -1,0 +1,121 @@
+#include <ATen/autocast_mode.h>
+#include <torch/nn/modules/embedding.h>
+
+#include "support.h"
+
+namespace torchqrnn::testing {
+namespace {
+
+using parallel::data_parallel;
+
+class DataParallel : public OnDevices {
+ protected:
+  static parallel::DataParallelOptions options() {
+    return parallel::DataParallelOptions().devices(GetParam());
+  }
+};
+
+TEST_P(DataParallel, SplitsStatesLengthsAndPackedSequences) {
+  for (const bool batch_first : {false, true}) {
+    for (const std::int64_t batch : {1, 4, 5}) {
+      const at::Tensor x = batch_first ? leaf({batch, 6, 4}) : leaf({6, batch, 4});
+      const at::Tensor cell = leaf({4, batch, 4});
+      const at::Tensor lengths = torch::tensor({4, 6, 5, 1, 1}).slice(0, 0, batch);
+      const auto packed =
+          torch::nn::utils::rnn::pack_padded_sequence(x, lengths, batch_first, false);
+      const auto check = [&](const auto& module, const auto& expected, const auto&... arguments) {
+        expect_same_with_gradients(data_parallel(module, options(), arguments...), expected,
+                                   all_tensors(std::tuple(x, cell, module->parameters())));
+      };
+      QRNN both = placed(QRNN(
+          QRNNOptions(4, 4).num_layers(2).window(2).bidirectional(true).batch_first(batch_first)));
+      check(both, both(x, cell, lengths), x, cell, lengths);
+      check(both, both->forward_with_packed_input(packed, cell), packed, cell);
+      QRNN causal = placed(QRNN(
+          QRNNOptions(4, 4).num_layers(4).window(2).save_prev_x(true).batch_first(batch_first)));
+      check(causal, causal->stream(x, {cell, cell}), x, QRNNState{cell, cell});
+      QRNNLayer layer = placed(QRNNLayer(QRNNLayerOptions(4).batch_first(batch_first)));
+      check(layer, layer(x, cell[0]), x, cell[0]);
+      DropInLSTM lstm =
+          placed(DropInLSTM(DropInLSTMOptions(4, 4).num_layers(4).batch_first(batch_first)));
+      check(lstm, lstm(x, std::tuple(cell, cell)), x, std::tuple(cell, cell));
+      QRNNDecoder decoder =
+          placed(QRNNDecoder(QRNNDecoderOptions(4, 4, 4).num_layers(4).batch_first(batch_first)));
+      const at::Tensor memory = leaf({batch, batch, 4});
+      check(decoder, decoder(x, memory, cell), x, memory, cell);
+    }
+  }
+}
+
+struct Tagger : torch::nn::Cloneable<Tagger> {
+  Tagger() { Tagger::reset(); }
+
+  void reset() override {
+    embedding = register_module("embedding", torch::nn::Embedding(9, 4));
+    qrnn = register_module("qrnn", QRNN(QRNNOptions(4, 4).batch_first(true)));
+  }
+
+  at::Tensor forward(const at::Tensor& tokens) { return std::get<0>(qrnn(embedding(tokens))); }
+
+  torch::nn::Embedding embedding = nullptr;
+  QRNN qrnn = nullptr;
+};
+
+TEST_P(DataParallel, ReplicatesAnyCloneableWithoutRandomDraws) {
+  const auto model = placed(std::make_shared<Tagger>());
+  const at::Tensor tokens = torch::randint(9, {5, 6}, torch::kLong).to(device());
+  torch::manual_seed(1);
+  expect_same_with_gradients(data_parallel(model, options(), tokens), model->forward(tokens),
+                             model->parameters());
+  const at::Tensor draw = torch::rand({4});
+  torch::manual_seed(1);
+  EXPECT_TRUE(draw.equal(torch::rand({4})));
+}
+
+TEST_P(DataParallel, KeepsGradModeAndAutocast) {
+  QRNN qrnn(8, 8);
+  qrnn->to(device());
+  const at::Tensor x = torch::randn({6, 5, 8}, device());
+  const torch::NoGradGuard no_grad;
+  at::autocast::set_autocast_dtype(device().type(), torch::kBFloat16);
+  at::autocast::set_autocast_enabled(device().type(), true);
+  const at::Tensor actual = std::get<0>(data_parallel(qrnn, options(), x));
+  const at::Tensor expected = std::get<0>(qrnn(x));
+  at::autocast::set_autocast_enabled(device().type(), false);
+  at::autocast::clear_cache();
+  EXPECT_EQ(actual.scalar_type(), torch::kBFloat16);
+  EXPECT_FALSE(actual.requires_grad());
+  expect_close(actual, expected, 0x1p-7);
+}
+
+TEST_P(DataParallel, Refusals) {
+  const QRNN qrnn = placed(QRNN(QRNNOptions(3, 4).window(2).save_prev_x(GetParam().size() > 1)));
+  const at::Tensor x = leaf({6, 5, 3});
+  expect_refused([&] { data_parallel(qrnn, options(), x, leaf({1, 3, 4})); }, "batch of 5");
+  expect_refused([&] { data_parallel(qrnn, options(), leaf({6, 5, 2}), QRNNState()); },
+                 "3 features");
+  if (GetParam().size() > 1) {
+    expect_refused([&] { data_parallel(qrnn, options(), x); }, "stream");
+  }
+}
+
+TEST_P(DataParallel, AnEncoderAndADecoderSitOnDifferentDevices) {
+  QRNN encoder = placed(QRNN(QRNNOptions(3, 2).bidirectional(true)));
+  QRNNDecoder decoder = placed(QRNNDecoder(3, 4, 4));
+  const at::Tensor x = leaf({6, 2, 3});
+  const auto [memory, last] = encoder(x);
+  const at::Device other = GetParam().back();
+  const auto moved = std::dynamic_pointer_cast<QRNNDecoderImpl>(decoder->clone(other));
+  expect_same_with_gradients(moved->forward(x.to(other), memory.to(other), last.to(other)),
+                             decoder(x, memory, last), encoder->parameters());
+}
+
+INSTANTIATE_TEST_SUITE_P(cpu, DataParallel,
+                         ::testing::Values(Devices{at::kCPU, at::kCPU, at::kCPU}));
+INSTANTIATE_TEST_SUITE_P(two_gpus, DataParallel,
+                         ::testing::Values(Devices{at::Device("cuda:0"), at::Device("cuda:1")},
+                                           Devices{at::Device("cuda:1"), at::Device("cuda:0")},
+                                           Devices{at::Device("cuda:1")}));
+
+}  // namespace
+}  // namespace torchqrnn::testing

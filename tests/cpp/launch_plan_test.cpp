@@ -1,0 +1,106 @@
+#include "ops/cuda/launch_plan.h"
+
+#include <bit>
+#include <random>
+#include <set>
+
+#include "ops/layer.h"
+#include "reference.h"
+#include "support.h"
+
+namespace torchqrnn::testing {
+namespace {
+
+using Shape = std::array<std::int64_t, 3>;
+constexpr int kH100Multiprocessors = 132;
+
+/// Between them these reach every kind of plan, in both directions.
+const std::vector<Shape> kPlanShapes{{3, 2, 8},      {3, 2, 7},      {70, 257, 512}, {70, 257, 511},
+                                     {200, 1, 8192}, {600, 1, 8192}, {300, 3, 2047}, {2500, 1, 512},
+                                     {2500, 1, 255}, {9000, 1, 4},   {9000, 1, 1},   {300, 8, 2048},
+                                     {30, 257, 511}, {150, 3, 1023}, {200, 2, 64},   {100, 3, 21}};
+
+ops::cuda::ScanPlan plan_for(const Shape& shape, ops::cuda::ScanKind kind, int multiprocessors) {
+  ops::ScanArgs args;
+  args.steps = shape[0];
+  args.batch = shape[1];
+  args.units = shape[2];
+  return ops::cuda::plan_scan(args, kind, multiprocessors);
+}
+
+/// Vector or scalar accesses, times: one tile, a walked column, a chain, a chain that reaches.
+std::pair<bool, int> kind_of(const ops::cuda::ScanPlan& plan) {
+  return {plan.vectorized, plan.tiling.tiles == 1 ? 0 : 1 + std::min(plan.tiling.reach, 2)};
+}
+
+TEST(LaunchPlan, TheTestedShapesReachEveryKind) {
+  for (const ops::Rule rule : {ops::Rule::ForgetMult, ops::Rule::FO}) {
+    for (const bool backward : {false, true}) {
+      std::set<std::pair<bool, int>> kinds;
+      for (const Shape& shape : kPlanShapes) {
+        kinds.insert(kind_of(plan_for(shape, {rule, 4, backward}, kH100Multiprocessors)));
+      }
+      EXPECT_EQ(kinds.size(), 8) << static_cast<int>(rule) << " " << backward;
+    }
+  }
+}
+
+TEST(LaunchPlan, EveryPlanMeetsTheKernelsNeeds) {
+  std::mt19937 random(0);
+  const auto size = [&](unsigned bits) -> std::int64_t {
+    return 1 + random() % (1U << random() % bits);
+  };
+  for (int trial = 0; trial < 20000; ++trial) {
+    const Shape shape{size(21) - 1, size(11), size(13)};
+    const ops::cuda::ScanKind kind{static_cast<ops::Rule>(random() % 5), 2 << random() % 3,
+                                   random() % 2 == 0};
+    const ops::cuda::ScanPlan plan = plan_for(shape, kind, static_cast<int>(size(9)));
+    const ops::cuda::SegmentShape segment = ops::cuda::segment_shape(kind, plan.vectorized);
+    const std::int64_t tile_steps = std::int64_t{plan.segments} * segment.steps;
+    ASSERT_LE(plan.lanes * plan.segments, ops::cuda::kMaxThreads);
+    ASSERT_TRUE(std::has_single_bit(static_cast<unsigned>(plan.lanes)));
+    ASSERT_EQ(plan.segments % segment.width, 0);
+    ASSERT_EQ(shape[2] % segment.width, 0);
+    ASSERT_TRUE(!kind.backward || tile_steps % ops::kCheckpointSteps == 0);
+    ASSERT_GE(plan.tiling.tiles * tile_steps, shape[0]);
+    ASSERT_GE(std::int64_t{plan.tiling.columns} * plan.lanes * segment.width, shape[1] * shape[2]);
+    ASSERT_LE(plan.shared_bytes, 48 * 1024);
+  }
+}
+
+class Plans : public OnDevices {};
+
+TEST_P(Plans, EqualTheLoopAndRepeat) {
+  for (const auto& [steps, batch, units] : kPlanShapes) {
+    SCOPED_TRACE(c10::str(steps, " x ", batch, " x ", units));
+    // The loop follows a few units, since channels are independent; the rest must only repeat.
+    const at::Tensor picked =
+        torch::linspace(0, units - 1, 24, at::TensorOptions(device())).to(torch::kLong);
+    const at::Tensor first = torch::randn({batch, units}, device()).requires_grad_();
+    // Small forget gates, so that a value must cross many tiles.
+    at::Tensor gates = torch::randn({steps, batch, 3, units}, device());
+    gates.select(2, 1).sub_(5);
+    gates.requires_grad_();
+    const auto run = [&] {
+      return std::tuple(forget_mult(gates.select(2, 1).sigmoid(), gates.select(2, 0), first),
+                        ops::pool(gates.flatten(2), first, {}, {}).output);
+    };
+    const auto results = run();
+    const at::Tensor few = gates.index_select(3, picked).cpu();
+    const at::Tensor few_first = first.index_select(1, picked).cpu();
+    expect_same_with_gradients(
+        std::tuple(std::get<0>(results).index_select(2, picked),
+                   std::get<1>(results).index_select(2, picked)),
+        std::tuple(loop_forget_mult(few.select(2, 1).sigmoid(), few.select(2, 0), few_first),
+                   loop_fo_pooling(few.flatten(2), few_first)),
+        {gates, first}, 1e-5);
+    const auto again = run();
+    expect_close(std::tuple(again, gradients(again, {gates})),
+                 std::tuple(results, gradients(results, {gates})), 0);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(cuda, Plans, ::testing::Values(Devices{at::Device("cuda:0")}));
+
+}  // namespace
+}  // namespace torchqrnn::testing

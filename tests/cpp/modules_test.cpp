@@ -1,0 +1,139 @@
+#include <torch/nn/modules/container/any.h>
+
+#include <future>
+
+#include "reference.h"
+#include "support.h"
+
+namespace torchqrnn::testing {
+namespace {
+
+class Modules : public OnDevices {};
+
+TEST_P(Modules, ALayerEqualsTheLoop) {
+  QRNNLayer layer = placed(QRNNLayer(QRNNLayerOptions(3, 4).window(2)));
+  const at::Tensor x = leaf({6, 2, 3});
+  const at::Tensor first = leaf({2, 4});
+  const at::Tensor before = torch::cat({torch::zeros_like(x.slice(0, 0, 1)), x.slice(0, 0, -1)});
+  expect_same_with_gradients(std::get<0>(layer(x, first)),
+                             loop_fo_pooling(layer->linear(torch::cat({x, before}, 2)), first),
+                             {x, first, layer->linear->weight});
+}
+
+TEST_P(Modules, PiecesEqualTheWhole) {
+  for (const std::int64_t window : {1, 2, 4}) {
+    QRNN qrnn = placed(QRNN(QRNNOptions(3, 4).num_layers(2).window(window).save_prev_x(true)));
+    const at::Tensor x = leaf({7, 2, 3});
+    std::vector<at::Tensor> streamed;
+    std::vector<at::Tensor> continued;
+    QRNNState state;
+    at::Tensor cell;
+    for (const at::Tensor& piece : x.split_with_sizes({0, 2, 1, 0, 4})) {
+      std::tie(streamed.emplace_back(), state) = qrnn->stream(piece, state);
+      std::tie(continued.emplace_back(), cell) = qrnn(piece, cell);
+    }
+    qrnn->reset_state();
+    const auto whole = qrnn(x);
+    expect_same_with_gradients(std::tuple(torch::cat(streamed), state.cell), whole, {x});
+    expect_close(std::tuple(torch::cat(continued), cell), whole);
+  }
+}
+
+TEST_P(Modules, NanPaddingReachesNothing) {
+  QRNN qrnn = placed(QRNN(QRNNOptions(3, 4).num_layers(2).window(2).bidirectional(true)));
+  const at::Tensor x = leaf({3, 1, 3});
+  const at::Tensor padded = torch::cat({x, torch::full_like(x, NAN)});
+  const auto [output, cell] = qrnn(padded, at::Tensor(), torch::tensor({3}));
+  expect_same_with_gradients(std::tuple(output.slice(0, 0, 3), cell), qrnn(x), qrnn->parameters());
+}
+
+TEST_P(Modules, ClonesAreWholeSeparateAndDrawNoRandomNumbers) {
+  const QRNNLayer first(QRNNLayerOptions(3, 4).window(2).save_prev_x(true));
+  QRNN qrnn(QRNNOptions(3, 4).layers({first, QRNNLayer(4, 4)}));
+  const at::Tensor x = torch::randn({5, 2, 3});
+  qrnn(x);
+  const auto check = [&](auto module, const auto& call) {
+    using Impl = std::remove_cvref_t<decltype(*module)>;
+    module->eval();
+    torch::manual_seed(1);
+    const auto clone = std::dynamic_pointer_cast<Impl>(module->clone(device()));
+    const at::Tensor draw = torch::rand({4});
+    torch::manual_seed(1);
+    EXPECT_TRUE(draw.equal(torch::rand({4})));
+    EXPECT_FALSE(clone->is_training());
+    EXPECT_NE(clone->parameters()[0].data_ptr(), module->parameters()[0].data_ptr());
+    clone->to(torch::kDouble);
+    const auto expected = call(*module, x);
+    expect_close(call(*clone, x.to(device(), torch::kDouble)), expected, 1e-5);
+  };
+  const auto forward = [](auto& module, const at::Tensor& input) { return module.forward(input); };
+  check(qrnn, forward);
+  check(QRNN(QRNNOptions(3, 4).num_layers(2).bidirectional(true).zoneout(0.5)), forward);
+  check(DropInLSTM(DropInLSTMOptions(3, 4).proj_size(2).forget_bias(1)), forward);
+  check(QRNNDecoder(3, 4, 3), [](auto& module, const at::Tensor& input) {
+    return module.forward(input, input, input.slice(0, 0, 1));
+  });
+  qrnn->to(device(), torch::kDouble);
+  EXPECT_EQ(first->prev_x.device(), device());
+  EXPECT_EQ(first->prev_x.scalar_type(), torch::kDouble);
+}
+
+TEST_P(Modules, EightThreadsShareOneModule) {
+  QRNN qrnn = placed(QRNN(QRNNOptions(4, 4).num_layers(2).window(2)));
+  const at::Tensor x = leaf({600, 2, 4});
+  const auto work = [&] { return gradients(qrnn(x), qrnn->parameters()); };
+  std::vector<std::future<std::vector<at::Tensor>>> threads(8);
+  for (auto& thread : threads) {
+    thread = std::async(std::launch::async, work);
+  }
+  for (auto& thread : threads) {
+    expect_close(thread.get(), work());
+  }
+}
+
+ON_CPU_AND_CUDA(Modules);
+
+TEST(ModuleInterface, DefaultArgumentsWorkThroughAnyModule) {
+  QRNN qrnn(3, 4);
+  const at::Tensor x = torch::randn({5, 2, 3});
+  expect_close(torch::nn::AnyModule(qrnn).forward<std::tuple<at::Tensor, at::Tensor>>(x), qrnn(x),
+               0);
+}
+
+TEST(ModuleInterface, BadOptionsAreRefused) {
+  expect_refused([] { QRNN(0, 4); }, "input_size must be at least 1, got 0");
+  expect_refused([] { QRNN(QRNNOptions(3, 4).dropout(2)); }, "dropout must be a probability");
+  expect_refused([] { QRNN(QRNNOptions(3, 4).zoneout(NAN)); }, "zoneout must be a probability");
+  expect_refused([] { QRNN(QRNNOptions(3, 4).window({1, 2})); }, "one per layer");
+  expect_refused([] { QRNN(QRNNOptions(3, 4).output_gate(false).input_gate(true)); },
+                 "output_gate");
+  expect_refused([] { DropInLSTM(DropInLSTMOptions(3, 4).bias(false).forget_bias(1)); },
+                 "needs bias");
+  expect_refused([] { QRNNDecoder(3, 4, 0); }, "memory_size");
+}
+
+TEST(ModuleInterface, ARefusedCallChangesNothing) {
+  QRNN qrnn(QRNNOptions(3, 4).num_layers(2).window(2).save_prev_x(true));
+  qrnn(torch::randn({5, 2, 3}));
+  const QRNNLayerImpl& layer = qrnn->layers->at<QRNNLayerImpl>(0);
+  const at::Tensor history = layer.prev_x.clone();
+  const at::Tensor x = torch::ones({5, 2, 3});
+  const at::Tensor none;
+  expect_refused([&] { qrnn(x[0]); }, "input must have 3 dimensions");
+  expect_refused([&] { qrnn(none); }, "input must be a tensor");
+  expect_refused([&] { qrnn(x.to(torch::kLong)); }, "got int64");
+  expect_refused([&] { qrnn(x.to(torch::kDouble)); }, "float32, got float64");
+  expect_refused([&] { qrnn(x.slice(1, 1)); }, "reset_state()");
+  expect_refused([&] { qrnn(x, torch::ones({2, 1, 4})); }, "[2, 2, 4], got [2, 1, 4]");
+  expect_refused([&] { qrnn(x, torch::ones({3, 2, 4})); }, "got [3, 2, 4]");
+  expect_refused([&] { qrnn(x, torch::ones({2, 2, 4}, torch::kDouble)); },
+                 "hidden must have dtype");
+  expect_refused([&] { qrnn(x, none, torch::tensor({6, 1})); }, "[0, 5], got 6");
+  expect_refused([&] { qrnn(x, none, torch::tensor({5})); }, "one length per sequence");
+  expect_refused([&] { qrnn->stream(x, {none, torch::ones({2, 2, 3})}); }, "state.history");
+  expect_refused([&] { QRNN(QRNNOptions(3, 4).bidirectional(true))->stream(x); }, "bidirectional");
+  EXPECT_TRUE(layer.prev_x.equal(history));
+}
+
+}  // namespace
+}  // namespace torchqrnn::testing

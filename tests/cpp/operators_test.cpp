@@ -1,0 +1,136 @@
+#include <random>
+
+#include "ops/layer.h"
+#include "ops/scan.h"
+#include "ops/window.h"
+#include "reference.h"
+#include "support.h"
+
+namespace torchqrnn::testing {
+namespace {
+
+class Operators : public OnDevices {};
+
+TEST_P(Operators, EqualTheLoopInEveryDtype) {
+  for (const auto& [dtype, tolerance] : {std::pair(torch::kDouble, 1e-11),
+                                         {torch::kFloat, 1e-5},
+                                         {torch::kHalf, 0x1p-9},
+                                         {torch::kBFloat16, 0x1p-6}}) {
+    for (const std::int64_t units : {1, 7, 40}) {
+      const auto source = [&](at::IntArrayRef shape) {
+        return torch::rand(shape).to(device(), dtype).requires_grad_();
+      };
+      const at::Tensor f = source({37, 3, units});
+      const at::Tensor x = source({3, 37, units}).transpose(0, 1);
+      const at::Tensor gates = source({37, 3, 3 * units});
+      const at::Tensor first = source({3, units});
+      expect_same_with_gradients(forget_mult(f, x, first), loop_forget_mult(f, x, first),
+                                 {f, x, first}, tolerance);
+      expect_same_with_gradients(ops::pool(gates, first, {}, {}).output,
+                                 loop_fo_pooling(gates, first), {gates, first}, tolerance);
+    }
+  }
+}
+
+TEST_P(Operators, LongSequencesShareOutByTime) {
+  const torch::NoGradGuard no_grad;
+  const at::Tensor x = leaf({5000, 1, 9});
+  for (const double largest : {1.0, 0.001}) {
+    const at::Tensor f = torch::rand_like(x) * largest;
+    expect_close(forget_mult(f, x, x[0]), loop_forget_mult(f, x, x[0]));
+  }
+}
+
+/// Draws tensors that are usually as asked, and otherwise wrong in a size, the rank or the dtype.
+class Spoiler {
+ public:
+  explicit Spoiler(at::Device device) : device_(device) {}
+
+  std::int64_t below(std::int64_t limit) { return static_cast<std::int64_t>(random_() % limit); }
+  bool flip() { return below(2) == 0; }
+
+  at::Tensor tensor(std::vector<std::int64_t> shape, at::ScalarType dtype) {
+    const std::int64_t fault = below(30);
+    if (fault < 2) {
+      shape[below(std::ssize(shape))] = below(4);
+    } else if (fault == 2) {
+      shape.pop_back();
+    } else if (fault == 3) {
+      dtype = dtype == torch::kDouble ? torch::kHalf : torch::kDouble;
+    }
+    // As lengths, many of these lie outside [0, T].
+    return (torch::randn(shape) * 20).to(device_, dtype);
+  }
+
+  ops::OptionalTensor maybe(const std::vector<std::int64_t>& shape, at::ScalarType dtype) {
+    return flip() ? ops::OptionalTensor(tensor(shape, dtype)) : std::nullopt;
+  }
+
+ private:
+  at::Device device_;
+  std::mt19937 random_{0};
+};
+
+// Under the sanitizers, this shows that whatever is not refused stays in bounds.
+TEST_P(Operators, KernelsRefuseOrStayInBounds) {
+  Spoiler draw(device());
+  int refused = 0;
+  int accepted = 0;
+  const auto attempt = [&](const auto& call) {
+    try {
+      call();
+      ++accepted;
+    } catch (const c10::Error&) {
+      ++refused;
+    }
+  };
+  for (int trial = 0; trial < 500; ++trial) {
+    const std::int64_t steps = draw.below(40);
+    const std::int64_t batch = draw.below(4);
+    const std::int64_t units = draw.below(20);
+    const std::int64_t width = 1 + draw.below(4);
+    const at::ScalarType dtype = draw.flip() ? torch::kFloat : torch::kBFloat16;
+    const ops::ScanOptions options{static_cast<ops::Rule>(draw.below(5)), draw.flip(), draw.flip()};
+    const auto sequence = [&](std::int64_t features) {
+      return options.batch_first ? std::vector{batch, steps, features}
+                                 : std::vector{steps, batch, features};
+    };
+    const bool pooling = ops::is_pooling(options.rule);
+    const ops::OptionalTensor lengths = draw.maybe({batch}, torch::kLong);
+    ops::ScanInputs inputs{
+        draw.tensor(sequence(units * (pooling ? ops::gate_count(options.rule) : 1)), dtype),
+        {},
+        draw.maybe({batch, units}, torch::kFloat),
+        {},
+        {}};
+    if (pooling) {
+      inputs.lengths = lengths;
+      inputs.mask = draw.maybe(sequence(units), torch::kBool);
+    } else {
+      inputs.f = draw.tensor(sequence(units), dtype);
+    }
+    attempt([&] { ops::scan(inputs, options, true); });
+    attempt([&] {
+      const ops::ScanOutputGrads grads{draw.tensor(sequence(units), dtype),
+                                       draw.maybe({1, batch, units}, torch::kFloat),
+                                       draw.maybe({1, batch, units}, dtype)};
+      const std::int64_t size = ops::ceil_div(steps, ops::kCheckpointSteps) * batch * units;
+      ops::scan_backward(grads, inputs, draw.tensor({size}, torch::kFloat), options);
+    });
+    attempt([&] {
+      ops::window(draw.tensor(sequence(units), dtype), draw.maybe({width - 1, batch, units}, dtype),
+                  lengths, width, options.reverse, options.batch_first);
+    });
+    attempt([&] {
+      ops::window_backward(draw.tensor(sequence(units * width), dtype), lengths, width,
+                           options.reverse, options.batch_first, draw.flip());
+    });
+  }
+  EXPECT_GT(refused, 300);
+  EXPECT_GT(accepted, 1000);
+}
+
+ON_CPU_AND_CUDA(Operators);
+
+}  // namespace
+}  // namespace torchqrnn::testing

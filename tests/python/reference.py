@@ -1,0 +1,162 @@
+"""The mathematics as plain float64 loops on the CPU, sharing no code with the package."""
+
+import torch
+
+
+def exact(tensor):
+    """A differentiable float64 copy on the CPU."""
+    return None if tensor is None else tensor.to("cpu", torch.float64)
+
+
+def forget_mult(f, x, cell=None, reverse=False):
+    f, x = exact(f), exact(x)
+    cell = torch.zeros_like(x[0]) if cell is None else exact(cell).reshape(x.shape[1:])
+    steps = list(zip(f.expand_as(x).unbind(), x.unbind(), strict=True))
+    cells = []
+    for share, value in reversed(steps) if reverse else steps:
+        cell = share * value + (1 - share) * cell
+        cells.append(cell)
+    return torch.stack(cells[::-1] if reverse else cells)
+
+
+def pool_step(gates, cell, count, scale=1.0, lstm_sign=False):
+    z, f, *rest = gates.chunk(count, -1)
+    f = (1 - f.sigmoid() if lstm_sign else f.sigmoid()) * scale
+    weight = rest[1].sigmoid() * scale if count == 4 else f
+    cell = weight * z.tanh() + (1 - f) * cell
+    return (rest[0].sigmoid() * cell if rest else cell), cell
+
+
+def pool(gates, count, cell, lengths, scale, reverse, lstm_sign):
+    """All sequences at once. `scale` is (T, B, H). Returns the output, last cell and last output."""
+    valid = (torch.arange(len(gates))[:, None] < lengths.cpu())[..., None]
+    steps = list(zip(exact(gates).where(valid, 0), exact(scale), valid, strict=True))
+    cell = exact(cell)[0]
+    outputs, last = [], torch.zeros_like(cell)
+    for step, step_scale, counts in reversed(steps) if reverse else steps:
+        output, moved = pool_step(step, cell, count, step_scale, lstm_sign)
+        cell, last = moved.where(counts, cell), output.where(counts, last)
+        outputs.append(output.where(counts, 0))
+    return torch.stack(outputs[::-1] if reverse else outputs), cell[None], last[None]
+
+
+def layer(x, weight, bias, count, cell=None, history=None, reverse=False, **pooling):
+    """One sequence, (T, I). Returns the output, the last cell and the (k - 1, I) history."""
+    units, window = len(weight) // count, weight.size(1) // x.size(1)
+    cell = x.new_zeros(units) if cell is None else cell
+    seen = list(x.new_zeros(window - 1, x.size(1)) if history is None else history)
+    outputs = []
+    for step in x.flip(0) if reverse else x:
+        seen.append(step)
+        gates = exact(weight) @ torch.cat(seen[::-1][:window])
+        output, cell = pool_step(gates if bias is None else gates + bias, cell, count, **pooling)
+        outputs.append(output)
+    output = torch.stack(outputs) if outputs else x.new_zeros(0, units)
+    kept = seen[len(seen) - window + 1 :]
+    return output.flip(0) if reverse else output, cell, torch.stack(kept) if kept else x[:0]
+
+
+def _padded(sequence, steps):
+    return torch.cat([sequence, sequence.new_zeros(steps - len(sequence), sequence.size(1))])
+
+
+def _batched(run, x, lengths, batch_first):
+    """Run each sequence alone, and stack each part of the results on dimension 1."""
+    x = exact(x).transpose(0, 1) if batch_first else exact(x)
+    lengths = [len(x)] * x.size(1) if lengths is None else lengths
+    results = [run(x[:length, b], b) for b, length in enumerate(lengths)]
+    output = torch.stack([_padded(result[0], len(x)) for result in results], 1)
+    states = [torch.stack(parts, 1) for parts in list(zip(*results, strict=True))[1:]]
+    return output.transpose(0, 1) if batch_first else output, *states
+
+
+def _history(joined, row, b, window, features):
+    if joined is None:
+        return None
+    return exact(joined)[row, b, : (window - 1) * features].view(window - 1, features)
+
+
+def _joined(histories):
+    longest = max(history.numel() for history in histories)
+    return torch.stack([_padded(history.reshape(-1, 1), longest)[:, 0] for history in histories])
+
+
+def qrnn(module, x, cell=None, history=None, lengths=None):
+    """A stack without random draws. Returns the output, the cells and the joined history."""
+
+    def run(features, b):
+        cells, histories = [], []
+        for depth in range(module.num_layers):
+            outputs = []
+            sides = (
+                [module.layers, module.reverse_layers] if module.bidirectional else [module.layers]
+            )
+            for side, layers in enumerate(sides):
+                own, row = layers[depth], len(cells)
+                output, last, kept = layer(
+                    features,
+                    own.linear.weight,
+                    exact(own.linear.bias),
+                    2 + own.output_gate + own.input_gate,
+                    None if cell is None else exact(cell)[row, b],
+                    _history(history, row, b, own.window, features.size(1)),
+                    side == 1 or own.reverse,
+                    scale=1 - own.zoneout,
+                )
+                outputs.append(output)
+                cells.append(last)
+                histories.append(kept)
+            output = torch.cat(outputs, 1)
+            features = torch.cat([features, output], 1) if module.dense else output
+        return output, torch.stack(cells), _joined(histories)
+
+    return _batched(run, x, lengths, module.batch_first)
+
+
+def drop_in_lstm(module, x, cell=None, lengths=None):
+    """Returns the output, h_n and c_n."""
+    named = {name: exact(parameter) for name, parameter in module.named_parameters()}
+
+    def run(features, b):
+        lasts, cells = [], []
+        for depth in range(module.num_layers):
+            outputs = []
+            for suffix in ["", "_reverse"][: 1 + module.bidirectional]:
+                name = f"_l{depth}{suffix}"
+                first = None if cell is None else exact(cell)[len(cells), b]
+                output, last, _ = layer(
+                    features, named["weight_ih" + name], named.get("bias_ih" + name), 3, first,
+                    reverse=bool(suffix), scale=1 - module.zoneout, lstm_sign=True,
+                )  # fmt: skip
+                output = output @ named["weight_hr" + name].T if module.proj_size else output
+                outputs.append(output)
+                lasts.append(output[0 if suffix else -1])
+                cells.append(last)
+            features = torch.cat(outputs, 1)
+        return features, torch.stack(lasts), torch.stack(cells)
+
+    return _batched(run, x, lengths, module.batch_first)
+
+
+def decoder(module, x, memory, final, memory_lengths):
+    """Returns the output and the cells."""
+    named = {name: exact(parameter) for name, parameter in module.named_parameters()}
+    memory = exact(memory).transpose(0, 1) if module.batch_first else exact(memory)
+    units = module.hidden_size
+
+    def run(features, b):
+        cells = []
+        for depth, summary in enumerate(exact(final)[:, b].reshape(module.num_layers, -1)):
+            weight = named[f"linears.{depth}.weight"]
+            bias = named[f"linears.{depth}.bias"] + named[f"conditions.{depth}.weight"] @ summary
+            pooling = {"scale": 1 - module.zoneout}
+            cell_steps = layer(features, weight[: 2 * units], bias[: 2 * units], 2, **pooling)[0]
+            features, last, _ = layer(features, weight, bias, 3, **pooling)
+            cells.append(last)
+        values = memory[: memory_lengths[b], b]
+        keys = values @ named["query.weight"] if "query.weight" in named else values
+        context = (cell_steps @ keys.T).softmax(1) @ values
+        mixed = context @ named["from_context.weight"].T + cell_steps @ named["from_cell.weight"].T
+        return features / cell_steps * mixed, torch.stack(cells)
+
+    return _batched(run, x, None, module.batch_first)

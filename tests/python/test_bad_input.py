@@ -1,0 +1,128 @@
+import copy
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+from helpers import assert_equal
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState, forget_mult
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: QRNN(0, 4), "input_size must be at least 1, got 0"),
+        (lambda: QRNN(3, 4, 0), "num_layers"),
+        (lambda: QRNN(3, 4.0), "hidden_size must be an integer"),
+        (lambda: QRNN(3, 4, dropout=1.5), r"dropout .*\[0, 1\], got 1.5"),
+        (lambda: QRNN(3, 4, 2, window=[1, 2, 3]), "window .* 2, one per layer"),
+        (lambda: QRNN(3, 4, bidirectional=True, layers=[QRNNLayer(3, 4)]), "leave out layers"),
+        (lambda: QRNN(3, 4, layers=[QRNNLayer(3, 5), QRNNLayer(5, 4)]), r"hidden_size.*\[4, 5\]"),
+        (lambda: QRNNLayer(3, 0), "hidden_size"),
+        (lambda: QRNNLayer(3, window=0), "window"),
+        (lambda: QRNNLayer(3, zoneout=float("nan")), "zoneout"),
+        (lambda: QRNNLayer(3, output_gate=False, input_gate=True), "needs output_gate"),
+        (lambda: DropInLSTM(3, 4, zoneout=-0.1), "zoneout"),
+        (lambda: DropInLSTM(3, 4, bias=False, forget_bias=1), "needs bias=True"),
+        (lambda: DropInLSTM(3, 4, bidirectional=True, carry_history=True), "carry_history"),
+        (lambda: QRNNDecoder(3, 4, 0), "memory_size"),
+    ],
+)
+def test_constructors(build, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        build()
+
+
+X, CELL = torch.ones(5, 2, 3), torch.ones(2, 2, 4)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"input": X[0]}, "input must have 3 dimensions.* got 2"),
+        ({"input": torch.ones(5, 2, 7)}, "input must have 3 features, got 7"),
+        ({"input": X.long()}, "input .* got int64"),
+        ({"input": X.tolist()}, "input must be a tensor, got list"),
+        ({"input": X[:, :1], "hidden": torch.ones(2, 3, 4)}, r"prevX|hidden"),
+        ({"hidden": CELL[:, :1]}, r"hidden must have shape \[2, 2, 4\], got \[2, 1, 4\]"),
+        ({"hidden": torch.ones(3, 2, 4)}, r"hidden .* got \[3, 2, 4\]"),
+        ({"hidden": CELL.double()}, "hidden must have dtype float32, got float64"),
+        ({"hidden": CELL.half()}, "hidden must have dtype float32, got float16"),
+        ({"hidden": (CELL, CELL)}, r"\(h, c\) pair.*DropInLSTM"),
+        ({"hidden": [CELL, CELL]}, r"\(h, c\) pair.*DropInLSTM"),
+        ({"hidden": QRNNState(CELL[:1])}, "state.cell"),
+        ({"hidden": QRNNState(CELL, torch.ones(2, 2, 3))}, r"state.history .*\[2, 2, 4\]"),
+        ({"lengths": [5, 6]}, r"lengths must lie in \[0, 5\], got 6"),
+        ({"lengths": [-1, 5]}, "lengths .* got -1"),
+        ({"lengths": [5]}, r"one length per sequence, shape \[2\], got \[1\]"),
+        ({"lengths": [5.0, 2.5]}, "lengths must hold integers"),
+        ({"input": pack_sequence([X[:, 0]]), "lengths": [5]}, "lengths must be None"),
+    ],
+)
+def test_a_refused_call_changes_nothing(arguments, message, hooked):
+    module = QRNN(3, 4, 2, window=2, save_prev_x=True, zoneout=0.1, dropout=0.1)
+    if hooked:
+        module.layers[0].linear.register_forward_hook(lambda *_: None)
+    module(torch.randn(5, 2, 3))
+
+    def observable():
+        return [layer.prevX.clone() for layer in module.layers], torch.get_rng_state()
+
+    before = observable()
+    with pytest.raises((RuntimeError, ValueError, TypeError), match=message):
+        module(**{"input": X, **arguments})
+    assert_equal(observable(), before)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_layer_never_broadcasts_its_state(hooked):
+    layer = QRNNLayer(3, 4)
+    if hooked:
+        layer.linear.register_forward_hook(lambda *_: None)
+    with pytest.raises(RuntimeError, match=r"hidden must have shape \[1, 4\], got \[3, 4\]"):
+        layer(X[:, :1], torch.ones(3, 4))
+
+
+def test_input_of_another_dtype_than_the_weights():
+    with pytest.raises(
+        RuntimeError, match="input must have the weights' dtype, float32, got float64"
+    ):
+        QRNN(3, 4)(X.double())
+
+
+def test_a_bidirectional_stack_does_not_stream():
+    with pytest.raises(ValueError, match="bidirectional"):
+        QRNN(3, 4, bidirectional=True).stream(X)
+
+
+@pytest.mark.cuda
+def test_cuda_arguments():
+    module, x = QRNN(3, 4, 2).cuda(), X.cuda()
+    for call in (
+        lambda: module(x, CELL),
+        lambda: module(X),
+        lambda: DropInLSTM(3, 4, 2).cuda()(x, (CELL, CELL)),
+        lambda: forget_mult(x, x, X[0]),
+    ):
+        with pytest.raises(RuntimeError, match="cuda:0, got cpu"):
+            call()
+    with pytest.raises(RuntimeError, match="lengths .* got 6"):
+        module(x, lengths=torch.tensor([6, 1], device="cuda"))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("fault", ["Missing", "Unexpected", "size mismatch"])
+@pytest.mark.parametrize("kind", [QRNN, DropInLSTM, QRNNDecoder])
+def test_a_refused_checkpoint_changes_nothing(kind, fault, assign):
+    module, checkpoint = kind(3, 4, 2), kind(3, 4, 2).state_dict()
+    before = copy.deepcopy(module.state_dict())
+    name, last = checkpoint.popitem()
+    checkpoint.update(
+        {"Unexpected": {name: last, "extra": last}, "size mismatch": {name: last[:1]}}.get(
+            fault, {}
+        )
+    )
+    with pytest.raises(RuntimeError, match=fault):
+        module.load_state_dict(checkpoint, assign=assign)
+    assert_equal(module.state_dict(), before)

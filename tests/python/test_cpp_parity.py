@@ -1,0 +1,133 @@
+"""Each C++ module against the Python one, through checkpoints that both read and write."""
+
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from helpers import BIN, assert_close, assert_equal, leaf, run, tensors
+from torchqrnn_cpp import QRNN, DropInLSTM, ForgetMult, QRNNDecoder, QRNNLayer, QRNNState
+
+
+def packed(given):
+    return pack_padded_sequence(given["x"], given["lengths"].cpu(), enforce_sorted=False)
+
+
+# tests/cpp/parity.cpp has the same table.
+CASES = {
+    "forget_mult": (ForgetMult, lambda m, g: m(g["x"].sigmoid(), g["x"], g["c"][0])),
+    "layer": (
+        lambda: QRNNLayer(4, 4, window=3, zoneout=0.25, input_gate=True, reverse=True, bias=False),
+        lambda m, g: m(g["x"], g["c"][0], lengths=g["lengths"]),
+    ),
+    "saved_history": (
+        lambda: QRNN(4, 4, 2, batch_first=True, window=2, save_prev_x=True, output_gate=False),
+        lambda m, g: m(g["x"], m(g["x"])[1]),
+    ),
+    "bidirectional": (
+        lambda: QRNN(4, 4, 2, bidirectional=True, dense=True, window=[3, 1]),
+        lambda m, g: (m(g["x"], g["c"], lengths=g["lengths"]), m(packed(g), g["c"])),
+    ),
+    "stream": (
+        lambda: QRNN(4, 4, 4, window=[2, 1, 1, 2]),
+        lambda m, g: m.stream(g["x"], QRNNState(g["c"], g["h"]), lengths=g["lengths"]),
+    ),
+    "lstm": (
+        lambda: DropInLSTM(4, 4, 2, bidirectional=True, proj_size=2),
+        lambda m, g: (m(g["x"]), m(packed(g), (g["h"][..., :2], g["c"]))),
+    ),
+    "lstm_history": (
+        lambda: DropInLSTM(4, 4, 4, window=2, zoneout=0.25, carry_history=True),
+        lambda m, g: m(g["x"], (g["h"], g["c"], g["h"])),
+    ),
+    "decoder": (
+        lambda: QRNNDecoder(4, 5, 8, 2, window=[2, 3]),
+        lambda m, g: m(
+            g["x"], memory := g["x"].repeat(1, 1, 2), g["c"], m(g["x"], memory, g["h"])[1],
+            memory_lengths=g["lengths"],
+        ),
+    ),
+}  # fmt: skip
+
+
+def test_same_weights_give_same_results(device, tmp_path):
+    given = {
+        "x": leaf(6, 3, 4),
+        "h": leaf(4, 3, 4),
+        "c": leaf(4, 3, 4),
+        "lengths": torch.tensor([2, 6, 1]),
+    }
+    torch.save(given, tmp_path / "inputs.pt")
+    modules = {name: build().double().eval() for name, (build, _) in CASES.items()}
+    for name, module in modules.items():
+        torch.save(module.state_dict(), tmp_path / f"{name}.pt")
+    run(BIN / "parity", tmp_path, device)
+
+    for name, module in modules.items():
+        results = tensors(CASES[name][1](module, given))
+        sources = [given["x"], given["h"], given["c"], *module.parameters()]
+        loss = sum(result.sin().sum() for result in results)
+        grads = torch.autograd.grad(loss, sources, materialize_grads=True)
+        assert_close(
+            torch.load(tmp_path / f"{name}.results.pt", weights_only=True), [results, grads]
+        )
+        returned = torch.load(tmp_path / f"{name}.saved.pt", weights_only=True)
+        assert list(returned) == list(module.state_dict())
+        assert_equal(returned, module.state_dict())
+
+
+def copy_through_cpp(tmp_path, value, **options):
+    torch.save(value, tmp_path / "in.pt", **options)
+    return run(BIN / "parity", "--copy", tmp_path / "in.pt", tmp_path / "out.pt", check=False)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_every_kind_of_tensor_survives(device, tmp_path, protocol):
+    base = torch.randn(300, 300, device=device)
+    dtypes = [torch.half, torch.bfloat16, torch.double, torch.long, torch.uint8, torch.bool]
+    values = OrderedDict({str(dtype): base[0].abs().to(dtype) for dtype in dtypes})
+    values.update(
+        view=base[290:, 3::2].T,
+        scalar=base[1, 1],
+        empty=torch.ones(0, 3),
+        parameter=nn.Parameter(base),
+    )
+    values.update({f"schlüssel.{index}": base[index] for index in range(200)})
+    assert copy_through_cpp(tmp_path, values, pickle_protocol=protocol).returncode == 0
+    loaded = torch.load(tmp_path / "out.pt", weights_only=True)
+    assert list(loaded) == list(values)
+    assert_equal(loaded, [value.cpu() for value in values.values()])
+
+
+def test_a_file_without_checksums_loads(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        assert copy_through_cpp(tmp_path, {"a": torch.ones(3)}).returncode == 0
+    finally:
+        torch.serialization.set_crc32_options(True)
+
+
+class MakesAFile:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return open, (self.path, "w")
+
+
+def test_foreign_files_are_refused_and_nothing_runs(tmp_path):
+    for value, options, message in [
+        (QRNN(2, 2), {}, "not the model"),
+        ({"a": MakesAFile(tmp_path / "made")}, {}, "it names"),
+        ({"model": QRNN(2, 2).state_dict()}, {}, "'model' is not a tensor"),
+        (torch.ones(3), {}, "holds no dict"),
+        ({"a": torch.ones(3)._neg_view()}, {}, "unsupported call"),
+        ({}, {"_use_new_zipfile_serialization": False}, "not a zip archive"),
+    ]:
+        result = copy_through_cpp(tmp_path, value, **options)
+        assert result.returncode == 1
+        assert "in.pt" in result.stderr
+        assert message in result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["in.pt"]
