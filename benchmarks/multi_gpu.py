@@ -82,14 +82,11 @@ def main() -> None:
     # Steps are timed singly, so that every rank runs the same number.
     timings = time_eagerly(steps, x.device, samples=15, least_seconds=0)
     if dist.get_rank() == 0:
-        print(
-            f"{torch.cuda.get_device_name()}, devices {devices}, {dist.get_world_size()} process(es), TF32"
-        )
+        print(f"{torch.cuda.get_device_name()}, devices {devices}, ranks {dist.get_world_size()}")
         for name, timing in timings.items():
             ratio = timing.median / timings["one device, bare"].median
-            print(
-                f"{name:25} {timing.median / 1e3:8.2f} ms  spread {timing.spread:4.0%}  {ratio:.3f} of bare"
-            )
+            milliseconds = f"{timing.median / 1e3:8.2f} ms"
+            print(f"{name:25} {milliseconds}  spread {timing.spread:4.0%}  {ratio:.3f} of bare")
     dist.destroy_process_group()
 
 

@@ -201,8 +201,13 @@ def peer_scans() -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
     }
 
 
+def peer_takes(name: str, steps: int) -> bool:
+    """In 0.3.1 the Triton kernel's backward reads out of bounds unless its blocks are all full."""
+    return steps % 2048 == 0 if name == "scalar" else steps.bit_count() == 1
+
+
 def against_accelerated_scan(device: torch.device) -> Iterator[Row]:
-    """The peer gets its own (B, H, T) layout and ready-made 1 - f and f * x; its best kernel counts."""
+    """The peer gets its own layout and ready-made 1 - f and f * x. Its best kernel counts."""
     peers = peer_scans()
     for dtype_name, dtype in DTYPES.items() if peers else ():
         for shape in (SMALL, *LARGE):
@@ -216,8 +221,7 @@ def against_accelerated_scan(device: torch.device) -> Iterator[Row]:
 
             timings = []
             for name, peer in peers.items():
-                # Its CUDA kernel takes only powers of two.
-                if name == "scalar" or shape[0].bit_count() == 1:
+                if peer_takes(name, shape[0]):
                     kept, added = peer_inputs()
                     f = 1 - kept[0, :8].T.double().clamp(max=1 - 1e-12)
                     require_close(
@@ -227,6 +231,8 @@ def against_accelerated_scan(device: torch.device) -> Iterator[Row]:
                         name,
                     )
                     timings.append(time_both_ways(peer, peer_inputs, cold))
+            if not timings:
+                continue
             ours = time_scan(scan, device, cold)
             for direction in DIRECTIONS:
                 best = min(

@@ -23,6 +23,8 @@ if(NOT TARGET torchqrnn::torch)
     "${TORCHQRNN_TORCH_ROOT}/include" "${TORCHQRNN_TORCH_ROOT}/include/torch/csrc/api/include")
   target_compile_features(torchqrnn::torch INTERFACE cxx_std_20)
   target_compile_definitions(torchqrnn::torch INTERFACE USE_DISTRIBUTED)
+  # libtorch.so exports a std::filesystem::remove_all that crashes, so the real one must come first.
+  target_link_libraries(torchqrnn::torch INTERFACE stdc++)
   foreach(_name torch torch_cpu c10)
     target_link_libraries(torchqrnn::torch INTERFACE "${TORCHQRNN_TORCH_ROOT}/lib/lib${_name}.so")
   endforeach()

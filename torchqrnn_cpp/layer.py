@@ -172,15 +172,24 @@ class QRNNLayer(Module):
     def _stream(
         self, input: Tensor, state: QRNNState, lengths: Tensor | None
     ) -> tuple[Tensor, QRNNState]:
+        linear = self.linear
+        weight = _plain_weight(linear)
+        if weight is not None:
+            output, cell, history = ops._stream_layer.default(
+                input, weight, linear.bias, *state, lengths, self.window, *self._pooling()
+            )
+            return output, QRNNState(cell, history)
+
         ops._check_sequence.default("input", input, self.input_size)
         batch = input.size(0 if self.batch_first else 1)
         check_stack_state(state, 1, self.hidden_size, self.history_size, input, batch)
         history = layer_history(state.history, 0, self.window, self.input_size)
         output, cell = self._run(input, state.cell, history, lengths)
-        if self.window == 1:
-            return output, QRNNState(cell, input.new_empty((1, batch, 0)))
         history = self._next_history(input, history, lengths)
         return output, QRNNState(cell, ops._flatten_history.default(history))
+
+    def _pooling(self) -> tuple[int, float, bool, bool, bool]:
+        return self.gate_count, self.zoneout, self.training, self.reverse, self.batch_first
 
     def _next_history(
         self, input: Tensor, history: Tensor | None, lengths: Tensor | None
@@ -194,13 +203,11 @@ class QRNNLayer(Module):
         self, input: Tensor, cell: Tensor | None, history: Tensor | None, lengths: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         linear = self.linear
-        pooling = (self.gate_count, self.zoneout, self.training, self.reverse)
         weight = _plain_weight(linear)
         if weight is not None:
             output, last_cell = ops._layer.default(
-                input, weight, linear.bias, cell, history, lengths, self.window, *pooling,
-                self.batch_first,
-            )  # fmt: skip
+                input, weight, linear.bias, cell, history, lengths, self.window, *self._pooling()
+            )
             return output, last_cell
 
         ops._check_sequence.default("input", input, self.input_size)
@@ -213,5 +220,5 @@ class QRNNLayer(Module):
             windows = ops.window.default(windows, history, lengths, self.window, self.reverse)
         gates = linear(windows)
         gates = gates.transpose(0, 1) if self.batch_first else gates
-        output, last_cell = ops.pool.default(gates, cell, lengths, *pooling, self.batch_first)
+        output, last_cell = ops.pool.default(gates, cell, lengths, *self._pooling())
         return output, last_cell

@@ -187,8 +187,8 @@ class DropInLSTM(Module):
             )
         if self.window > 1 and not self.carry_history:
             self._warn_once(
-                "With window > 1, (h, c) is not DropInLSTM's whole state: each call's window starts "
-                "from zeros. Set carry_history=True to continue a sequence exactly."
+                "With window > 1, (h, c) is not DropInLSTM's whole state: each call's window "
+                "starts from zeros. Set carry_history=True to continue a sequence exactly."
             )
         return hx if len(hx) == 3 else (*hx, None)
 

@@ -1,5 +1,6 @@
 """Export to standard ONNX operators. Needs the extra: ``pip install torchqrnn_cpp[onnx]``."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -36,12 +37,18 @@ def export(
     if dynamic_shapes is None:
         dynamic_shapes = _all_free_dimensions(model, args, kwargs)
     program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    # Look through the composite operators, and write the fused ones with torch's own.
     decompositions: dict[Any, Callable[..., Any]] = {
-        ops._scan.default: ops._decomposed_scan.default,
-        ops.window.default: ops._decomposed_window.default,
-        ops._linear.default: nn.functional.linear,
-        ops.forget_mult.default: ops.forget_mult.default.decompose,
+        operator: decompose
+        for operator, decompose in torch.export.default_decompositions().items()
+        if operator.namespace == "torchqrnn"
     }
+    decompositions[ops.forget_mult.default] = functools.partial(
+        ops.forget_mult.default._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd
+    )
+    decompositions[ops._scan.default] = ops._decomposed_scan.default
+    decompositions[ops.window.default] = ops._decomposed_window.default
+    decompositions[ops._linear.default] = nn.functional.linear
     translations = {ops._recurrence.default: recurrence}
     translations.update(options.pop("custom_translation_table", None) or {})
     options.setdefault("verbose", False)

@@ -1,5 +1,6 @@
+#include <caffe2/serialize/inline_container.h>
 #include <fcntl.h>
-#include <torch/csrc/jit/serialization/pickle.h>
+#include <torch/csrc/jit/serialization/pickler.h>
 #include <torch/utils.h>
 #include <torchqrnn/nn/checkpoint.h>
 #include <unistd.h>
@@ -18,7 +19,7 @@ std::string last_system_error() {
   return std::generic_category().message(errno);
 }
 
-void write_atomically(const std::vector<char>& bytes, const std::filesystem::path& path) {
+void write_atomically(const std::string& bytes, const std::filesystem::path& path) {
   const std::string temporary = c10::str(path.string(), ".", std::random_device()(), ".tmp");
   std::FILE* file = std::fopen(temporary.c_str(), "wbx");
   TORCH_CHECK(file != nullptr, "cannot write ", path.string(), ": ", last_system_error());
@@ -31,6 +32,30 @@ void write_atomically(const std::vector<char>& bytes, const std::filesystem::pat
     std::filesystem::remove(temporary, ignored);
     TORCH_CHECK(false, "cannot write ", path.string(), ": ", reason);
   }
+}
+
+/// torch::pickle_save would tag the dict with a call that `weights_only=True` refuses.
+std::string serialize(const c10::Dict<std::string, at::Tensor>& entries) {
+  std::string pickle;
+  torch::jit::Pickler pickler(
+      [&](const char* bytes, std::size_t size) { pickle.append(bytes, size); }, nullptr, nullptr,
+      nullptr, nullptr, /*tag_aggregates=*/false);
+  pickler.protocol();
+  pickler.pushIValue(entries);
+  pickler.stop();
+
+  std::string file;
+  caffe2::serialize::PyTorchStreamWriter archive([&](const void* bytes, std::size_t size) {
+    file.append(static_cast<const char*>(bytes), size);
+    return size;
+  });
+  archive.writeRecord("data.pkl", pickle.data(), pickle.size());
+  std::size_t key = 0;
+  for (const at::Tensor& tensor : pickler.tensorData()) {
+    archive.writeRecord(c10::str("data/", key++), tensor.const_data_ptr(), tensor.nbytes());
+  }
+  archive.writeEndOfFile();
+  return file;
 }
 
 /// One line for each way in which `found` does not fit `expected`.
@@ -108,7 +133,7 @@ void save_tensors(const StateDict& tensors, const std::filesystem::path& path) {
                    entry->detach().to(at::TensorOptions(at::kCPU).dtype(entry->dtype()), false,
                                       /*copy=*/true, at::MemoryFormat::Contiguous));
   }
-  write_atomically(torch::jit::pickle_save(entries), path);
+  write_atomically(serialize(entries), path);
 }
 
 void load_state_dict(torch::nn::Module& module, const StateDict& tensors) {

@@ -96,7 +96,7 @@ std::tuple<at::Tensor, QRNNState> QRNNDecoderImpl::forward(const at::Tensor& inp
     const ops::Pooled pooled =
         ops::pool(gates.narrow(2, 0, step.gates * units),
                   state.cell.defined() ? state.cell[layer] : at::Tensor(), {}, step);
-    states.push_back({pooled.last_cell, ops::flatten_history(ops::next_history(
+    states.push_back({pooled.last_cell, ops::flatten_history(ops::latest_inputs(
                                             x, history, {}, step.window, false, batch_first))});
     x = at::dropout(pooled.output, options.dropout(), is_training() && !is_last);
   }

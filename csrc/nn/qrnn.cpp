@@ -169,7 +169,11 @@ std::tuple<at::Tensor, QRNNState> QRNNImpl::stream(const at::Tensor& input, cons
   std::vector<QRNNState> states;
   states.reserve(all.size());
   for (std::int64_t row = 0; row < std::ssize(all); ++row) {
-    states.push_back(state.map([&](const at::Tensor& part) { return part.narrow(0, row, 1); }));
+    QRNNState& own = states.emplace_back(
+        state.map([&](const at::Tensor& part) { return part.narrow(0, row, 1); }));
+    if (own.history.defined()) {
+      own.history = own.history.narrow(2, 0, all[row]->history_size());
+    }
   }
   const at::Tensor output =
       run_layers(input, states, detail::checked_lengths(lengths, input, options.batch_first()));

@@ -11,19 +11,9 @@ std::int64_t count_gates(const QRNNLayerOptions& options) {
   return 2 + static_cast<int>(options.output_gate()) + static_cast<int>(options.input_gate());
 }
 
-ops::Pooled apply_layer(const QRNNLayerImpl& layer, const at::Tensor& input, const at::Tensor& cell,
-                        const at::Tensor& history, const at::Tensor& lengths) {
-  const QRNNLayerOptions& options = layer.options;
-  return ops::layer(input, layer.linear->weight, ops::if_defined(layer.linear->bias),
-                    ops::if_defined(cell), ops::if_defined(history), ops::if_defined(lengths),
-                    {options.window(), count_gates(options), options.zoneout(), layer.is_training(),
-                     options.reverse(), options.batch_first()});
-}
-
-at::Tensor history_after(const QRNNLayerOptions& options, const at::Tensor& input,
-                         const at::Tensor& history, const at::Tensor& lengths) {
-  return ops::next_history(input, history, lengths, options.window(), options.reverse(),
-                           options.batch_first());
+ops::LayerOptions operator_options(const QRNNLayerOptions& options, bool training) {
+  return {options.window(), count_gates(options), options.zoneout(),
+          training,         options.reverse(),    options.batch_first()};
 }
 
 }  // namespace
@@ -67,9 +57,6 @@ std::tuple<at::Tensor, at::Tensor> QRNNLayerImpl::forward(const at::Tensor& inpu
 std::tuple<at::Tensor, QRNNState> QRNNLayerImpl::stream(const at::Tensor& input,
                                                         const QRNNState& state,
                                                         const at::Tensor& lengths) const {
-  check_input(input);
-  detail::check_stack_state(state, 1, options.hidden_size(), history_size(), input,
-                            input.size(ops::batch_dim(options.batch_first())));
   return run(input, state, detail::checked_lengths(lengths, input, options.batch_first()));
 }
 
@@ -79,9 +66,13 @@ std::tuple<at::Tensor, at::Tensor> QRNNLayerImpl::run(const at::Tensor& input,
   const at::Tensor history = prev_x.defined() && options.window() > 1
                                  ? prev_x.to(input.device(), input.scalar_type())
                                  : at::Tensor();
-  const ops::Pooled pooled = apply_layer(*this, input, hidden, history, lengths);
+  const ops::Pooled pooled =
+      ops::layer(input, linear->weight, ops::if_defined(linear->bias), hidden, history, lengths,
+                 operator_options(options, is_training()));
   if (saves_history()) {
-    prev_x = history_after(options, input, history, lengths).detach();
+    prev_x = ops::next_history(input, history, lengths, options.window(), options.reverse(),
+                               options.batch_first())
+                 .detach();
   }
   return {pooled.output, pooled.last_cell.to(pooled.output.scalar_type())};
 }
@@ -89,14 +80,10 @@ std::tuple<at::Tensor, at::Tensor> QRNNLayerImpl::run(const at::Tensor& input,
 std::tuple<at::Tensor, QRNNState> QRNNLayerImpl::run(const at::Tensor& input,
                                                      const QRNNState& state,
                                                      const at::Tensor& lengths) const {
-  const at::Tensor history =
-      state.history.defined()
-          ? ops::layer_history(state.history, 0, options.window(), options.input_size())
-          : at::Tensor();
-  const ops::Pooled pooled = apply_layer(*this, input, state.cell, history, lengths);
-  return {
-      pooled.output,
-      {pooled.last_cell, ops::flatten_history(history_after(options, input, history, lengths))}};
+  auto [output, cell, history] =
+      ops::stream_layer(input, linear->weight, ops::if_defined(linear->bias), state.cell,
+                        state.history, lengths, operator_options(options, is_training()));
+  return {std::move(output), {std::move(cell), std::move(history)}};
 }
 
 void QRNNLayerImpl::check_input(const at::Tensor& input) const {

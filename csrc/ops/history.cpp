@@ -4,7 +4,6 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
 #include "ops/dispatch.h"
@@ -13,9 +12,9 @@
 
 namespace torchqrnn::ops {
 
-at::Tensor next_history(const at::Tensor& input, const OptionalTensor& history,
-                        const OptionalTensor& lengths, std::int64_t width, bool reverse,
-                        bool batch_first) {
+at::Tensor latest_inputs(const at::Tensor& input, const OptionalTensor& history,
+                         const OptionalTensor& lengths, std::int64_t width, bool reverse,
+                         bool batch_first) {
   check_sequence("input", input);
   const OptionalTensor cast =
       is_given(history) ? OptionalTensor(history->to(input.scalar_type())) : std::nullopt;
@@ -25,12 +24,12 @@ at::Tensor next_history(const at::Tensor& input, const OptionalTensor& history,
   const std::optional<std::int64_t> steps = x.sym_size(0).maybe_as_int();
   const bool by_slicing = !is_given(lengths) && !reverse && steps.has_value();
   if (by_slicing && *steps >= kept) {
-    return x.narrow(0, *steps - kept, kept).clone(at::MemoryFormat::Contiguous);
+    return x.narrow(0, *steps - kept, kept);
   }
   const at::Tensor earlier =
       cast ? *cast : x.new_zeros_symint({kept, x.sym_size(1), x.sym_size(2)});
   if (kept == 0 || has_no_steps(x)) {
-    return earlier.clone(at::MemoryFormat::Contiguous);
+    return earlier;
   }
   if (by_slicing) {
     return at::cat({earlier.slice(0, *steps), x});
@@ -43,6 +42,13 @@ at::Tensor next_history(const at::Tensor& input, const OptionalTensor& history,
                    gather_steps(earlier, position + kept));
 }
 
+at::Tensor next_history(const at::Tensor& input, const OptionalTensor& history,
+                        const OptionalTensor& lengths, std::int64_t width, bool reverse,
+                        bool batch_first) {
+  return latest_inputs(input, history, lengths, width, reverse, batch_first)
+      .clone(at::MemoryFormat::Contiguous);
+}
+
 at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int64_t width,
                          const c10::SymInt& features) {
   return joined.select(0, layer)
@@ -53,7 +59,7 @@ at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int6
 
 at::Tensor flatten_history(const at::Tensor& history) {
   check_sequence("history", history);
-  return at::stack({history.transpose(0, 1).flatten(1)});
+  return history.transpose(0, 1).flatten(1).unsqueeze(0).clone(at::MemoryFormat::Contiguous);
 }
 
 at::Tensor join_histories(at::TensorList histories) {

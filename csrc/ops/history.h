@@ -7,7 +7,12 @@
 
 namespace torchqrnn::ops {
 
-/// A fresh (width − 1, B, I) tensor with each sequence's last valid inputs, oldest first.
+/// Each sequence's last valid inputs, oldest first, as (width − 1, B, I). It may be a view.
+at::Tensor latest_inputs(const at::Tensor& input, const OptionalTensor& history,
+                         const OptionalTensor& lengths, std::int64_t width, bool reverse,
+                         bool batch_first);
+
+/// A copy of them.
 at::Tensor next_history(const at::Tensor& input, const OptionalTensor& history,
                         const OptionalTensor& lengths, std::int64_t width, bool reverse,
                         bool batch_first);

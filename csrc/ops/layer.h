@@ -35,4 +35,11 @@ Pooled layer(const at::Tensor& input, const at::Tensor& weight, const OptionalTe
              const OptionalTensor& cell, const OptionalTensor& history,
              const OptionalTensor& lengths, const LayerOptions& options);
 
+/// A layer that carries a `QRNNState`: returns the output, the (1, B, H) cell and the (1, B, n)
+/// history.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> stream_layer(
+    const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
+    const OptionalTensor& cell, const OptionalTensor& history, const OptionalTensor& lengths,
+    const LayerOptions& options);
+
 }  // namespace torchqrnn::ops

@@ -116,7 +116,7 @@ std::vector<at::Tensor> run_lstm_layers(at::Tensor x, LstmState state,
       }
       if (carry_history) {
         histories.push_back(flatten_history(
-            next_history(x, history, lengths, options.window, false, options.batch_first)));
+            latest_inputs(x, history, lengths, options.window, false, options.batch_first)));
       }
       last_cells.push_back(pooled.last_cell.to(pooled.output.scalar_type()));
       last_outputs.push_back(std::move(pooled.last_output));

@@ -55,7 +55,7 @@ at::Tensor decomposed_window(const at::Tensor& input, const OptionalTensor& hist
     if (reverse) {
       const at::Tensor overshoot =
           is_given(lengths) ? t + back - lengths->clamp(0, steps) : (t + back).sub(steps);
-      rows = at::where(overshoot < 0, rows, width - 2 - overshoot);
+      rows = at::where(overshoot < 0, rows, -overshoot + (width - 2));
     }
     shifted.push_back(gather_steps(table, rows));
   }

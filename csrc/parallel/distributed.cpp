@@ -104,9 +104,10 @@ GradientSync::GradientSync(std::shared_ptr<torch::nn::Module> module, ProcessGro
       trained,
       {static_cast<std::size_t>(first_bytes), static_cast<std::size_t>(options.bucket_bytes())});
   std::ranges::reverse(buckets);
+  // Gradients cannot be views of the buckets: LibTorch's zero_grad() fails on views.
   reducer_ = std::make_shared<c10d::Reducer>(
       trained, buckets, group_, std::vector<bool>(trained.size(), false), options.bucket_bytes(),
-      /*find_unused_parameters=*/false, options.gradient_as_bucket_view(), names, first_bytes,
+      /*find_unused_parameters=*/false, /*gradient_as_bucket_view=*/false, names, first_bytes,
       /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false,
       std::vector<std::int64_t>());
 }

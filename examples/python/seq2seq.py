@@ -134,9 +134,8 @@ def train(
         optimizer.step()
         schedule.step()
         bar.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
-    print(
-        f"trained {arguments.steps} steps in {time.perf_counter() - started:.0f} s, to loss {loss.item():.4f}"
-    )
+    seconds = time.perf_counter() - started
+    print(f"trained {arguments.steps} steps in {seconds:.0f} s, to loss {loss.item():.4f}")
 
 
 def evaluate(

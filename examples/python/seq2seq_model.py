@@ -65,13 +65,13 @@ class Translator(nn.Module):
         scores[:, 0] = 0
         first_beams = torch.arange(batch, device=self.last)[:, None] * width
         state = None
-        for _ in range(2 * len(source) + 10):
+        for steps_left in reversed(range(2 * len(source) + 10)):
             logits, state = self.decode(tokens[-1:], encoded, state)
             gains = logits[0].log_softmax(1)
             gains[:, [PAD, START]] = -torch.inf
-            # A finished beam repeats END at no cost.
+            # A finished beam repeats END at no cost, and at the limit every beam must end.
             finished = tokens[-1] == END
-            gains[finished] = -torch.inf
+            gains[finished | (steps_left == 0), END + 1 :] = -torch.inf
             gains[finished, END] = 0
             scores, choices = (scores.view(-1, 1) + gains).view(batch, -1).topk(width)
             parents = (first_beams + choices // gains.size(1)).flatten()

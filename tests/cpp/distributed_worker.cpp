@@ -96,9 +96,7 @@ void reaches_one_process(const ProcessGroup& group, at::Device device,
 
 void ddp(const ProcessGroup& group, at::Device device) {
   reaches_one_process(group, device, {});
-  reaches_one_process(
-      group, device,
-      parallel::DistributedOptions().bucket_bytes(512).gradient_as_bucket_view(true));
+  reaches_one_process(group, device, parallel::DistributedOptions().bucket_bytes(512));
 }
 
 void ddp_under_autocast(const ProcessGroup& group, at::Device device) {

@@ -15,10 +15,10 @@ using Shape = std::array<std::int64_t, 3>;
 constexpr int kH100Multiprocessors = 132;
 
 /// Between them these reach every kind of plan, in both directions.
-const std::vector<Shape> kPlanShapes{{3, 2, 8},      {3, 2, 7},      {70, 257, 512}, {70, 257, 511},
-                                     {200, 1, 8192}, {600, 1, 8192}, {300, 3, 2047}, {2500, 1, 512},
-                                     {2500, 1, 255}, {9000, 1, 4},   {9000, 1, 1},   {300, 8, 2048},
-                                     {30, 257, 511}, {150, 3, 1023}, {200, 2, 64},   {100, 3, 21}};
+const std::vector<Shape> kPlanShapes{
+    {3, 2, 8},      {3, 2, 7},      {70, 257, 512}, {70, 257, 511},  {600, 1, 8192},
+    {300, 3, 2047}, {300, 9, 2047}, {300, 9, 2044}, {2500, 1, 512},  {2500, 1, 255},
+    {9000, 1, 4},   {9000, 1, 1},   {100, 3, 21},   {520, 20, 4096}, {512, 8, 320}};
 
 ops::cuda::ScanPlan plan_for(const Shape& shape, ops::cuda::ScanKind kind, int multiprocessors) {
   ops::ScanArgs args;
@@ -59,7 +59,8 @@ TEST(LaunchPlan, EveryPlanMeetsTheKernelsNeeds) {
     const std::int64_t tile_steps = std::int64_t{plan.segments} * segment.steps;
     ASSERT_LE(plan.lanes * plan.segments, ops::cuda::kMaxThreads);
     ASSERT_TRUE(std::has_single_bit(static_cast<unsigned>(plan.lanes)));
-    ASSERT_EQ(plan.segments % segment.width, 0);
+    ASSERT_EQ(plan.segments % ops::cuda::kMinSegments, 0);
+    ASSERT_LE(segment.width, ops::cuda::kMinSegments);
     ASSERT_EQ(shape[2] % segment.width, 0);
     ASSERT_TRUE(!kind.backward || tile_steps % ops::kCheckpointSteps == 0);
     ASSERT_GE(plan.tiling.tiles * tile_steps, shape[0]);

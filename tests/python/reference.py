@@ -28,7 +28,7 @@ def pool_step(gates, cell, count, scale=1.0, lstm_sign=False):
 
 
 def pool(gates, count, cell, lengths, scale, reverse, lstm_sign):
-    """All sequences at once. `scale` is (T, B, H). Returns the output, last cell and last output."""
+    """All sequences at once, with a (T, B, H) `scale`. Returns what `_scan` does."""
     valid = (torch.arange(len(gates))[:, None] < lengths.cpu())[..., None]
     steps = list(zip(exact(gates).where(valid, 0), exact(scale), valid, strict=True))
     cell = exact(cell)[0]

@@ -141,7 +141,8 @@ def test_an_aotinductor_package_runs_without_python(device, tmp_path):
         expected = model(x, lengths)
     torch.save({"x": x, "lengths": lengths}, tmp_path / "in.pt")
     assert "libpython" not in run("ldd", BIN / "run_package").stdout
-    run(BIN / "run_package", package, device, tmp_path / "in.pt", tmp_path / "out.pt")
+    files = [tmp_path / "in.pt", tmp_path / "out.pt"]
+    run(BIN / "run_package", package, device, *files, env={"NVIDIA_TF32_OVERRIDE": "0"})
     assert_close(torch.load(tmp_path / "out.pt"), expected)
 
 

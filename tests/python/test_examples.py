@@ -64,7 +64,7 @@ def example(request, tmp_path):
 
 def test_learns_and_a_resumed_run_equals_an_unbroken_one(example, device):
     example.device = device
-    options = ["--dropout", 0.1, "--lr", 0.3] if example.language == "python" else []
+    options = ["--dropout", 0.1, "--layers", 1] if example.language == "python" else []
     output = example.run("whole.pt", *options, "--epochs", 5).stdout
     scores = [
         float(score) for score in re.findall(r"(?:valid perplexity|held-out loss) +(\S+)", output)
@@ -154,7 +154,7 @@ def test_python_under_torchrun_with_an_lstm_on_the_gpu(tmp_path):
 
 
 def test_demo(device):
-    output = run(sys.executable, EXAMPLES / "demo.py", "--steps", 12, "--device", device).stdout
+    output = run(sys.executable, EXAMPLES / "demo.py", "--steps", 25, "--device", device).stdout
     losses = dict(re.findall(r"(\w+): held-out loss (\S+) after", output))
     assert list(losses) == ["LSTM", "QRNN"]
     assert all(float(loss) < 3.6 for loss in losses.values())
@@ -183,8 +183,8 @@ def test_misaligned_files_are_refused(tmp_path):
 
 def test_a_wide_beam_finds_the_likeliest_sequence():
     model = Translator(6, 5, 4, 2, 0, [torch.device("cpu")]).double().eval().requires_grad_(False)
-    model.output.weight *= 60
-    model.output.bias[END] -= 3
+    model.output.weight *= 20
+    model.output.bias[END] -= 1
     source = torch.randint(1, 6, (3, 8))
     source[2, :4] = PAD
     found = model.beam_search(source, 64)

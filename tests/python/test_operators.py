@@ -29,6 +29,7 @@ def valid_arguments(name, device):
     scan = (gates, None, cell, lengths, mask, *options, True)
     window = (x, history, lengths, 2, True, False)
     lists = ([real(12, 8)], [real(12)], [real(3, 4)])
+    layer = (x, real(12, 8), real(12), cell, history, lengths, 2, 3, 0.25, False, True, False)
     return {
         "forget_mult": (real(18, 2, 4), x, real(2, 4), True),
         "forget_mult_batch_first": (real(18, 2, 1), x, real(18, 4), False),
@@ -43,20 +44,8 @@ def valid_arguments(name, device):
         "_decomposed_window": window,
         "_flatten_history": (history,),
         "_join_histories": ([history, real(1, 2, 7)],),
-        "_layer": (
-            x,
-            real(12, 8),
-            real(12),
-            cell,
-            history,
-            lengths,
-            2,
-            3,
-            0.25,
-            False,
-            True,
-            False,
-        ),
+        "_layer": layer,
+        "_stream_layer": layer,
         "_linear": (x, real(5, 4), real(5)),
         "_lstm_stack": (
             x,

@@ -83,6 +83,8 @@ def test_streaming_in_pieces_equals_the_whole(device, seed):
         leaf(module.num_layers, 3, module.hidden_size, device=device),
         leaf(module.num_layers, 3, size, device=device),
     )
+    if seed % 3 == 0:
+        module.layers[0].linear.register_forward_hook(lambda *_: None)
     time, outputs = int(module.batch_first), []
     for begin, end in itertools.pairwise([0, 0, 1, *sorted(draw.choices(range(1, 13), k=4)), 12]):
         left = (

@@ -72,7 +72,7 @@ class Shards:
                     return list(pieces)
                 return [piece.to(device) for piece, (_, device) in zip(pieces, shards, strict=True)]
         raise RuntimeError(
-            f"{name} must have a batch of {self.batch} like the input, got shape {list(value.shape)}"
+            f"{name} must have a batch of {self.batch} like the input, got {list(value.shape)}"
         )
 
     def _split_packed(self, packed: PackedSequence, span: range, device: Any) -> PackedSequence:

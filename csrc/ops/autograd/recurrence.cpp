@@ -64,7 +64,7 @@ struct RecurrenceBackward : torch::autograd::Node {
       return reverse ? sequence.slice(0, -1) : sequence.slice(0, 0, 1);
     };
     return {-total * predecessors(saved_cells.unpack(getptr()), first, reverse), total,
-            ((1 - start(f)) * start(total)).sum(0, /*keepdim=*/true)};
+            (start(total) - start(f) * start(total)).sum(0, /*keepdim=*/true)};
   }
 };
 

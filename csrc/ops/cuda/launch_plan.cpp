@@ -6,6 +6,8 @@ namespace torchqrnn::ops::cuda {
 namespace {
 
 constexpr int kWarp = 32;
+constexpr int kCacheLine = 128;
+constexpr int kSector = 32;
 
 bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
@@ -31,39 +33,55 @@ struct Block {
   bool chained;
 };
 
+/// A block for a chain, `lanes` wide, or narrower if that would leave few columns.
+Block chained_block(int lanes, std::int64_t vectors, int width) {
+  const int narrowest = width == 1 ? kWarp : 4;
+  while (lanes / 2 >= vectors || (lanes > narrowest && lanes * (width == 1 ? 16 : 8) > vectors)) {
+    lanes /= 2;
+  }
+  return {lanes, kMaxThreads / lanes, true};
+}
+
 Block choose_block(const ScanArgs& args, ScanKind kind, SegmentShape shape, int multiprocessors) {
+  const bool scalar = shape.width == 1;
   const std::int64_t vectors = ceil_div(args.channels(), shape.width);
   const std::int64_t resident = std::int64_t{multiprocessors} * shape.blocks_per_sm * kMaxThreads;
   const std::int64_t segments_in_all = ceil_div(args.steps, shape.steps);
-  // Fewer lanes than these would use only a part of each cache line.
-  const int min_lanes = shape.width == 1 ? kWarp : 8;
+  // A row of a tile should fill a cache line. Only a small problem, which is bound by latency,
+  // gains by spreading itself thinner.
+  int min_lanes = std::min(kWarp, kCacheLine / (shape.width * kind.element_bytes));
+  if (!scalar && vectors * segments_in_all <= 2 * resident) {
+    min_lanes = 4;
+  }
 
-  // A tile has a thread per channel to carry the value, and backward starts it at a checkpoint.
-  int segments = std::max({shape.width, 2, kind.backward ? kCheckpointSteps / shape.steps : 1});
   // Cut time until the GPU is full, but keep all blocks resident: a second wave would run alone.
+  int segments = kMinSegments;
   while (segments * min_lanes < kMaxThreads && segments < segments_in_all &&
          vectors * segments * 2 <= resident) {
     segments *= 2;
   }
-  const int threads = shape.width == 1 ? kMaxThreads : kMaxThreads / 2;
-  const int lanes = std::max(min_lanes, threads / segments);
+  // Small blocks share out more evenly among the multiprocessors.
+  const int lanes = std::max(min_lanes, kMaxThreads / 2 / segments);
 
   // Chaining costs a memset and a wait, which a short column cannot win back.
   if (segments_in_all <= std::int64_t{2} * segments) {
     return {lanes, segments, false};
   }
-  if (vectors * segments * 10 < resident * 6) {
-    int few_lanes = min_lanes;
-    while (few_lanes / 2 >= vectors) {
-      few_lanes /= 2;
-    }
-    return {few_lanes, kMaxThreads / few_lanes, true};
-  }
   // Unaligned columns share memory sectors. Blocks that walk alone drift apart, and a sector then
-  // leaves the cache half written; chained blocks keep in step.
-  if (shape.width == 1 && kind.backward) {
-    segments = std::min(segments, 4);
-    return {kMaxThreads / segments, segments, true};
+  // leaves the cache half used; chained blocks keep in step. Half pooling forward is bound by its
+  // arithmetic instead.
+  const bool unaligned = scalar || args.units * kind.element_bytes % kSector != 0;
+  const bool by_arithmetic = is_pooling(kind.rule) && kind.element_bytes == 2 && !kind.backward;
+  if (unaligned && !by_arithmetic && args.steps >= std::int64_t{16} * shape.steps) {
+    return chained_block(scalar ? 2 * kWarp : kWarp, vectors, shape.width);
+  }
+  if (vectors * segments * 10 < resident * 7) {
+    return chained_block(scalar ? kWarp : 16, vectors, shape.width);
+  }
+  // With one or two waves and a bit, the bit runs alone. More and shorter waves hide it.
+  if (!scalar && vectors * segments > resident && vectors * segments < 3 * resident &&
+      segments_in_all >= 64) {
+    return {16, 16, false};
   }
   return {lanes, segments, false};
 }

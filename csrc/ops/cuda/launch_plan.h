@@ -12,6 +12,9 @@ namespace torchqrnn::ops::cuda {
 
 inline constexpr int kMaxThreads = 256;
 
+/// A tile has a multiple of this, and so a thread for each of its channels to carry the value.
+inline constexpr int kMinSegments = 4;
+
 /// A tile posts its decay, its gain and the value that leaves it.
 inline constexpr int kLettersPerTile = 3;
 
@@ -33,23 +36,24 @@ struct SegmentShape {
   int blocks_per_sm;  ///< Of kMaxThreads each; this caps the registers.
 };
 
-/// As many loads in flight as the registers hold without spilling in the loop.
+/// As many loads in flight as the registers hold. At least 4 steps, so that a tile spans whole
+/// checkpoint intervals.
 constexpr SegmentShape segment_shape(ScanKind kind, bool vectorized) {
   const bool half = kind.element_bytes == 2;
   const bool pooling = is_pooling(kind.rule);
   if (kind.element_bytes == 8) {
     return {vectorized ? 2 : 1, 4, 2};
   }
+  const int blocks = pooling || kind.backward || (vectorized && !half) ? 2 : 3;
   if (!vectorized) {
-    if (kind.backward) {
-      return {1, 8, pooling ? 3 : 4};
-    }
-    return pooling && half ? SegmentShape{1, 8, 4} : SegmentShape{1, 16, pooling ? 2 : 3};
+    const bool heavy = (pooling && kind.backward) || kind.rule == Rule::IFO;
+    return heavy ? SegmentShape{1, 8, 3} : SegmentShape{1, 16, blocks};
   }
   // Halves also go four at a time. Eight would fill 16 bytes, but their float32 working values
   // leave room for half the steps, and that runs slower.
-  const bool short_segment = kind.backward || (pooling && !half) || kind.rule == Rule::IFO;
-  return {4, short_segment ? 4 : 8, half && !pooling ? 3 : 2};
+  const int burdens = static_cast<int>(!half) + static_cast<int>(pooling) +
+                      static_cast<int>(kind.backward) + static_cast<int>(kind.rule == Rule::IFO);
+  return {4, burdens >= 2 ? 4 : 8, blocks};
 }
 
 struct Tiling {

@@ -82,15 +82,10 @@ class TileScan {
       receive_carry(tile);
     }
     if (owns_channel()) {
-      const Value* decays = shared(0)->of;
-      Value* gains = shared(1)->of;
-#pragma unroll 4
-      for (int segment = 0; segment < blockDim.y; ++segment) {
-        const int at = slot(segment);
-        const Value gain = gains[at];
-        gains[at] = carry_;
-        carry_ = fma(decays[at], carry_, gain);
-      }
+      for_each_map([&](Value decay, Value gain, Value& entering) {
+        entering = carry_;
+        carry_ = fma(decay, carry_, gain);
+      });
     }
     __syncthreads();
     return shared(1)[thread()];
@@ -117,8 +112,30 @@ class TileScan {
     return thread() < width() && channel(thread()) < args_.channels();
   }
 
-  __device__ __forceinline__ int slot(int segment) const {
-    return (Backward ? blockDim.y - 1 - segment : segment) * width() + thread();
+  /// Walks this thread's channel through the segments. The whole block waits for the walk, so it
+  /// reads several maps before it needs the first.
+  template <typename Function>
+  __device__ __forceinline__ void for_each_map(const Function& function) const {
+    const int stride = Backward ? -width() : width();
+    const int first = thread() + (Backward ? (blockDim.y - 1) * width() : 0);
+    const Value* decays = shared(0)->of + first;
+    Value* gains = shared(1)->of + first;
+#pragma unroll 1
+    for (int left = blockDim.y; left > 0; left -= kMinSegments) {
+      Value decay[kMinSegments];
+      Value gain[kMinSegments];
+#pragma unroll
+      for (int i = 0; i < kMinSegments; ++i) {
+        decay[i] = decays[i * stride];
+        gain[i] = gains[i * stride];
+      }
+#pragma unroll
+      for (int i = 0; i < kMinSegments; ++i) {
+        function(decay[i], gain[i], gains[i * stride]);
+      }
+      decays += kMinSegments * stride;
+      gains += kMinSegments * stride;
+    }
   }
 
   __device__ __forceinline__ Letter<Value>& letter(int tile, Kind kind, int within) const {
@@ -132,12 +149,10 @@ class TileScan {
     Value tile_decay = 1;
     Value tile_gain = 0;
     if (owns_channel()) {
-#pragma unroll 4
-      for (int segment = 0; segment < blockDim.y; ++segment) {
-        const Value decay = shared(0)->of[slot(segment)];
-        tile_gain = fma(decay, tile_gain, shared(1)->of[slot(segment)]);
+      for_each_map([&](Value decay, Value gain, Value& /*entering*/) {
+        tile_gain = fma(decay, tile_gain, gain);
         tile_decay *= decay;
-      }
+      });
       letter(tile, kDecay, thread()).post(tile_decay);
       letter(tile, kGain, thread()).post(tile_gain);
     }
@@ -166,6 +181,7 @@ class TileScan {
       if (!from_start) {
         carry_ = gains[thread()];
       }
+#pragma unroll 2
       for (int row = from_start ? 0 : 1; row < count; ++row) {
         carry_ = fma(decays[row * width() + thread()], carry_, gains[row * width() + thread()]);
       }

@@ -43,8 +43,6 @@ struct DistributedOptions {
   TORCH_ARG(std::int64_t, bucket_bytes) = std::int64_t{25} << 20;
   /// Send rank 0's buffers to the others before each synchronised forward.
   TORCH_ARG(bool, broadcast_buffers) = true;
-  /// Let gradients live in the buckets, which saves a copy.
-  TORCH_ARG(bool, gradient_as_bucket_view) = false;
 };
 
 namespace detail {
