@@ -201,9 +201,12 @@ def peer_scans() -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
     }
 
 
-def peer_takes(name: str, steps: int) -> bool:
-    """In 0.3.1 the Triton kernel's backward reads out of bounds unless its blocks are all full."""
-    return steps % 2048 == 0 if name == "scalar" else steps.bit_count() == 1
+def peer_takes(name: str, shape: Shape) -> bool:
+    """In 0.3.1 both kernels can read out of bounds, which would end the run.
+
+    The Triton kernel is safe where its blocks of 2048 steps are full.
+    """
+    return shape[0] % 2048 == 0 if name == "scalar" else shape == SMALL
 
 
 def against_accelerated_scan(device: torch.device) -> Iterator[Row]:
@@ -221,7 +224,7 @@ def against_accelerated_scan(device: torch.device) -> Iterator[Row]:
 
             timings = []
             for name, peer in peers.items():
-                if peer_takes(name, shape[0]):
+                if peer_takes(name, shape):
                     kept, added = peer_inputs()
                     f = 1 - kept[0, :8].T.double().clamp(max=1 - 1e-12)
                     require_close(

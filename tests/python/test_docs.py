@@ -1,0 +1,41 @@
+"""The samples in the README and the docs run, and the links lead somewhere."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from helpers import BIN, ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_samples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if python_samples(page)], ids=lambda page: page.name
+)
+def test_python_samples(device, page, tmp_path):
+    """A page's samples run in order, as one program."""
+    (tmp_path / "page.py").write_text("\n".join(python_samples(page)))
+    run(
+        sys.executable,
+        "page.py",
+        cwd=tmp_path,
+        env={"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else None,
+    )
+
+
+def test_cpp_samples(tmp_path):
+    """tests/cpp/CMakeLists.txt compiles them into one program."""
+    count = sum(page.read_text().count("```cpp\n") for page in PAGES)
+    assert run(BIN / "doc_samples", cwd=tmp_path).stdout.endswith(f"ran {count} samples\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not Path(page.parent, target).exists()] == []
