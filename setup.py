@@ -32,7 +32,7 @@ class CMakeBuild(build_ext):
     def run(self) -> None:
         # In place or not, CMake installs straight into the folder of the package.
         package = Path(self.get_ext_fullpath("torchqrnn_cpp._C")).resolve().parent
-        build = Path(os.environ.get("TORCHQRNN_BUILD_DIR", self.build_temp)).resolve()
+        build = Path(self.build_temp or "build").resolve()
         options = [
             "-GNinja",
             "-DTORCHQRNN_PYTHON=ON",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +17,16 @@ GRID_UNITS = 320
 WIDE = (500, 128, 1024)
 TF32_TOLERANCE = 2e-3
 
+Layer = TypeVar("Layer", QRNN, DropInLSTM)
 
-def checked(module: QRNN | DropInLSTM, x: Tensor) -> nn.Module:
+
+def checked(module: Layer, x: Tensor) -> Layer:
     module.to(x.device)
     weight, bias = module.parameters()
     source = x.detach().requires_grad_()
     actual = module(source)[0][:, -1:]
     expected = exact.layer(source[:, -1:], weight, bias, isinstance(module, DropInLSTM))
-    grads = [
+    grads: list[tuple[Tensor, ...]] = [
         torch.autograd.grad(output.square().sum(), (source, weight))
         for output in (actual, expected)
     ]
@@ -88,7 +91,7 @@ def streamed_step(device: torch.device) -> Iterator[Row]:
     units = GRID_UNITS
     x = torch.randn(1, 1, units, device=device)
     lstm = nn.LSTM(units, units).to(device)
-    modules = {
+    modules: dict[str, Callable[..., Any]] = {
         "DropInLSTM": checked(DropInLSTM(units, units), x),
         "QRNN.stream": checked(QRNN(units, units), x).stream,
         "QRNN.stream, window 2": checked(QRNN(units, units, window=2), x).stream,

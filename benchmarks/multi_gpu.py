@@ -56,7 +56,9 @@ def main() -> None:
     if launched:
         dist.init_process_group("nccl")
     else:
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(
+            "nccl", store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1
+        )
     torch.backends.cuda.matmul.fp32_precision = "tf32"
 
     wrappers: dict[str, Callable[[QRNN], nn.Module]] = {}

@@ -82,7 +82,7 @@ class Scan:
             "batch_first": self.variant == "batch_first",
         }
         if not self.pooling:
-            return lambda f, x: forget_mult(f, x, **layout)
+            return lambda f, x: forget_mult(f, x, None, **layout)
         # Full lengths: shorter ones would save reads, and flatter the result.
         lengths = (
             torch.full(self.shape[1:2], self.shape[0], device=device)

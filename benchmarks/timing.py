@@ -28,7 +28,7 @@ class Timing:
 
 
 def _seconds(call: Call, repeats: int, device: torch.device) -> float:
-    synchronize = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    synchronize = torch.get_device_module(device).synchronize
     synchronize()
     started = time.perf_counter()
     for _ in range(repeats):

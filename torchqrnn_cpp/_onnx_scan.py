@@ -3,7 +3,7 @@
 from typing import Any
 
 import onnx_ir as ir
-from onnxscript import opset18
+from onnxscript import evaluator
 
 
 def _step(dtype: ir.DataType) -> ir.Graph:
@@ -19,12 +19,12 @@ def _step(dtype: ir.DataType) -> ir.Graph:
 
 
 def recurrence(f: Any, x: Any, first: Any, reverse: bool) -> Any:
-    from onnxscript import evaluator
-
     direction = int(reverse)
+    axes = ir.node("Constant", [], {"value_ints": [0]})
+    cell = ir.node("Squeeze", [first, *axes.outputs])
     scan = ir.node(
         "Scan",
-        [opset18.Squeeze(first, [0]), f, x],
+        [*cell.outputs, f, x],
         {
             "body": _step(x.dtype),
             "num_scan_inputs": 2,
@@ -33,5 +33,7 @@ def recurrence(f: Any, x: Any, first: Any, reverse: bool) -> Any:
         },
         num_outputs=2,
     )
-    evaluator.default().nodes.append(scan)
+    # onnxscript's own Scan cannot say that it has two outputs, so the nodes are recorded directly.
+    recorder: Any = evaluator.default()
+    recorder.nodes.extend([axes, cell, scan])
     return scan.outputs[1]

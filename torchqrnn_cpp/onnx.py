@@ -1,6 +1,5 @@
 """Export to standard ONNX operators. Needs the extra: ``pip install torchqrnn_cpp[onnx]``."""
 
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -43,13 +42,11 @@ def export(
         for operator, decompose in torch.export.default_decompositions().items()
         if operator.namespace == "torchqrnn"
     }
-    decompositions[ops.forget_mult.default] = functools.partial(
-        ops.forget_mult.default._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd
-    )
+    decompositions[ops.forget_mult.default] = ops._decomposed_forget_mult.default
     decompositions[ops._scan.default] = ops._decomposed_scan.default
     decompositions[ops.window.default] = ops._decomposed_window.default
     decompositions[ops._linear.default] = nn.functional.linear
-    translations = {ops._recurrence.default: recurrence}
+    translations: dict[Any, Any] = {ops._recurrence.default: recurrence}
     translations.update(options.pop("custom_translation_table", None) or {})
     options.setdefault("verbose", False)
     return torch.onnx.export(

@@ -112,7 +112,7 @@ class QRNN(Module):
     def reset_parameters(self) -> None:
         for layer in (*self.layers, *(self.reverse_layers if self.bidirectional else ())):
             if hasattr(layer, "reset_parameters"):
-                layer.reset_parameters()  # type: ignore[operator]
+                layer.reset_parameters()
 
     def flatten_parameters(self) -> None:
         """Do nothing: only cuDNN needs this."""
@@ -201,7 +201,7 @@ class QRNN(Module):
             hidden = join_cells(hidden)
         check_is_cell(hidden)
         ops._check_state.default("hidden", hidden, (len(layers), batch, units), input)
-        return [hidden[row] for row in range(len(layers))]  # type: ignore[index]
+        return [hidden[row] for row in range(len(layers))]
 
     def _run_layers(
         self,

@@ -67,18 +67,18 @@ at::Tensor forget_mult_kernel(const at::Tensor& f, const at::Tensor& x,
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
-  define_composite(
-      library,
-      "forget_mult(Tensor f, Tensor x, Tensor? hidden_init=None, bool reverse=False) -> Tensor",
-      TORCH_FN(forget_mult_kernel<false>));
-  // The public operator answers for each of these itself, for tools that ask what it supports.
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta,
-                         c10::DispatchKey::Autograd}) {
+  const std::string signature =
+      "(Tensor f, Tensor x, Tensor? hidden_init=None, bool reverse=False) -> Tensor";
+  define(library, ("forget_mult" + signature).c_str());
+  for (const auto key :
+       {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta,
+        c10::DispatchKey::Autograd, c10::DispatchKey::FuncTorchBatchedDecomposition}) {
     library.impl("forget_mult", torch::dispatch(key, TORCH_FN(forget_mult_kernel<false>)));
   }
-  define_composite(library,
-                   "forget_mult_batch_first(Tensor f, Tensor x, Tensor? hidden_init=None, "
-                   "bool reverse=False) -> Tensor",
+  // Export looks through a composite, but not through an operator with kernels of its own.
+  define_composite(library, ("_decomposed_forget_mult" + signature).c_str(),
+                   TORCH_FN(forget_mult_kernel<false>));
+  define_composite(library, ("forget_mult_batch_first" + signature).c_str(),
                    TORCH_FN(forget_mult_kernel<true>));
 }
 

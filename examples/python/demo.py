@@ -33,7 +33,7 @@ def train(
             logits, state = model(tokens[:-1], tuple(part.detach() for part in state))
             loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens[1:].flatten())
             optimizer.zero_grad()
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
             taken += 1

@@ -69,7 +69,7 @@ def reversal_task(draw: random.Random) -> list[Pair]:
 
 def read_pairs(source: Path, target: Path) -> list[Pair]:
     sources, targets = read_lines(source), read_lines(target)
-    pairs = list(itertools.zip_longest(sources, targets, fillvalue=[]))
+    pairs: list[Pair] = list(itertools.zip_longest(sources, targets, fillvalue=[]))
     # Skipping an empty line in one file alone would shift every later pair.
     for number, (left, right) in enumerate(pairs, 1):
         if bool(left) != bool(right):

@@ -182,12 +182,18 @@ def test_misaligned_files_are_refused(tmp_path):
 
 
 def test_a_wide_beam_finds_the_likeliest_sequence():
-    model = Translator(6, 5, 4, 2, 0, [torch.device("cpu")]).double().eval().requires_grad_(False)
-    model.output.weight *= 20
-    model.output.bias[END] -= 1
+    model = Translator(6, 5, 4, 2, 0, [torch.device("cpu")]).double()
     source = torch.randint(1, 6, (3, 8))
     source[2, :4] = PAD
-    found = model.beam_search(source, 64)
+    # Half trained, so that the likeliest sequences are neither empty nor obvious.
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    for _ in range(25):
+        optimizer.zero_grad()
+        middle = torch.randint(3, 5, (4, 8))
+        model(source, torch.cat([middle[:1] * 0 + START, middle, middle[:1] * 0 + END])).backward()
+        optimizer.step()
+    # A sequence may have up to 15 of two tokens; this beam never has to drop one of up to 6.
+    found = model.beam_search(source, 256)
     short = [[3 + int(bit) for bit in bin(number)[3:]] for number in range(1, 32)]
 
     def cost(column, tokens):

@@ -64,8 +64,7 @@ def environment_with_torch(folder):
 def test_pip_install(source, tmp_path):
     python = environment_with_torch(tmp_path / "venv")
     # The wheel is built as by default; the others as on a machine without a CUDA toolkit.
-    building = {**OUTSIDE, "TORCHQRNN_BUILD_DIR": str(tmp_path / "cmake")}
-    building["TORCHQRNN_CUDA"] = "AUTO" if source == "wheel" else "OFF"
+    building = {**OUTSIDE, "TORCHQRNN_CUDA": "AUTO" if source == "wheel" else "OFF"}
     run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
     requirement = f"git+file://{tmp_path / 'clone'}"
     if source != "git":
@@ -93,7 +92,6 @@ def test_pip_install(source, tmp_path):
         timeout=3600,
     )
     shutil.rmtree(tmp_path / "clone")
-    shutil.rmtree(tmp_path / "cmake")
 
     assert_trains(python, tmp_path, OUTSIDE)
     program = "import torchqrnn, torchqrnn_cpp; print(torchqrnn_cpp.cmake_prefix_path)"

@@ -40,6 +40,7 @@ def valid_arguments(name, device):
         "_check_state": ("hidden", cell, [1, 2, 4], x),
         "_checked_lengths": (lengths, x, False, "lengths"),
         "_decoder_summaries": (x, real(3, 2, 4), real(2, 2, 2), real(4, 4), 1, 4, False),
+        "_decomposed_forget_mult": (real(18, 2, 4), x, cell, False),
         "_decomposed_scan": scan,
         "_decomposed_window": window,
         "_flatten_history": (history,),

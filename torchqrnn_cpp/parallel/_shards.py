@@ -66,7 +66,7 @@ class Shards:
             return [value.to(device) for _, device in shards]
         for dim in self._dims(value.dim(), is_sequence):
             if value.size(dim) == self.batch:
-                pieces = value.split([len(span) for span in self.ranges], dim)  # type: ignore[no-untyped-call]
+                pieces = value.split([len(span) for span in self.ranges], dim)
                 # pack_padded_sequence wants lengths on the CPU, and our modules take them anywhere.
                 if name.endswith("lengths") and value.is_cpu:
                     return list(pieces)

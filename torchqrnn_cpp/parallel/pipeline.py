@@ -1,6 +1,7 @@
 """A stack whose layers work on different devices at the same time."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils import _pytree
 
 from .._arguments import Lengths, check_sizes
 from .._native import ops
+from .._packing import with_data
 from ..layer import QRNNLayer
 from ..qrnn import QRNN, Hidden
 from ..state import QRNNState, layer_history
@@ -78,7 +80,10 @@ class Pipeline(nn.Module):
         lengths: Lengths | None = None,
     ) -> tuple[Any, Any]:
         first = self.devices[0]
-        input = input.to(first) if isinstance(input, (Tensor, PackedSequence)) else input
+        if isinstance(input, PackedSequence):
+            input = with_data(input, input.data.to(first))
+        elif isinstance(input, Tensor):
+            input = input.to(first)
         return self.module._forward_through(self._run, input, _moved(hidden, first), lengths)
 
     def _run(
@@ -123,7 +128,7 @@ class Pipeline(nn.Module):
         results = []
         for span, piece in zip(spans, input.split([len(span) for span in spans], dim), strict=True):
             rows = slice(span.start, span.stop)
-            own = _pytree.tree_map_only(Tensor, lambda part, rows=rows: part[..., rows, :], states)
+            own = _pytree.tree_map_only(Tensor, itemgetter((..., rows, slice(None))), states)
             left = None if lengths is None else lengths[rows]
             results.append(self.module._run_layers(piece, own, left, self.layer_devices))
         outputs, pieces = zip(*results, strict=True)
