@@ -18,7 +18,8 @@ export TORCHQRNN_BUILD_DIR := $(abspath $(BUILD))
 export TORCHQRNN_CUDA ?= AUTO
 
 CONFIGURE = cmake -S . -G Ninja -DPython_EXECUTABLE="$$(command -v $(PYTHON))" -UTORCHQRNN_TORCH_ROOT
-PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n $(shell echo $$(($(JOBS) < 8 ? $(JOBS) : 8)))
+PYTEST = env OMP_NUM_THREADS=1 $(PYTHON) -m pytest \
+    $$($(PYTHON) -c 'import xdist; print("-n", min($(JOBS), 8))' 2> /dev/null)
 # Runs a command with two devices: the real ones, or one card shown as two.
 TWO_GPUS = $$(test $$($(PYTHON) -c 'import torch; print(torch.cuda.device_count())') -ge 2 || echo tests/two_gpus/run)
 
@@ -57,7 +58,7 @@ test-gpu: test-programs
 	$(BUILD)/bin/torchqrnn_tests --gtest_brief=1 --gtest_filter='cuda/*'
 	$(PYTEST) -m cuda
 	$(TWO_GPUS) $(BUILD)/bin/torchqrnn_tests --gtest_brief=1 --gtest_filter='two_gpus/*'
-	$(TWO_GPUS) $(PYTHON) -m pytest -m two_gpus
+	$(TWO_GPUS) $(PYTEST) -m two_gpus
 
 # The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer.
 test-sanitize: $(ENVIRONMENT)

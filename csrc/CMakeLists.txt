@@ -22,7 +22,8 @@ add_source_group(nn
   nn/decoder.cpp nn/drop_in_lstm.cpp nn/forget_mult.cpp nn/qrnn.cpp nn/qrnn_layer.cpp
   nn/module.cpp nn/arguments.cpp parallel/shards.cpp)
 add_source_group(checkpoint nn/checkpoint.cpp nn/state_dict_reader.cpp nn/tensor_archive.cpp)
-add_source_group(distributed parallel/distributed.cpp parallel/process_group.cpp)
+add_source_group(distributed
+  parallel/distributed.cpp parallel/gloo_backend.cpp parallel/process_group.cpp)
 target_sources(torchqrnn PRIVATE ops/cuda/launch_plan.cpp build_info.cpp)
 
 # at::parallel_for is serial without OpenMP. The runtime is torch's own, found when it is loaded.
@@ -62,17 +63,14 @@ else()
   target_sources(torchqrnn PRIVATE ops/cuda/unavailable.cpp)
 endif()
 
-# Neither back end's headers come with torch, so each is optional and confined to one file.
-set(backends "")
-find_path(GLOO_INCLUDE_DIR gloo/context.h)
-if(GLOO_INCLUDE_DIR)
-  list(APPEND backends gloo)
-  add_source_group(distributed parallel/gloo_backend.cpp)
-  target_include_directories(torchqrnn SYSTEM PRIVATE "${GLOO_INCLUDE_DIR}")
-  target_compile_definitions(torchqrnn PRIVATE USE_C10D_GLOO)
-else()
-  message(NOTICE "torchqrnn: C++ programs will have no Gloo back end (install libgloo-dev for it).")
-endif()
+# See parallel/gloo_declarations.h.
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT "empty/gloo/${header}.h" CONTENT "\n")
+endforeach()
+target_include_directories(torchqrnn SYSTEM PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/empty")
+target_compile_definitions(torchqrnn PRIVATE USE_C10D_GLOO)
+set(backends gloo)
+
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS "${TORCHQRNN_TORCH_ROOT}/../nvidia/nccl/include"
           ${CUDAToolkit_INCLUDE_DIRS} NO_CMAKE_PATH)
 if(TORCHQRNN_WITH_CUDA AND NCCL_INCLUDE_DIR)

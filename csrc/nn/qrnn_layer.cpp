@@ -83,7 +83,7 @@ std::tuple<at::Tensor, QRNNState> QRNNLayerImpl::run(const at::Tensor& input,
   auto [output, cell, history] =
       ops::stream_layer(input, linear->weight, ops::if_defined(linear->bias), state.cell,
                         state.history, lengths, operator_options(options, is_training()));
-  return {std::move(output), {std::move(cell), std::move(history)}};
+  return {std::move(output), QRNNState{std::move(cell), std::move(history)}};
 }
 
 void QRNNLayerImpl::check_input(const at::Tensor& input) const {

@@ -19,14 +19,10 @@ bool mixes_under_autocast(const at::Tensor& tensor, const at::Tensor& input) {
   return is_autocast(input) && is_half_or_float(tensor);
 }
 
-/// Torch prints float32 as "Float", which is not what anyone typed.
-std::string dtype_name(at::ScalarType dtype) {
-  return std::string(c10::getDtypeNames(dtype).first);
-}
-
-void check_sequence_operator(std::string_view name, const at::Tensor& tensor,
-                             c10::SymInt features) {
-  check_sequence(std::string(name).c_str(), tensor, std::move(features));
+void check_sequence_operator(
+    std::string_view name, const at::Tensor& tensor,
+    c10::SymInt features) {  // NOLINT(performance-*): the dispatcher wants a value
+  check_sequence(std::string(name).c_str(), tensor, features);
 }
 
 void check_state_operator(std::string_view name, const at::Tensor& state, c10::SymIntArrayRef shape,
@@ -35,6 +31,10 @@ void check_state_operator(std::string_view name, const at::Tensor& state, c10::S
 }
 
 }  // namespace
+
+std::string dtype_name(at::ScalarType dtype) {
+  return std::string(c10::getDtypeNames(dtype).first);
+}
 
 bool is_autocast(const at::Tensor& tensor) {
   if (!is_half_or_float(tensor) || !(tensor.is_cuda() || tensor.is_cpu())) {
@@ -107,8 +107,8 @@ void check_state(const char* name, const at::Tensor& state, c10::SymIntArrayRef 
                  const at::Tensor& input) {
   check_shape(name, state, shape);
   check_device(name, state, input);
-  if (!(is_half(input.scalar_type()) && state.scalar_type() == at::kFloat) &&
-      !mixes_under_autocast(state, input)) {
+  const bool keeps_precision = is_half(input.scalar_type()) && state.scalar_type() == at::kFloat;
+  if (!keeps_precision && !mixes_under_autocast(state, input)) {
     check_dtype(name, state, input.scalar_type());
   }
 }

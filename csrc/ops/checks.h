@@ -32,6 +32,9 @@ inline at::Tensor transpose_if(bool batch_first, const at::Tensor& tensor) {
   return batch_first ? tensor.transpose(0, 1) : tensor;
 }
 
+/// Torch prints float32 as "Float", which is not what anyone typed.
+std::string dtype_name(at::ScalarType dtype);
+
 /// Whether autocast would run a product of this tensor in half precision.
 bool is_autocast(const at::Tensor& tensor);
 

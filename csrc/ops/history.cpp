@@ -26,13 +26,12 @@ at::Tensor latest_inputs(const at::Tensor& input, const OptionalTensor& history,
   if (by_slicing && *steps >= kept) {
     return x.narrow(0, *steps - kept, kept);
   }
-  const at::Tensor earlier =
-      cast ? *cast : x.new_zeros_symint({kept, x.sym_size(1), x.sym_size(2)});
+  at::Tensor earlier = cast ? *cast : x.new_zeros_symint({kept, x.sym_size(1), x.sym_size(2)});
   if (kept == 0 || has_no_steps(x)) {
     return earlier;
   }
   if (by_slicing) {
-    return at::cat({earlier.slice(0, *steps), x});
+    return at::cat({earlier.slice(0, steps), x});
   }
   // How many steps each row lies before the end of its sequence, and so at which step.
   const at::Tensor age = at::arange(kept, 0, -1, x.options().dtype(at::kLong)).unsqueeze(1);
@@ -51,6 +50,10 @@ at::Tensor next_history(const at::Tensor& input, const OptionalTensor& history,
 
 at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int64_t width,
                          const c10::SymInt& features) {
+  // With one layer and one step the two forms coincide, and a streamed step feels every view.
+  if (width == 2 && joined.sym_size(0) == 1 && joined.sym_size(2) == features) {
+    return joined;
+  }
   return joined.select(0, layer)
       .narrow_symint(1, 0, features * (width - 1))
       .reshape_symint({joined.sym_size(1), width - 1, features})
@@ -59,7 +62,9 @@ at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int6
 
 at::Tensor flatten_history(const at::Tensor& history) {
   check_sequence("history", history);
-  return history.transpose(0, 1).flatten(1).unsqueeze(0).clone(at::MemoryFormat::Contiguous);
+  const at::Tensor flat =
+      history.sym_size(0) == 1 ? history : history.transpose(0, 1).flatten(1).unsqueeze(0);
+  return flat.clone(at::MemoryFormat::Contiguous);
 }
 
 at::Tensor join_histories(at::TensorList histories) {

@@ -37,7 +37,7 @@ at::Tensor checked_lengths(const at::Tensor& lengths, const at::Tensor& input, b
   TORCH_CHECK(lengths.dim() == 1 && lengths.sym_size(0) == batch, name,
               " must hold one length per sequence, shape [", batch, "], got ", lengths.sym_sizes());
   TORCH_CHECK(c10::isIntegralType(lengths.scalar_type(), /*includeBool=*/false), name,
-              " must hold integers, got ", c10::getDtypeNames(lengths.scalar_type()).first);
+              " must hold integers, got ", dtype_name(lengths.scalar_type()));
   const at::Tensor wide = lengths.to(at::kLong);
   const std::optional<std::int64_t> limit = steps.maybe_as_int();
   if (limit && can_read_values(wide)) {

@@ -145,7 +145,10 @@ std::vector<at::Tensor> lstm_stack(const at::Tensor& input, const OptionalTensor
   all.check(directions);
   check_positive("window", window);
   check_probability("dropout", dropout);
-  check_floating("input", input);
+  // nn.LSTM raises ValueError for these two, and programs may catch it.
+  TORCH_CHECK_VALUE(input.scalar_type() == weights[0].scalar_type() || is_autocast(input),
+                    "input must have the weights' dtype, ", dtype_name(weights[0].scalar_type()),
+                    ", got ", dtype_name(input.scalar_type()));
   TORCH_CHECK_VALUE(input.dim() == 2 || input.dim() == 3,
                     "input must have 2 dimensions (unbatched) or 3, got ", input.dim());
   TORCH_CHECK(!bidirectional || !(carry_history || is_given(history)),

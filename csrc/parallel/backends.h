@@ -1,4 +1,4 @@
-// Each back end needs headers that torch does not ship, so each has an optional file of its own.
+// Each back end has a file of its own, which confines its headers. NCCL's is optional.
 #pragma once
 
 #include <chrono>

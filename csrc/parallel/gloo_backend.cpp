@@ -1,3 +1,5 @@
+#include "parallel/gloo_declarations.h"
+// The declarations must come first.
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "parallel/backends.h"

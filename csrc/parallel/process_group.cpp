@@ -75,18 +75,17 @@ ProcessGroup init_process_group(const ProcessGroupOptions& options) {
   const Membership membership = join_store(options.timeout());
   c10::intrusive_ptr<c10d::Backend> backend;
   const auto type = name == "gloo" ? c10d::ProcessGroup::GLOO : c10d::ProcessGroup::NCCL;
-#ifdef USE_C10D_GLOO
   if (type == c10d::ProcessGroup::GLOO) {
     backend = make_gloo_backend(membership);
   }
-#endif
 #ifdef USE_C10D_NCCL
   if (type == c10d::ProcessGroup::NCCL) {
     backend = make_nccl_backend(membership, device);
   }
 #endif
-  TORCH_CHECK(backend, "torchqrnn was built without the ", name, " back end. Install its headers (",
-              name == "gloo" ? "libgloo-dev" : "nccl.h and the CUDA toolkit", ") and rebuild.");
+  TORCH_CHECK(
+      backend,
+      "torchqrnn was built without NCCL. Install the CUDA toolkit and nccl.h, and rebuild.");
 
   auto group =
       c10::make_intrusive<c10d::ProcessGroup>(membership.store, membership.rank, membership.size);

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from helpers import BIN, run, torchrun
-from torchqrnn_cpp import build_info
 
 WORKERS = {
     "python": [Path(__file__).with_name("distributed_worker.py")],
@@ -19,8 +18,6 @@ def language(request):
 
 
 def assert_scenarios_pass(language, backend, devices, scenarios, survivors=None):
-    if language == "c++" and backend not in build_info()["cpp_distributed_backends"]:
-        pytest.skip(f"built without the headers of {backend}")
     ranks = len(devices.split(","))
     output = torchrun(ranks, *WORKERS[language], backend, devices, *scenarios).stdout
     for scenario in scenarios:

@@ -9,7 +9,6 @@ from files import InputError, load_checkpoint, read_lines, save_checkpoint
 from helpers import BIN, ROOT, assert_close, assert_equal, run, torchrun
 from seq2seq import read_pairs
 from seq2seq_model import END, PAD, START, Translator
-from torchqrnn_cpp import build_info
 
 EXAMPLES = ROOT / "examples" / "python"
 SENTENCES = ["the cat sat on the mat", "a dog ran to the café", "birds sing in the naïve morning"]
@@ -136,8 +135,6 @@ def test_two_python_ranks_equal_one_with_the_joined_batch(tmp_path):
     ("device", "ranks"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.cuda)]
 )
 def test_cpp_ranks_share_the_data_and_resume(tmp_path, device, ranks):
-    if device == "cpu" and "gloo" not in build_info()["cpp_distributed_backends"]:
-        pytest.skip("built without the headers of gloo")
     example = Example("c++", tmp_path, device)
     example.run("parts.pt", "--epochs", 1, "--steps", 50, ranks=ranks)
     assert example.run("parts.pt", "--steps", 50, ranks=ranks).stdout.count("characters/s") == 1

@@ -150,6 +150,7 @@ def test_weight_drop_and_weight_norm(kind):
         (lambda kind: kind(4, 6, 2, dropout=2), ValueError),
         (lambda kind: kind(4, 6, proj_size=6), ValueError),
         (lambda kind: kind(4, 6)(torch.ones(1, 5, 3, 4)), ValueError),
+        (lambda kind: kind(4, 6)(torch.ones(5, 3, 4).double()), ValueError),
         (lambda kind: kind(4, 6)(torch.ones(5, 3, 2)), RuntimeError),
         (lambda kind: kind(4, 6)(torch.ones(5, 3, 4), (torch.ones(1, 1, 6),) * 2), RuntimeError),
         (lambda kind: kind(4, 6)(torch.ones(5, 4), (torch.ones(1, 1, 6),) * 2), RuntimeError),

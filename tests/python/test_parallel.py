@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import os
+import re
 import sys
 
 import pytest
@@ -198,3 +200,19 @@ q.DropInLSTM(4, 4, device="cuda:1")(q.forget_mult(y.sigmoid(), x))[0].sum().back
 print(torch._C._cuda_hasPrimaryContext(0), torch._C._cuda_hasPrimaryContext(1))
 """
     assert run(sys.executable, "-c", program).stdout.split() == ["False", "True"]
+
+
+@two_gpus
+def test_both_devices_launch_kernels():
+    program = """
+import torch, torchqrnn_cpp as q
+devices = []
+module = q.QRNN(4, 4).cuda()
+module.register_forward_hook(lambda _, args, result: devices.append(result[0].get_device()))
+q.parallel.DataParallel(module, [0, 1])(torch.ones(3, 4, 4).cuda())
+print(*sorted(devices))
+"""
+    result = run(sys.executable, "-c", program)
+    assert result.stdout.split() == ["0", "1"]
+    if "two_gpus" in os.environ.get("LD_PRELOAD", ""):
+        assert re.search(r"checked [1-9]\d* qrnn launches on cuda:0 and [1-9]", result.stderr)
