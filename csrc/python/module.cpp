@@ -6,7 +6,7 @@
 namespace {
 
 pybind11::dict build_info() {
-  using namespace pybind11::literals;
+  using pybind11::literals::operator""_a;
   const torchqrnn::BuildInfo info = torchqrnn::build_info();
   return pybind11::dict("version"_a = info.version, "torch"_a = info.torch,
                         "cuda"_a = info.cuda.empty() ? std::nullopt : std::optional(info.cuda),
