@@ -3,7 +3,7 @@
 VENV ?= .venv
 TORCH ?= torch==2.11.0
 BUILD ?= build/dev
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 CLANG_FORMAT ?= clang-format-22
 CLANG_TIDY ?= clang-tidy-22
 

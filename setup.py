@@ -36,6 +36,7 @@ class CMakeBuild(build_ext):
         options = [
             "-GNinja",
             "-DTORCHQRNN_PYTHON=ON",
+            f"-DTORCHQRNN_WHEEL={not self.inplace}",
             f"-DTORCHQRNN_CUDA={os.environ.get('TORCHQRNN_CUDA', 'AUTO')}",
             f"-DTORCHQRNN_TORCH_ROOT={find_torch()}",
             f"-DPython_EXECUTABLE={sys.executable}",

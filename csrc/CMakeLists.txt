@@ -94,6 +94,9 @@ if(TORCHQRNN_PYTHON)
   # Read before the library is loaded, which under another torch would fail obscurely.
   file(CONFIGURE OUTPUT _build.json CONTENT "{\"torch\": \"${LibTorch_VERSION}\", \"cuda\": \"${CUDAToolkit_VERSION}\"}\n")
   install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_build.json" DESTINATION .)
+endif()
+
+if(TORCHQRNN_WHEEL)
   set(runtime_path "$ORIGIN/../../torch/lib")
   foreach(directory IN LISTS LibTorch_NVIDIA_LIBRARY_DIRS)
     cmake_path(RELATIVE_PATH directory BASE_DIRECTORY "${TORCHQRNN_TORCH_ROOT}")
