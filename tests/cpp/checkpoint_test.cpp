@@ -124,3 +124,9 @@ TEST_F(Checkpoint, AMutatedPickleDoesNoHarm) {
 
 }  // namespace
 }  // namespace torchqrnn::testing
+
+// Torch's zip reader leaks its directory when its constructor refuses a file.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+extern "C" const char* __lsan_default_suppressions() {
+  return "leak:mz_zip_reader";
+}

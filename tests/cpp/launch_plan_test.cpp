@@ -1,5 +1,6 @@
 #include "ops/cuda/launch_plan.h"
 
+#include <algorithm>
 #include <bit>
 #include <random>
 #include <set>
@@ -30,7 +31,8 @@ ops::cuda::ScanPlan plan_for(const Shape& shape, ops::cuda::ScanKind kind, int m
 
 /// Vector or scalar accesses, times: one tile, a walked column, a chain, a chain that reaches.
 std::pair<bool, int> kind_of(const ops::cuda::ScanPlan& plan) {
-  return {plan.vectorized, plan.tiling.tiles == 1 ? 0 : 1 + std::min(plan.tiling.reach, 2)};
+  return {plan.access != ops::cuda::Access::Scalar,
+          plan.tiling.tiles == 1 ? 0 : 1 + std::min(plan.tiling.reach, 2)};
 }
 
 TEST(LaunchPlan, TheTestedShapesReachEveryKind) {
@@ -40,6 +42,10 @@ TEST(LaunchPlan, TheTestedShapesReachEveryKind) {
       for (const Shape& shape : kPlanShapes) {
         kinds.insert(kind_of(plan_for(shape, {rule, 4, backward}, kH100Multiprocessors)));
       }
+      EXPECT_TRUE(std::ranges::any_of(kPlanShapes, [&](const Shape& shape) {
+        return plan_for(shape, {rule, 4, backward}, kH100Multiprocessors).access ==
+               ops::cuda::Access::Narrow;
+      }));
       EXPECT_EQ(kinds.size(), 8) << static_cast<int>(rule) << " " << backward;
     }
   }
@@ -55,7 +61,7 @@ TEST(LaunchPlan, EveryPlanMeetsTheKernelsNeeds) {
     const ops::cuda::ScanKind kind{static_cast<ops::Rule>(random() % 5), 2 << random() % 3,
                                    random() % 2 == 0};
     const ops::cuda::ScanPlan plan = plan_for(shape, kind, static_cast<int>(size(9)));
-    const ops::cuda::SegmentShape segment = ops::cuda::segment_shape(kind, plan.vectorized);
+    const ops::cuda::SegmentShape segment = ops::cuda::segment_shape(kind, plan.access);
     const std::int64_t tile_steps = std::int64_t{plan.segments} * segment.steps;
     ASSERT_LE(plan.lanes * plan.segments, ops::cuda::kMaxThreads);
     ASSERT_TRUE(std::has_single_bit(static_cast<unsigned>(plan.lanes)));

@@ -200,14 +200,15 @@ def test_refuses(f, x, first, message):
         forget_mult(f, x, first)
 
 
-@pytest.mark.parametrize("largest_f", [1, 0.001])
+@pytest.mark.parametrize("slow_steps", [slice(0), slice(None), slice(4400, 6900)], ids=str)
 @pytest.mark.parametrize("shape", [(9000, 1, 20), (40, 7, 300), (1100, 4, 2048)], ids=str)
-def test_the_number_of_threads_changes_nothing(shape, largest_f):
+def test_the_number_of_threads_changes_nothing(shape, slow_steps):
     f, x, first = sources = inputs(shape, "cpu", torch.float32)
+    f.detach()[slow_steps] *= 0.001
     results, threads = [], torch.get_num_threads()
     for count in (1, 4):
         torch.set_num_threads(count)
-        cells = forget_mult(f * largest_f, x, first, reverse=True)
+        cells = forget_mult(f, x, first, reverse=True)
         results.append((cells, torch.autograd.grad(cells.sum(), sources)))
     torch.set_num_threads(threads)
     assert_equal(*results)

@@ -181,12 +181,29 @@ class BlockScan {
     }
   }
 
+  /// The hardware follows a run of memory, but not short pieces of rows that lie far apart.
+  void prefetch_ahead(std::int64_t t, std::int64_t b) const {
+    constexpr std::int64_t kStepsAhead = 3;
+    constexpr std::int64_t kLine = 64 / sizeof(T);
+    const std::int64_t channels = block_.units * (block_.end_sequence - block_.first_sequence);
+    if (channels > 64 * kLine || channels == args_.channels() || t + kStepsAhead >= args_.steps) {
+      return;
+    }
+    for (std::int64_t h = 0; h < block_.units; h += kLine) {
+      for (int g = 0; g < Gates::kGates; ++g) {
+        __builtin_prefetch(row(args_.gates[g], t + kStepsAhead, b) + h * args_.gates[g].unit);
+      }
+      __builtin_prefetch(row(args_.output, t + kStepsAhead, b) + h, 1);
+    }
+  }
+
   __attribute__((flatten)) void forward_row(std::int64_t t, std::int64_t b) {
     T* output = row(args_.output, t, b);
     if (!args_.span(b).holds(t)) {
       std::fill_n(output, block_.units, T(0));
       return;
     }
+    prefetch_ahead(t, b);
     const GateRow gates = gate_row(t, b);
     Value* cells = carries_.data() + slot(b);
     for_each_vector([=](std::int64_t v, std::int64_t h, int count) {

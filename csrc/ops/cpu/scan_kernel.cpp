@@ -65,12 +65,27 @@ void forward_by_time(const ScanArgs& args, std::int64_t spans) {
       last[span] = scan.cells();
     }
   });
-  BlockScan<T, R> scan(args, all);
-  for (std::int64_t span = 1; span < spans; ++span) {
+  // Returns whether the two runs have met.
+  const auto redo_start = [&](BlockScan<T, R>& scan, std::int64_t span) {
     scan.cells() = last[span - 1];
     scan.forward(start(span), start(span) + kForgettingSteps);
-    if (std::memcmp(scan.cells().data(), early[span].data(),
-                    early[span].size() * sizeof(Vector<T>)) != 0) {
+    return std::memcmp(scan.cells().data(), early[span].data(),
+                       early[span].size() * sizeof(Vector<T>)) == 0;
+  };
+  std::vector<char> met(spans, 1);
+  at::parallel_for(0, spans, 1, [&](std::int64_t begin, std::int64_t end) {
+    BlockScan<T, R> scan(args, all);
+    for (std::int64_t span = std::max<std::int64_t>(begin, 1); span < end; ++span) {
+      met[span] = redo_start(scan, span);
+    }
+  });
+  // After a span whose runs did not meet, the next one started from a wrong cell.
+  BlockScan<T, R> scan(args, all);
+  for (std::int64_t span = 1; span < spans; ++span) {
+    if (met[span - 1] == 0 || met[span] == 0) {
+      met[span] = redo_start(scan, span);
+    }
+    if (met[span] == 0) {
       scan.forward(start(span) + kForgettingSteps, start(span + 1));
       last[span] = scan.cells();
     }

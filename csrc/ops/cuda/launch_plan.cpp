@@ -14,7 +14,7 @@ bool is_aligned(const void* pointer, int bytes) {
 }
 
 bool scan_is_vectorizable(const ScanArgs& args, ScanKind kind) {
-  const int width = segment_shape(kind, true).width;
+  const int width = segment_shape(kind, Access::Vector).width;
   const auto fits = [&](const Strided& array, bool may_repeat) {
     return (may_repeat && array.unit == 0) || is_vectorizable(array, width, kind.element_bytes);
   };
@@ -25,6 +25,21 @@ bool scan_is_vectorizable(const ScanArgs& args, ScanKind kind) {
           fits(args.gate_grads[gate], false);
   }
   return all;
+}
+
+/// Whether the GPU can hold all the segments in two waves.
+bool is_small(const ScanArgs& args, SegmentShape shape, int multiprocessors) {
+  return ceil_div(args.channels(), shape.width) * ceil_div(args.steps, shape.steps) <=
+         std::int64_t{2} * multiprocessors * shape.blocks_per_sm * kMaxThreads;
+}
+
+Access choose_access(const ScanArgs& args, ScanKind kind, int multiprocessors) {
+  if (!scan_is_vectorizable(args, kind)) {
+    return Access::Scalar;
+  }
+  const SegmentShape shape = segment_shape(kind, Access::Vector);
+  const bool several_tiles = args.steps > std::int64_t{kMaxThreads} / 4 * shape.steps;
+  return several_tiles && is_small(args, shape, multiprocessors) ? Access::Narrow : Access::Vector;
 }
 
 struct Block {
@@ -50,8 +65,8 @@ Block choose_block(const ScanArgs& args, ScanKind kind, SegmentShape shape, int 
   // A row of a tile should fill a cache line. Only a small problem, which is bound by latency,
   // gains by spreading itself thinner.
   int min_lanes = std::min(kWarp, kCacheLine / (shape.width * kind.element_bytes));
-  if (!scalar && vectors * segments_in_all <= 2 * resident) {
-    min_lanes = 4;
+  if (!scalar && is_small(args, shape, multiprocessors)) {
+    min_lanes /= 2;
   }
 
   // Cut time until the GPU is full, but keep all blocks resident: a second wave would run alone.
@@ -79,8 +94,8 @@ Block choose_block(const ScanArgs& args, ScanKind kind, SegmentShape shape, int 
     return chained_block(scalar ? kWarp : 16, vectors, shape.width);
   }
   // With one or two waves and a bit, the bit runs alone. More and shorter waves hide it.
-  if (!scalar && vectors * segments > resident && vectors * segments < 3 * resident &&
-      segments_in_all >= 64) {
+  if (!scalar && is_pooling(kind.rule) && vectors * segments > resident &&
+      vectors * segments < 3 * resident && segments_in_all >= 64) {
     return {16, 16, false};
   }
   return {lanes, segments, false};
@@ -105,8 +120,8 @@ bool is_vectorizable(const Strided& array, int width, int element_bytes) {
 
 ScanPlan plan_scan(const ScanArgs& args, ScanKind kind, int multiprocessors) {
   ScanPlan plan;
-  plan.vectorized = scan_is_vectorizable(args, kind);
-  const SegmentShape shape = segment_shape(kind, plan.vectorized);
+  plan.access = choose_access(args, kind, multiprocessors);
+  const SegmentShape shape = segment_shape(kind, plan.access);
   const Block block = choose_block(args, kind, shape, multiprocessors);
   plan.lanes = block.lanes;
   plan.segments = block.segments;

@@ -29,6 +29,12 @@ struct ScanKind {
   bool backward;
 };
 
+enum class Access : std::uint8_t {
+  Scalar,  ///< Any layout.
+  Vector,
+  Narrow,  ///< For a small problem, which is bound by latency: fewer channels and more steps.
+};
+
 /// What is fixed when a kernel is compiled.
 struct SegmentShape {
   int width;
@@ -38,7 +44,8 @@ struct SegmentShape {
 
 /// As many loads in flight as the registers hold. At least 4 steps, so that a tile spans whole
 /// checkpoint intervals.
-constexpr SegmentShape segment_shape(ScanKind kind, bool vectorized) {
+constexpr SegmentShape segment_shape(ScanKind kind, Access access) {
+  const bool vectorized = access != Access::Scalar;
   const bool half = kind.element_bytes == 2;
   const bool pooling = is_pooling(kind.rule);
   if (kind.element_bytes == 8) {
@@ -48,6 +55,10 @@ constexpr SegmentShape segment_shape(ScanKind kind, bool vectorized) {
   if (!vectorized) {
     const bool heavy = (pooling && kind.backward) || kind.rule == Rule::IFO;
     return heavy ? SegmentShape{1, 8, 3} : SegmentShape{1, 16, blocks};
+  }
+  // The other kinds have long segments already, or no registers for them.
+  if (access == Access::Narrow && kind.backward && !pooling && !half) {
+    return {2, 8, blocks};
   }
   // Halves also go four at a time. Eight would fill 16 bytes, but their float32 working values
   // leave room for half the steps, and that runs slower.
@@ -67,7 +78,7 @@ struct Tiling {
 };
 
 struct ScanPlan {
-  bool vectorized = false;
+  Access access = Access::Scalar;
   int lanes = 0;
   int segments = 0;
   Tiling tiling;

@@ -16,10 +16,12 @@ void launch_scan(const ScanArgs& args, Rule rule, Element element, const ScanPla
   with_element(element, [&]<typename T>() {
     with_rule(rule, [&]<Rule R>() {
       if constexpr (has_kernel(R, sizeof(T), Backward)) {
-        constexpr SegmentShape kVector = segment_shape({R, sizeof(T), Backward}, true);
-        constexpr SegmentShape kScalar = segment_shape({R, sizeof(T), Backward}, false);
-        kernel = plan.vectorized ? kernel_for.template operator()<T, R, kVector>()
-                                 : kernel_for.template operator()<T, R, kScalar>();
+        constexpr ScanKind kKind{R, sizeof(T), Backward};
+        const ScanKernel by_access[] = {
+            kernel_for.template operator()<T, R, segment_shape(kKind, Access::Scalar)>(),
+            kernel_for.template operator()<T, R, segment_shape(kKind, Access::Vector)>(),
+            kernel_for.template operator()<T, R, segment_shape(kKind, Access::Narrow)>()};
+        kernel = by_access[static_cast<int>(plan.access)];
       }
     });
   });
