@@ -35,8 +35,7 @@ at::Tensor latest_inputs(const at::Tensor& input, const OptionalTensor& history,
   }
   // How many steps each row lies before the end of its sequence, and so at which step.
   const at::Tensor age = at::arange(kept, 0, -1, x.options().dtype(at::kLong)).unsqueeze(1);
-  const at::Tensor position =
-      is_given(lengths) ? lengths->clamp(0, x.sym_size(0)) - age : (-age).add(x.sym_size(0));
+  const at::Tensor position = sequence_ends(x, lengths) - age;
   return at::where((position >= 0).unsqueeze(2), gather_steps(x, reverse ? age - 1 : position),
                    gather_steps(earlier, position + kept));
 }

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/full.h>
 
 #include "ops/dispatch.h"
 
@@ -50,6 +51,12 @@ at::Tensor checked_lengths(const at::Tensor& lengths, const at::Tensor& input, b
   }
   // The clamp makes a private copy, so the upload need not be waited for.
   return wide.clamp(0, steps).to(input.device(), at::kLong, /*non_blocking=*/lengths.is_cpu());
+}
+
+at::Tensor sequence_ends(const at::Tensor& sequence, const OptionalTensor& lengths) {
+  const c10::SymInt steps = sequence.sym_size(0);
+  return is_given(lengths) ? lengths->clamp(0, steps)
+                           : at::full({1}, steps, sequence.options().dtype(at::kLong));
 }
 
 at::Tensor valid_steps(const at::Tensor& sequence, const at::Tensor& lengths) {

@@ -10,6 +10,9 @@ namespace torchqrnn::ops {
 at::Tensor checked_lengths(const at::Tensor& lengths, const at::Tensor& input, bool batch_first,
                            std::string_view name);
 
+/// Where each sequence ends: the lengths within [0, T], or without them one T for all.
+at::Tensor sequence_ends(const at::Tensor& sequence, const OptionalTensor& lengths);
+
 /// (T, B, 1): whether each step lies within its sequence.
 at::Tensor valid_steps(const at::Tensor& sequence, const at::Tensor& lengths);
 

@@ -53,8 +53,7 @@ at::Tensor decomposed_window(const at::Tensor& input, const OptionalTensor& hist
   for (std::int64_t back = 1; back < width; ++back) {
     at::Tensor rows = t + (width - 1 + (reverse ? back : -back));
     if (reverse) {
-      const at::Tensor overshoot =
-          is_given(lengths) ? t + back - lengths->clamp(0, steps) : (t + back).sub(steps);
+      const at::Tensor overshoot = t + back - sequence_ends(x, lengths);
       rows = at::where(overshoot < 0, rows, -overshoot + (width - 2));
     }
     shifted.push_back(gather_steps(table, rows));
