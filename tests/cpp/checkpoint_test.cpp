@@ -84,7 +84,7 @@ TEST_F(Checkpoint, EveryTruncationIsRefused) {
 }
 
 TEST_F(Checkpoint, AMutatedFileIsRefusedOrLoadsTheSameValues) {
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests repeat
   int refused = 0;
   for (int trial = 0; trial < 3000; ++trial) {
     std::string mutated = bytes;
@@ -102,7 +102,7 @@ TEST_F(Checkpoint, AMutatedFileIsRefusedOrLoadsTheSameValues) {
 // With valid checksums, so that the damage gets as far as the pickle machine.
 TEST_F(Checkpoint, AMutatedPickleDoesNoHarm) {
   detail::TensorArchive archive(bytes);
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests repeat
   int refused = 0;
   for (int trial = 0; trial < 3000; ++trial) {
     std::string pickle(archive.record("data.pkl"));

@@ -52,7 +52,7 @@ TEST(LaunchPlan, TheTestedShapesReachEveryKind) {
 }
 
 TEST(LaunchPlan, EveryPlanMeetsTheKernelsNeeds) {
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests repeat
   const auto size = [&](unsigned bits) -> std::int64_t {
     return 1 + random() % (1U << random() % bits);
   };

@@ -68,7 +68,7 @@ class Spoiler {
 
  private:
   at::Device device_;
-  std::mt19937 random_{0};
+  std::mt19937 random_{0};  // NOLINT(bugprone-random-generator-seed): tests repeat
 };
 
 // Under the sanitizers, this shows that whatever is not refused stays in bounds.
