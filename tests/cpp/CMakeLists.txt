@@ -15,7 +15,7 @@ target_link_libraries(torchqrnn_tests PRIVATE torchqrnn GTest::gtest_main)
 add_test(NAME torchqrnn_tests COMMAND torchqrnn_tests)
 
 # The Python tests start these.
-foreach(program distributed_worker parity)
+foreach(program distributed_worker parity released_program)
   add_executable(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE torchqrnn)
 endforeach()

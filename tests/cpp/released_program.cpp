@@ -1,0 +1,178 @@
+// A user's program that calls each released C++ signature. Only ever add to it: an edit that it
+// needs in order to compile is a break. tests/releases/README.md says how it is run.
+#include <torch/serialize.h>
+#include <torchqrnn/torchqrnn.h>
+
+#include <iostream>
+
+#include "results.h"
+
+namespace {
+
+using namespace torchqrnn;  // NOLINT(google-build-using-namespace)
+
+class Recorder {
+ public:
+  Recorder(std::filesystem::path archives, bool recording)
+      : archives_(std::move(archives)), recording_(recording) {}
+
+  /// Notes the weights that seed 0 gives, then the results of the archived module.
+  template <typename Build, typename Call>
+  void run(const std::string& name, const Build& build, const Call& call) {
+    const std::string archive = archives_ / (name + ".pt");
+    torch::manual_seed(0);
+    auto module = build();
+    note(name + ".seeded.", module->parameters());
+    if (recording_) {
+      torch::save(module, archive);
+    } else if (std::filesystem::exists(archive)) {
+      module = build();
+      torch::load(module, archive);
+    }
+    module->eval();
+    note(name + ".", call(module));
+  }
+
+  StateDict results;
+
+ private:
+  template <typename Value>
+  void note(const std::string& prefix, const Value& value) {
+    int index = 0;
+    for (const at::Tensor& tensor : testing::all_tensors(value)) {
+      results.insert(prefix + std::to_string(index++), tensor);
+    }
+  }
+
+  std::filesystem::path archives_;
+  bool recording_;
+};
+
+at::Tensor wave(at::IntArrayRef shape) {
+  return torch::arange(c10::multiply_integers(shape), torch::kDouble)
+      .square()
+      .sin()
+      .to(torch::kFloat)
+      .view(shape);
+}
+
+void run_modules(Recorder& recorder) {
+  const at::Tensor x = wave({5, 3, 4});
+  const at::Tensor c = wave({2, 3, 4});
+  const at::Tensor lengths = torch::tensor({2, 5, 1});
+  const PackedSequence packed =
+      torch::nn::utils::rnn::pack_padded_sequence(x, lengths, false, false);
+  const auto two_cpus = parallel::DataParallelOptions()
+                            .devices({torch::kCPU, torch::kCPU})
+                            .output_device(at::Device(torch::kCPU))
+                            .batch_first(false);
+
+  recorder.run(
+      "forget_mult",
+      [] { return ForgetMult(ForgetMultOptions().reverse(true).batch_first(false)); },
+      [&](ForgetMult& m) {
+        return std::tuple(m(x.sigmoid(), x), m(x.sigmoid(), x, c[0]),
+                          forget_mult(x.sigmoid(), x, std::nullopt, true, true));
+      });
+  recorder.run(
+      "layer",
+      [] {
+        return QRNNLayer(QRNNLayerOptions(4)
+                             .save_prev_x(true)
+                             .zoneout(0.25)
+                             .window(2)
+                             .output_gate(true)
+                             .input_gate(true)
+                             .bias(false)
+                             .batch_first(false)
+                             .reverse(true));
+      },
+      [&](QRNNLayer& m) {
+        const auto first = m(x);
+        const auto second = m(x, c[0], lengths);
+        const at::Tensor history = m->saves_history() ? m->prev_x : m->linear->weight;
+        m->reset_state();
+        return std::tuple(first, second, history, m->stream(x, std::get<1>(m->stream(x)), lengths));
+      });
+  recorder.run(
+      "qrnn",
+      [] {
+        return QRNN(QRNNOptions(4, 4).num_layers(1).bias(true).dropout(0.5).bidirectional(true));
+      },
+      [&](QRNN& m) {
+        return std::tuple(m(x), m(x, c, lengths), m->forward_with_packed_input(packed, c),
+                          m->reverse_layers->parameters(),
+                          parallel::data_parallel(m, two_cpus, x, c, lengths));
+      });
+  recorder.run(
+      "stream", [] { return QRNN(QRNNOptions(4, 4).num_layers(2).dense(true).window({2, 1})); },
+      [&](QRNN& m) {
+        const QRNNState state = std::get<1>(m->stream(x)).detach();
+        m->reset_state();
+        return std::tuple(m->stream(x, state, lengths), m->layers->parameters(),
+                          parallel::data_parallel(m, two_cpus, x, state));
+      });
+  recorder.run(
+      "custom", [] { return QRNN(QRNNOptions(4, 4).layers({QRNNLayer(4, 4), QRNNLayer(4, 4)})); },
+      [&](QRNN& m) { return m(x, c); });
+  recorder.run(
+      "lstm",
+      [] { return DropInLSTM(torch::nn::LSTMOptions(4, 4).bidirectional(true).proj_size(2)); },
+      [&](DropInLSTM& m) {
+        m->flatten_parameters();
+        return std::tuple(m(x), m(x, std::tuple(c.slice(2, 2), c)), m->all_weights(),
+                          m->forward_with_packed_input(packed));
+      });
+  recorder.run(
+      "lstm_history",
+      [] {
+        return DropInLSTM(
+            DropInLSTMOptions(4, 4).num_layers(2).window(2).zoneout(0.25).forget_bias(1));
+      },
+      [&](DropInLSTM& m) {
+        return m->forward_with_history(x, std::get<1>(m->forward_with_history(x)));
+      });
+  recorder.run(
+      "decoder",
+      [] {
+        return QRNNDecoder(
+            QRNNDecoderOptions(4, 3, 4).num_layers(2).window(3).dropout(0.5).zoneout(0.25));
+      },
+      [&](QRNNDecoder& m) { return m(x, x, c, std::get<1>(m(x, x, c)), lengths); });
+}
+
+/// These need other processes, or leave nothing to compare. They only have to compile and link.
+void use_the_rest(const std::filesystem::path& path) {
+  QRNN qrnn(4, 4);
+  qrnn->reset_parameters();
+  save_state_dict(*qrnn, path);
+  load_state_dict(*qrnn, path);
+  load_state_dict(*qrnn->clone(), state_dict(*qrnn));
+  std::cout << build_info().version << load_tensors(path).size() << parallel::local_rank();
+  if (parallel::is_launched_distributed()) {
+    const parallel::ProcessGroup group = parallel::init_process_group(
+        parallel::ProcessGroupOptions(at::kCPU).backend("gloo").timeout(std::chrono::seconds(5)));
+    parallel::DistributedDataParallel ddp(
+        qrnn, group, parallel::DistributedOptions().bucket_bytes(1).broadcast_buffers(false));
+    const auto accumulate = ddp.no_sync();
+    ddp(wave({1, 1, 4}));
+    ddp.run([](auto& module) { return module.stream(wave({1, 1, 4})); });
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  const bool recording = arguments.at(0) == "--record";
+  const std::filesystem::path results =
+      recording ? arguments.at(1) + "/results.pt" : arguments.at(2);
+  use_the_rest(results);
+  Recorder recorder(arguments.at(1), recording);
+  run_modules(recorder);
+  save_tensors(recorder.results, results);
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << "\n";
+  return 1;
+}

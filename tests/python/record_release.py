@@ -1,0 +1,111 @@
+"""Record what this build promises, as tests/releases/VERSION. Run it once, at the release."""
+
+import io
+import itertools
+import json
+import os
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import release_cases as cases
+import torchqrnn_cpp
+from helpers import BIN, ROOT, run, tensors
+from models import MODELS, example
+from test_operators import NAMES, valid_arguments
+
+
+def write_json(value, path):
+    path.write_text(json.dumps(value, indent=1) + "\n")
+
+
+def interface():
+    signatures = {path: cases.parameters_of(value) for path, value in cases.public_names().items()}
+    return {"operators": cases.operator_schemas(), "python": signatures}
+
+
+@torch.no_grad()
+def operator_calls():
+    calls = {name: valid_arguments(name, "cpu") for name in NAMES}
+    return {
+        name: (arguments, tensors(getattr(torch.ops.torchqrnn, name)(*arguments)))
+        for name, arguments in calls.items()
+    }
+
+
+@torch.no_grad()
+def module_record(name):
+    torch.manual_seed(0)
+    module = cases.BUILDERS[name]().eval()
+    args, kwargs = cases.module_call(name)
+    first = tensors(module(*args, **kwargs))
+    # Pickled after a call, so that a saved history is in it.
+    return {
+        "state_dict": module.state_dict(),
+        "call": pickle.dumps((args, kwargs)),
+        "first_results": first,
+        "pickle": pickle.dumps(module),
+        "next_results": tensors(module(*args, **kwargs)),
+    }
+
+
+def serialized(program):
+    for node in program.graph.nodes:
+        # These name the folders of the recording machine.
+        node.meta.pop("stack_trace", None)
+        node.meta.pop("from_node", None)
+    torch.export.save(program, file := io.BytesIO())
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+
+def exported_record(name):
+    model = MODELS[name]()
+    steps, batch = torch.export.Dim("T", min=2), torch.export.Dim("B", min=2)
+    program = torch.export.export(
+        model, example(7, 3, "cpu"), dynamic_shapes=({0: steps, 1: batch}, {0: batch})
+    )
+    x, lengths = example(19, 2, "cpu")
+    results = model(x, lengths)
+    (grad,) = torch.autograd.grad(sum(result.sin().sum() for result in results), x)
+    return {
+        "programs": [serialized(program), serialized(program.run_decompositions())],
+        "arguments": (x, lengths),
+        "results": [*(result.detach() for result in results), grad],
+    }
+
+
+def record_examples(folder):
+    folder.mkdir()
+    text = "".join(f"{' '.join(words)}\n" for words in itertools.product("abcd", repeat=3))
+    for split in ("train", "valid", "test"):
+        (folder / f"{split}.txt").write_text(text)
+    printed = {}
+    for name, command in cases.example_commands(folder, 1).items():
+        run(*command, "--checkpoint", folder / name)
+        with tempfile.TemporaryDirectory() as scratch:
+            printed[name] = cases.resume_example(name, folder, Path(scratch))
+    write_json(printed, folder / "resumed.json")
+    run(sys.executable, ROOT / "examples" / "cpp" / "deploy" / "train.py", folder / "forecast.pt")
+    torch.save(cases.forecast(folder / "forecast.pt"), folder / "forecast_results.pt")
+
+
+def main():
+    # A wrapper would otherwise remember this machine's GPUs.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    folder = cases.RELEASES / torchqrnn_cpp.__version__
+    folder.mkdir()
+    torch.manual_seed(0)
+    write_json(interface(), folder / "interface.json")
+    torch.save(operator_calls(), folder / "operators.pt")
+    torch.save({name: module_record(name) for name in cases.BUILDERS}, folder / "modules.pt")
+    torch.save({name: exported_record(name) for name in MODELS}, folder / "exported.pt")
+    (folder / "cpp").mkdir()
+    run(BIN / "released_program", "--record", folder / "cpp")
+    record_examples(folder / "examples")
+
+
+if __name__ == "__main__":
+    main()
