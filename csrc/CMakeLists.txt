@@ -12,19 +12,19 @@ function(add_source_group name)
 endfunction()
 
 add_source_group(ops
-  ops/checks.cpp ops/decoder.cpp ops/decomposed_scan.cpp ops/forget_mult.cpp ops/history.cpp
-  ops/layer.cpp ops/lengths.cpp ops/linear.cpp ops/lstm_stack.cpp ops/packing.cpp
-  ops/recurrence.cpp ops/scan.cpp ops/scan_backend.cpp ops/window.cpp)
+  ops/common/checks.cpp ops/layers/decoder.cpp ops/scan/decomposed.cpp ops/scan/forget_mult.cpp ops/sequence/history.cpp
+  ops/layers/layer.cpp ops/sequence/lengths.cpp ops/linear/linear.cpp ops/layers/stack.cpp ops/sequence/packing.cpp
+  ops/scan/recurrence.cpp ops/scan/scan.cpp ops/scan/backend.cpp ops/window/window.cpp)
 add_source_group(autograd
-  ops/autograd/linear.cpp ops/autograd/recurrence.cpp ops/autograd/scan.cpp ops/autograd/window.cpp)
-add_source_group(cpu ops/cpu/linear.cpp ops/cpu/scan.cpp ops/cpu/window.cpp)
+  ops/linear/autograd.cpp ops/scan/recurrence_autograd.cpp ops/scan/autograd.cpp ops/window/autograd.cpp)
+add_source_group(cpu ops/linear/cpu.cpp ops/scan/cpu.cpp kernels/cpu/window.cpp)
 add_source_group(nn
   nn/decoder.cpp nn/drop_in_lstm.cpp nn/forget_mult.cpp nn/qrnn.cpp nn/qrnn_layer.cpp
   nn/module.cpp nn/arguments.cpp parallel/shards.cpp)
-add_source_group(checkpoint nn/checkpoint.cpp nn/state_dict_reader.cpp nn/tensor_archive.cpp)
+add_source_group(checkpoint io/checkpoint.cpp io/state_dict_reader.cpp io/tensor_archive.cpp)
 add_source_group(distributed
-  parallel/distributed.cpp parallel/gloo_backend.cpp parallel/process_group.cpp)
-target_sources(torchqrnn PRIVATE ops/cuda/launch_plan.cpp build_info.cpp)
+  distributed/distributed.cpp distributed/gloo_backend.cpp distributed/process_group.cpp)
+target_sources(torchqrnn PRIVATE kernels/cuda/scan/launch_plan.cpp build_info.cpp)
 
 # at::parallel_for is serial without OpenMP. The runtime is torch's own, found when it is loaded.
 target_compile_options(torchqrnn PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fopenmp>")
@@ -32,7 +32,7 @@ target_link_options(torchqrnn PRIVATE -fopenmp)
 
 # The linker keeps the first copy of an inline function, so the portable build must come first.
 function(add_cpu_kernel capability)
-  add_library(scan_${capability} OBJECT ops/cpu/scan_kernel.cpp)
+  add_library(scan_${capability} OBJECT kernels/cpu/scan.cpp)
   target_include_directories(scan_${capability} PRIVATE .)
   target_link_libraries(scan_${capability} PRIVATE torchqrnn::torch)
   target_compile_definitions(scan_${capability} PRIVATE
@@ -51,19 +51,19 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(TORCHQRNN_WITH_CUDA)
-  add_library(cuda_kernels OBJECT ops/cuda/scan_backward.cu ops/cuda/scan_forward.cu ops/cuda/window.cu)
+  add_library(cuda_kernels OBJECT kernels/cuda/scan/backward.cu kernels/cuda/scan/forward.cu kernels/cuda/window/window.cu)
   target_include_directories(cuda_kernels PRIVATE .)
   target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
-  add_source_group(cuda ops/cuda/kernels.cpp ops/cuda/linear.cpp)
+  add_source_group(cuda ops/scan/cuda.cpp ops/linear/cuda.cpp)
   target_sources(torchqrnn PRIVATE "$<TARGET_OBJECTS:cuda_kernels>")
   target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_CUDA)
   target_link_libraries(torchqrnn PRIVATE CUDA::cudart CUDA::cublasLt
     "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_cuda.so" "${TORCHQRNN_TORCH_ROOT}/lib/libc10_cuda.so")
 else()
-  target_sources(torchqrnn PRIVATE ops/cuda/unavailable.cpp)
+  target_sources(torchqrnn PRIVATE ops/common/no_cuda.cpp)
 endif()
 
-# See parallel/gloo_declarations.h.
+# See distributed/gloo_declarations.h.
 foreach(header algorithm common/error context rendezvous/store transport/device)
   file(CONFIGURE OUTPUT "empty/gloo/${header}.h" CONTENT "\n")
 endforeach()
@@ -75,7 +75,7 @@ find_path(NCCL_INCLUDE_DIR nccl.h HINTS "${TORCHQRNN_TORCH_ROOT}/../nvidia/nccl/
           ${CUDAToolkit_INCLUDE_DIRS} NO_CMAKE_PATH)
 if(TORCHQRNN_WITH_CUDA AND NCCL_INCLUDE_DIR)
   list(APPEND backends nccl)
-  add_source_group(distributed parallel/nccl_backend.cpp)
+  add_source_group(distributed distributed/nccl_backend.cpp)
   target_include_directories(torchqrnn SYSTEM BEFORE PRIVATE "${NCCL_INCLUDE_DIR}")
   target_compile_definitions(torchqrnn PRIVATE USE_C10D_NCCL)
 endif()

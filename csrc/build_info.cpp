@@ -4,7 +4,7 @@
 #include <iterator>
 #include <sstream>
 
-#include "ops/cpu/scan_kernel.h"
+#include "kernels/cpu/scan.h"
 
 namespace torchqrnn {
 namespace {

@@ -1,6 +1,6 @@
 #include "nn/arguments.h"
 
-#include "ops/history.h"
+#include "ops/sequence/history.h"
 
 namespace torchqrnn::detail {
 

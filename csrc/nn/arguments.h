@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "ops/lengths.h"
+#include "ops/sequence/lengths.h"
 
 namespace torchqrnn::detail {
 

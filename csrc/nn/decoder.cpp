@@ -1,10 +1,10 @@
-#include "ops/decoder.h"
+#include "ops/layers/decoder.h"
 
 #include <torchqrnn/nn/decoder.h>
 
 #include "nn/arguments.h"
-#include "ops/history.h"
-#include "ops/layer.h"
+#include "ops/layers/layer.h"
+#include "ops/sequence/history.h"
 
 namespace torchqrnn {
 namespace {

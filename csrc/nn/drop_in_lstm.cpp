@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "nn/arguments.h"
-#include "ops/lstm_stack.h"
-#include "ops/packing.h"
+#include "ops/layers/stack.h"
+#include "ops/sequence/packing.h"
 
 namespace torchqrnn {
 

@@ -1,7 +1,7 @@
 #include <torch/library.h>
 #include <torchqrnn/nn/module.h>
 
-#include "ops/checks.h"
+#include "ops/common/checks.h"
 
 namespace torchqrnn {
 namespace {

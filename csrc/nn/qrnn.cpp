@@ -1,7 +1,7 @@
 #include <torchqrnn/nn/qrnn.h>
 
 #include "nn/arguments.h"
-#include "ops/packing.h"
+#include "ops/sequence/packing.h"
 
 namespace torchqrnn {
 namespace {

@@ -1,8 +1,8 @@
 #include <torchqrnn/nn/qrnn_layer.h>
 
 #include "nn/arguments.h"
-#include "ops/history.h"
-#include "ops/layer.h"
+#include "ops/layers/layer.h"
+#include "ops/sequence/history.h"
 
 namespace torchqrnn {
 namespace {

@@ -10,7 +10,7 @@
 #include <future>
 
 #include "nn/arguments.h"
-#include "ops/packing.h"
+#include "ops/sequence/packing.h"
 
 namespace torchqrnn::parallel::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <fstream>
 #include <random>
 
-#include "nn/tensor_archive.h"
+#include "io/tensor_archive.h"
 #include "support.h"
 
 namespace torchqrnn::testing {

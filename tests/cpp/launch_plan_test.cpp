@@ -1,11 +1,11 @@
-#include "ops/cuda/launch_plan.h"
+#include "kernels/cuda/scan/launch_plan.h"
 
 #include <algorithm>
 #include <bit>
 #include <random>
 #include <set>
 
-#include "ops/layer.h"
+#include "ops/layers/layer.h"
 #include "reference.h"
 #include "support.h"
 

@@ -1,8 +1,8 @@
 #include <random>
 
-#include "ops/layer.h"
-#include "ops/scan.h"
-#include "ops/window.h"
+#include "ops/layers/layer.h"
+#include "ops/scan/scan.h"
+#include "ops/window/window.h"
 #include "reference.h"
 #include "support.h"
 

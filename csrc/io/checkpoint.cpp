@@ -1,0 +1,151 @@
+#include <caffe2/serialize/inline_container.h>
+#include <fcntl.h>
+#include <torch/csrc/jit/serialization/pickler.h>
+#include <torch/utils.h>
+#include <torchqrnn/nn/checkpoint.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <fstream>
+#include <random>
+#include <system_error>
+
+#include "io/state_dict_reader.h"
+
+namespace torchqrnn {
+namespace {
+
+std::string last_system_error() {
+  return std::generic_category().message(errno);
+}
+
+void write_atomically(const std::string& bytes, const std::filesystem::path& path) {
+  const std::string temporary = c10::str(path.string(), ".", std::random_device()(), ".tmp");
+  std::FILE* file = std::fopen(temporary.c_str(), "wbx");
+  TORCH_CHECK(file != nullptr, "cannot write ", path.string(), ": ", last_system_error());
+  bool written = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size() &&
+                 std::fflush(file) == 0 && fsync(fileno(file)) == 0;
+  written = std::fclose(file) == 0 && written;
+  if (!written || std::rename(temporary.c_str(), path.c_str()) != 0) {
+    const std::string reason = last_system_error();
+    std::error_code ignored;
+    std::filesystem::remove(temporary, ignored);
+    TORCH_CHECK(false, "cannot write ", path.string(), ": ", reason);
+  }
+}
+
+/// torch::pickle_save would tag the dict with a call that `weights_only=True` refuses.
+std::string serialize(const c10::Dict<std::string, at::Tensor>& entries) {
+  std::string pickle;
+  torch::jit::Pickler pickler(
+      [&](const char* bytes, std::size_t size) { pickle.append(bytes, size); }, nullptr, nullptr,
+      nullptr, nullptr, /*tag_aggregates=*/false);
+  pickler.protocol();
+  pickler.pushIValue(entries);
+  pickler.stop();
+
+  std::string file;
+  caffe2::serialize::PyTorchStreamWriter archive([&](const void* bytes, std::size_t size) {
+    file.append(static_cast<const char*>(bytes), size);
+    return size;
+  });
+  archive.writeRecord("data.pkl", pickle.data(), pickle.size());
+  std::size_t key = 0;
+  for (const at::Tensor& tensor : pickler.tensorData()) {
+    archive.writeRecord(c10::str("data/", key++), tensor.const_data_ptr(), tensor.nbytes());
+  }
+  archive.writeEndOfFile();
+  return file;
+}
+
+/// One line for each way in which `found` does not fit `expected`.
+std::string describe_mismatches(const StateDict& expected, const StateDict& found) {
+  std::ostringstream problems;
+  for (const auto& entry : found) {
+    const at::Tensor* target = expected.find(entry.key());
+    if (target == nullptr) {
+      problems << "\n  unexpected key '" << entry.key() << "'";
+      if (entry.key().ends_with("weight_hh_l0")) {
+        problems << ": an LSTM's weights cannot be converted, so a QRNN must be retrained";
+      }
+    } else if (entry->sizes() != target->sizes()) {
+      problems << "\n  '" << entry.key() << "' must have shape " << target->sizes() << ", got "
+               << entry->sizes();
+    } else if (entry->is_floating_point() != target->is_floating_point()) {
+      problems << "\n  '" << entry.key() << "' must have a dtype like " << target->dtype()
+               << ", got " << entry->dtype();
+    }
+  }
+  for (const auto& entry : expected) {
+    if (!found.contains(entry.key())) {
+      problems << "\n  missing key '" << entry.key() << "'";
+    }
+  }
+  return problems.str();
+}
+
+void load_checked(torch::nn::Module& module, const StateDict& tensors, const std::string& source) {
+  const StateDict targets = state_dict(module);
+  const std::string problems = describe_mismatches(targets, tensors);
+  TORCH_CHECK(problems.empty(), source, " does not fit the module:", problems);
+  const torch::NoGradGuard no_grad;
+  for (const auto& target : targets) {
+    target->copy_(tensors[target.key()]);
+  }
+}
+
+}  // namespace
+
+StateDict state_dict(const torch::nn::Module& module) {
+  StateDict tensors;
+  for (const StateDict& group : {module.named_parameters(), module.named_buffers()}) {
+    for (const auto& entry : group) {
+      tensors.insert(entry.key(), entry->detach());
+    }
+  }
+  return tensors;
+}
+
+StateDict load_tensors(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::uintmax_t size = std::filesystem::file_size(path, error);
+  TORCH_CHECK(!error, "cannot read ", path.string(), ": ", error.message());
+  std::string bytes(size, '\0');
+  std::ifstream file(path, std::ios::binary);
+  TORCH_CHECK(file.read(bytes.data(), std::ssize(bytes)), "cannot read ", path.string(), ": ",
+              last_system_error());
+  std::string reason;
+  try {
+    return detail::read_state_dict(bytes);
+  } catch (const c10::Error& failure) {
+    reason = failure.msg();
+  } catch (const std::exception& failure) {
+    reason = failure.what();
+  }
+  TORCH_CHECK(false, path.string(), " is not a whole state dict from torch.save: ", reason);
+}
+
+void save_tensors(const StateDict& tensors, const std::filesystem::path& path) {
+  c10::Dict<std::string, at::Tensor> entries;
+  for (const auto& entry : tensors) {
+    // A view would bring its whole storage along.
+    entries.insert(entry.key(),
+                   entry->detach().to(at::TensorOptions(at::kCPU).dtype(entry->dtype()), false,
+                                      /*copy=*/true, at::MemoryFormat::Contiguous));
+  }
+  write_atomically(serialize(entries), path);
+}
+
+void load_state_dict(torch::nn::Module& module, const StateDict& tensors) {
+  load_checked(module, tensors, "the state dict");
+}
+
+void load_state_dict(torch::nn::Module& module, const std::filesystem::path& path) {
+  load_checked(module, load_tensors(path), path.string());
+}
+
+void save_state_dict(const torch::nn::Module& module, const std::filesystem::path& path) {
+  save_tensors(state_dict(module), path);
+}
+
+}  // namespace torchqrnn

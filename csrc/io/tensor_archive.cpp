@@ -1,0 +1,74 @@
+#include "io/tensor_archive.h"
+
+#include <array>
+#include <cstring>
+
+namespace torchqrnn::detail {
+namespace {
+
+class MemoryAdapter : public caffe2::serialize::ReadAdapterInterface {
+ public:
+  explicit MemoryAdapter(std::string_view file) : file_(file) {}
+
+  std::size_t size() const override { return file_.size(); }
+
+  std::size_t read(std::uint64_t position, void* buffer, std::size_t count,
+                   const char* /*what*/) const override {
+    // Not every caller looks at the count, so what lies past the end reads as zeros.
+    std::memset(buffer, 0, count);
+    return position > size() ? 0 : file_.copy(static_cast<char*>(buffer), count, position);
+  }
+
+ private:
+  std::string_view file_;
+};
+
+std::shared_ptr<MemoryAdapter> open_zip(std::string_view file) {
+  TORCH_CHECK(file.starts_with("PK\3\4"), "it is not a zip archive");
+  return std::make_shared<MemoryAdapter>(file);
+}
+
+std::uint32_t crc32(std::string_view bytes) {
+  static constexpr auto kTable = [] {
+    std::array<std::uint32_t, 256> table{};
+    for (std::uint32_t byte = 0; byte < table.size(); ++byte) {
+      table[byte] = byte;
+      for (int bit = 0; bit < 8; ++bit) {
+        table[byte] = (table[byte] >> 1) ^ (table[byte] % 2 * 0xEDB88320U);
+      }
+    }
+    return table;
+  }();
+  std::uint32_t crc = ~0U;
+  for (const char byte : bytes) {
+    crc = (crc >> 8) ^ kTable[(crc ^ static_cast<std::uint8_t>(byte)) & 0xFFU];
+  }
+  return ~crc;
+}
+
+}  // namespace
+
+TensorArchive::TensorArchive(std::string_view file) : file_(file), reader_(open_zip(file)) {
+  TORCH_CHECK(!reader_.hasRecord("byteorder") || record("byteorder") == "little",
+              "it is not little-endian");
+}
+
+std::string_view TensorArchive::record(const std::string& name) {
+  const std::size_t offset = reader_.getRecordOffset(name);
+  const std::size_t size = reader_.getRecordSize(name);
+  TORCH_CHECK(offset <= file_.size() && size <= file_.size() - offset, "record ", name,
+              " runs past the end");
+  const std::string_view bytes = file_.substr(offset, size);
+  if (size > 0) {
+    // Torch writes the CRC after the record but never checks it. It is 0 if it was switched off.
+    const std::string_view trailer = file_.substr(offset + size, 8);
+    TORCH_CHECK(trailer.size() == 8 && trailer.starts_with("PK\7\10"), "record ", name,
+                " is damaged, or the archive was repacked");
+    std::uint32_t expected = 0;
+    std::memcpy(&expected, trailer.substr(4).data(), sizeof expected);
+    TORCH_CHECK(expected == 0 || expected == crc32(bytes), "record ", name, " fails its checksum");
+  }
+  return bytes;
+}
+
+}  // namespace torchqrnn::detail

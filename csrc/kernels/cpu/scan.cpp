@@ -1,0 +1,146 @@
+// Shares the CPU scan out among threads. No result depends on how many there are.
+#include "kernels/cpu/scan.h"
+
+#include <ATen/Parallel.h>
+
+#include <cstring>
+
+#include "kernels/cpu/block_scan.h"
+#include "kernels/cpu/element.h"
+
+namespace torchqrnn::ops::cpu::CPU_CAPABILITY {
+namespace {
+
+// Forward keeps a block's cells in L1; backward keeps a checkpoint's worth of its steps in L2.
+constexpr std::int64_t kForwardChannels = 4096;
+constexpr std::int64_t kBackwardChannels = 768;
+
+/// After this many steps, most sequences have forgotten their first cell to the last bit.
+constexpr std::int64_t kForgettingSteps = 256;
+
+std::int64_t useful_threads(const Sequences& shape) {
+  constexpr std::int64_t kElementsWorthAThread = 16384;
+  return std::clamp<std::int64_t>(shape.steps * shape.channels() / kElementsWorthAThread, 1,
+                                  at::get_num_threads());
+}
+
+/// Cuts the channels into blocks of about `limit` or fewer, and into one per thread at least.
+template <typename Function>
+void for_each_block(const Sequences& shape, std::int64_t limit, const Function& function) {
+  constexpr std::int64_t kCacheLine = 16;
+  const std::int64_t threads = useful_threads(shape);
+  const std::int64_t wanted = ceil_div(ceil_div(shape.channels(), limit), threads) * threads;
+  const std::int64_t rows = ceil_div(shape.batch, wanted);
+  const std::int64_t width =
+      ceil_div(ceil_div(shape.units, ceil_div(wanted, shape.batch)), kCacheLine) * kCacheLine;
+  const std::int64_t columns = ceil_div(shape.units, width);
+  const std::int64_t blocks = ceil_div(shape.batch, rows) * columns;
+  at::parallel_for(0, blocks, ceil_div(blocks, threads), [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t block = begin; block < end; ++block) {
+      const std::int64_t b = block / columns * rows;
+      const std::int64_t h = block % columns * width;
+      function(Block{b, std::min(b + rows, shape.batch), h, std::min(width, shape.units - h)});
+    }
+  });
+}
+
+/// For rows too short to share. Each thread scans a span of time from zero. Then the start of each
+/// span is redone from the true cell: if the two runs have met, the rest stands, and if not, it is
+/// redone too.
+template <typename T, Rule R>
+void forward_by_time(const ScanArgs& args, std::int64_t spans) {
+  const Block all{0, args.batch, 0, args.units};
+  const auto start = [&](std::int64_t span) { return args.steps * span / spans; };
+  std::vector<std::vector<Vector<T>>> early(spans);
+  std::vector<std::vector<Vector<T>>> last(spans);
+  at::parallel_for(0, spans, 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t span = begin; span < end; ++span) {
+      BlockScan<T, R> scan(args, all);
+      if (span > 0) {
+        std::fill(scan.cells().begin(), scan.cells().end(), Vector<T>(0));
+      }
+      scan.forward(start(span), start(span) + kForgettingSteps);
+      early[span] = scan.cells();
+      scan.forward(start(span) + kForgettingSteps, start(span + 1));
+      last[span] = scan.cells();
+    }
+  });
+  // Returns whether the two runs have met.
+  const auto redo_start = [&](BlockScan<T, R>& scan, std::int64_t span) {
+    scan.cells() = last[span - 1];
+    scan.forward(start(span), start(span) + kForgettingSteps);
+    return std::memcmp(scan.cells().data(), early[span].data(),
+                       early[span].size() * sizeof(Vector<T>)) == 0;
+  };
+  std::vector<char> met(spans, 1);
+  at::parallel_for(0, spans, 1, [&](std::int64_t begin, std::int64_t end) {
+    BlockScan<T, R> scan(args, all);
+    for (std::int64_t span = std::max<std::int64_t>(begin, 1); span < end; ++span) {
+      met[span] = redo_start(scan, span);
+    }
+  });
+  // After a span whose runs did not meet, the next one started from a wrong cell.
+  BlockScan<T, R> scan(args, all);
+  for (std::int64_t span = 1; span < spans; ++span) {
+    if (met[span - 1] == 0 || met[span] == 0) {
+      met[span] = redo_start(scan, span);
+    }
+    if (met[span] == 0) {
+      scan.forward(start(span) + kForgettingSteps, start(span + 1));
+      last[span] = scan.cells();
+    }
+  }
+}
+
+/// A large output is fresh from the system. Threads that each write a part of every row would
+/// queue for the same pages, so each first touches a span of its own.
+template <typename T>
+void map_output_pages(const ScanArgs& args) {
+  constexpr std::int64_t kPage = 4096 / sizeof(T);
+  constexpr std::int64_t kFreshPages = 8192;
+  const std::int64_t pages = args.steps * args.channels() / kPage;
+  if (pages >= kFreshPages && at::get_num_threads() > 1) {
+    T* output = args.output.at<T>(args.reverse != 0 ? args.steps - 1 : 0, 0, 0);
+    at::parallel_for(0, pages, 1, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t page = begin; page < end; ++page) {
+        output[page * kPage] = T(0);
+      }
+    });
+  }
+}
+
+template <typename T, Rule R>
+void forward(const ScanArgs& args) {
+  // Pooling is bound by its activations, which share out well by channel.
+  if constexpr (!is_pooling(R)) {
+    const std::int64_t spans = std::min(useful_threads(args), args.steps / (8 * kForgettingSteps));
+    if (spans > 1 && args.channels() < spans * kForwardChannels) {
+      return forward_by_time<T, R>(args, spans);
+    }
+  }
+  map_output_pages<T>(args);
+  for_each_block(args, kForwardChannels, [&](const Block& block) {
+    BlockScan<T, R> scan(args, block);
+    scan.forward(0, args.steps);
+    scan.store_last_state();
+  });
+}
+
+}  // namespace
+
+void scan(const ScanArgs& args, Rule rule, Element element, bool backward) {
+  with_element(element, [&]<typename T>() {
+    with_rule(rule, [&]<Rule R>() {
+      if constexpr (has_kernel(R, sizeof(T), false)) {
+        if (!backward) {
+          forward<T, R>(args);
+        } else if constexpr (has_kernel(R, sizeof(T), true)) {
+          for_each_block(args, kBackwardChannels,
+                         [&](const Block& block) { BlockScan<T, R>(args, block).backward(); });
+        }
+      }
+    });
+  });
+}
+
+}  // namespace torchqrnn::ops::cpu::CPU_CAPABILITY

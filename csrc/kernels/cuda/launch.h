@@ -1,0 +1,18 @@
+// The line between torch and nvcc: neither sees the other's headers.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/cuda/scan/launch_plan.h"
+
+namespace torchqrnn::ops::cuda {
+
+void launch_scan_forward(const ScanArgs& args, Rule rule, Element element, const ScanPlan& plan,
+                         cudaStream_t stream);
+
+void launch_scan_backward(const ScanArgs& args, Rule rule, Element element, const ScanPlan& plan,
+                          cudaStream_t stream);
+
+void launch_window(const WindowArgs& args, Element element, bool backward, cudaStream_t stream);
+
+}  // namespace torchqrnn::ops::cuda

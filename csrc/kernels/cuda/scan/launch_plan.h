@@ -1,0 +1,95 @@
+// How a scan is cut up for the GPU. Every tuning constant is here or in launch_plan.cpp.
+//
+// A thread takes a segment: a few steps of a few neighbouring channels. A block takes a tile of
+// `lanes` by `segments` threads, and the tiles over one range of channels form a column.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/args.h"
+
+namespace torchqrnn::ops::cuda {
+
+inline constexpr int kMaxThreads = 256;
+
+/// A tile has a multiple of this, and so a thread for each of its channels to carry the value.
+inline constexpr int kMinSegments = 4;
+
+/// A tile posts its decay, its gain and the value that leaves it.
+inline constexpr int kLettersPerTile = 3;
+
+/// Shared arrays: a decay and a gain, and in backward the cell's gain too.
+TORCHQRNN_INLINE constexpr int scan_arrays(bool backward) {
+  return backward ? 3 : 2;
+}
+
+struct ScanKind {
+  Rule rule;
+  int element_bytes;
+  bool backward;
+};
+
+enum class Access : std::uint8_t {
+  Scalar,  ///< Any layout.
+  Vector,
+  Narrow,  ///< For a small problem, which is bound by latency: fewer channels and more steps.
+};
+
+/// What is fixed when a kernel is compiled.
+struct SegmentShape {
+  int width;
+  int steps;
+  int blocks_per_sm;  ///< Of kMaxThreads each; this caps the registers.
+};
+
+/// As many loads in flight as the registers hold. At least 4 steps, so that a tile spans whole
+/// checkpoint intervals.
+constexpr SegmentShape segment_shape(ScanKind kind, Access access) {
+  const bool vectorized = access != Access::Scalar;
+  const bool half = kind.element_bytes == 2;
+  const bool pooling = is_pooling(kind.rule);
+  if (kind.element_bytes == 8) {
+    return {vectorized ? 2 : 1, 4, 2};
+  }
+  const int blocks = pooling || kind.backward || (vectorized && !half) ? 2 : 3;
+  if (!vectorized) {
+    const bool heavy = (pooling && kind.backward) || kind.rule == Rule::IFO;
+    return heavy ? SegmentShape{1, 8, 3} : SegmentShape{1, 16, blocks};
+  }
+  // The other kinds have long segments already, or no registers for them.
+  if (access == Access::Narrow && kind.backward && !pooling && !half) {
+    return {2, 8, blocks};
+  }
+  // Halves also go four at a time. Eight would fill 16 bytes, but their float32 working values
+  // leave room for half the steps, and that runs slower.
+  const int burdens = static_cast<int>(!half) + static_cast<int>(pooling) +
+                      static_cast<int>(kind.backward) + static_cast<int>(kind.rule == Rule::IFO);
+  return {4, burdens >= 2 ? 4 : 8, blocks};
+}
+
+struct Tiling {
+  void* mailbox = nullptr;
+  int columns = 0;
+  int tiles = 0;  ///< Per column.
+  /// With 0, one block walks a whole column. Otherwise each tile is a block, which takes its first
+  /// value from the tile this far back and the maps of those between.
+  int reach = 0;
+  int unused = 0;  ///< Kernel arguments hold no uninitialised padding.
+};
+
+struct ScanPlan {
+  Access access = Access::Scalar;
+  int lanes = 0;
+  int segments = 0;
+  Tiling tiling;
+  std::int64_t blocks = 0;
+  std::size_t shared_bytes = 0;
+  std::size_t mailbox_bytes = 0;
+};
+
+/// Whether `width` neighbouring units of the array can always be moved by one aligned access.
+bool is_vectorizable(const Strided& array, int width, int element_bytes);
+
+ScanPlan plan_scan(const ScanArgs& args, ScanKind kind, int multiprocessors);
+
+}  // namespace torchqrnn::ops::cuda

@@ -1,0 +1,199 @@
+// Carries a value through the segments of a tile, and from tile to tile.
+//
+// A segment's effect on the value is the affine map c ↦ decay·c + gain. Every thread puts its
+// segment's map in shared memory; one thread per channel then walks the maps in order.
+#pragma once
+
+#include <cuda/atomic>
+
+#include "kernels/cuda/common/packed.cuh"
+#include "kernels/cuda/scan/launch_plan.h"
+
+namespace torchqrnn::ops::cuda {
+
+/// A word of the mailbox through which blocks hand values on. It starts as all ones, so the value
+/// is its own flag and needs no fence.
+template <typename Value>
+struct Letter {
+  using Word = std::conditional_t<sizeof(Value) == 8, unsigned long long, unsigned>;
+  using Atomic = ::cuda::atomic_ref<Word, ::cuda::thread_scope_device>;
+  static constexpr Word kEmpty = ~Word{0};
+
+  Word word;
+
+  __device__ __forceinline__ void post(Value value) {
+    Word bits;
+    memcpy(&bits, &value, sizeof bits);
+    // All ones is a NaN, and stays one without its sign bit.
+    Atomic(word).store(bits == kEmpty ? kEmpty >> 1 : bits, ::cuda::memory_order_relaxed);
+  }
+
+  __device__ __forceinline__ bool read(Value& value) {
+    const Word bits = Atomic(word).load(::cuda::memory_order_relaxed);
+    memcpy(&value, &bits, sizeof bits);
+    return bits != kEmpty;
+  }
+};
+
+template <typename Value, int Width, bool Backward>
+class TileScan {
+ public:
+  using Vector = Lanes<Value, Width>;
+
+  __device__ __forceinline__ TileScan(const ScanArgs& args, const Tiling& tiling)
+      : args_(args), tiling_(tiling) {
+    // Blocks start in the order of their index, so whatever a block waits for is under way.
+    first_tile_ = chained() ? blockIdx.x / tiling.columns : 0;
+    column_ = blockIdx.x - first_tile_ * tiling.columns;
+    carry_ = 0;
+    if (owns_channel() && args.carry_in != nullptr) {
+      carry_ = static_cast<const Value*>(args.carry_in)[channel(thread())];
+    }
+  }
+
+  /// This block's tiles, numbered in the order in which the value passes through them.
+  __device__ __forceinline__ int first_tile() const { return first_tile_; }
+  __device__ __forceinline__ int end_tile() const {
+    return chained() ? first_tile_ + 1 : tiling_.tiles;
+  }
+
+  /// The first of the `Width` channels whose steps this thread computes.
+  __device__ __forceinline__ std::int64_t first_channel() const {
+    return channel(threadIdx.x * Width);
+  }
+
+  /// Shared arrays with one vector per thread. The first two hold the maps.
+  __device__ __forceinline__ Vector* shared(int array) const {
+    extern __shared__ uint4 memory[];
+    return reinterpret_cast<Vector*>(memory) + array * blockDim.x * blockDim.y;
+  }
+
+  __device__ __forceinline__ int thread() const { return threadIdx.y * blockDim.x + threadIdx.x; }
+
+  __device__ __forceinline__ void put(const Vector& decay, const Vector& gain) const {
+    shared(0)[thread()] = decay;
+    shared(1)[thread()] = gain;
+    __syncthreads();
+  }
+
+  /// After `put`: the value that enters this thread's segment.
+  __device__ __forceinline__ Vector entering(int tile) {
+    if (chained()) {
+      receive_carry(tile);
+    }
+    if (owns_channel()) {
+      for_each_map([&](Value decay, Value gain, Value& entering) {
+        entering = carry_;
+        carry_ = fma(decay, carry_, gain);
+      });
+    }
+    __syncthreads();
+    return shared(1)[thread()];
+  }
+
+  /// Stores the value that leaves the last tile.
+  __device__ __forceinline__ void store_carry() const {
+    if (owns_channel() && args_.carry_out != nullptr && end_tile() == tiling_.tiles) {
+      static_cast<Value*>(args_.carry_out)[channel(thread())] = carry_;
+    }
+  }
+
+ private:
+  enum Kind { kDecay, kGain, kLeaving };
+
+  __device__ __forceinline__ bool chained() const { return tiling_.reach > 0; }
+  __device__ __forceinline__ int width() const { return blockDim.x * Width; }
+
+  __device__ __forceinline__ std::int64_t channel(int within) const {
+    return static_cast<std::int64_t>(column_) * width() + within;
+  }
+
+  __device__ __forceinline__ bool owns_channel() const {
+    return thread() < width() && channel(thread()) < args_.channels();
+  }
+
+  /// Walks this thread's channel through the segments. The whole block waits for the walk, so it
+  /// reads several maps before it needs the first.
+  template <typename Function>
+  __device__ __forceinline__ void for_each_map(const Function& function) const {
+    const int stride = Backward ? -width() : width();
+    const int first = thread() + (Backward ? (blockDim.y - 1) * width() : 0);
+    const Value* decays = shared(0)->of + first;
+    Value* gains = shared(1)->of + first;
+#pragma unroll 1
+    for (int left = blockDim.y; left > 0; left -= kMinSegments) {
+      Value decay[kMinSegments];
+      Value gain[kMinSegments];
+#pragma unroll
+      for (int i = 0; i < kMinSegments; ++i) {
+        decay[i] = decays[i * stride];
+        gain[i] = gains[i * stride];
+      }
+#pragma unroll
+      for (int i = 0; i < kMinSegments; ++i) {
+        function(decay[i], gain[i], gains[i * stride]);
+      }
+      decays += kMinSegments * stride;
+      gains += kMinSegments * stride;
+    }
+  }
+
+  __device__ __forceinline__ Letter<Value>& letter(int tile, Kind kind, int within) const {
+    const std::int64_t row = static_cast<std::int64_t>(tile) * kLettersPerTile + kind;
+    return static_cast<Letter<Value>*>(tiling_.mailbox)[row * args_.channels() + channel(within)];
+  }
+
+  /// Takes the value that left the tile `reach` back, and the maps of the tiles since. The pattern
+  /// is fixed, unlike a look-back that stops at the first finished tile, so results repeat.
+  __device__ __forceinline__ void receive_carry(int tile) {
+    Value tile_decay = 1;
+    Value tile_gain = 0;
+    if (owns_channel()) {
+      for_each_map([&](Value decay, Value gain, Value& /*entering*/) {
+        tile_gain = fma(decay, tile_gain, gain);
+        tile_decay *= decay;
+      });
+      letter(tile, kDecay, thread()).post(tile_decay);
+      letter(tile, kGain, thread()).post(tile_gain);
+    }
+
+    const int count = min(tile, tiling_.reach);
+    const bool from_start = tile < tiling_.reach;
+    Value* decays = shared(scan_arrays(Backward))->of;
+    Value* gains = decays + tiling_.reach * width();
+    const int within = thread() & (width() - 1);
+    if (channel(within) < args_.channels()) {
+      for (int row = thread() / width(); row < count; row += blockDim.y / Width) {
+        const bool leaving = row == 0 && !from_start;
+        Letter<Value>& decay_letter = letter(tile - count + row, kDecay, within);
+        Letter<Value>& gain_letter = letter(tile - count + row, leaving ? kLeaving : kGain, within);
+        Value decay;
+        Value gain;
+        while (!(decay_letter.read(decay) & gain_letter.read(gain))) {
+        }
+        decays[row * width() + within] = decay;
+        gains[row * width() + within] = gain;
+      }
+    }
+    __syncthreads();
+
+    if (owns_channel()) {
+      if (!from_start) {
+        carry_ = gains[thread()];
+      }
+#pragma unroll 2
+      for (int row = from_start ? 0 : 1; row < count; ++row) {
+        carry_ = fma(decays[row * width() + thread()], carry_, gains[row * width() + thread()]);
+      }
+      letter(tile, kLeaving, thread()).post(fma(tile_decay, carry_, tile_gain));
+    }
+  }
+
+  const ScanArgs& args_;
+  const Tiling& tiling_;
+  int first_tile_;
+  int column_;
+  Value carry_;
+};
+
+}  // namespace torchqrnn::ops::cuda

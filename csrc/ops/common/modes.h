@@ -1,0 +1,30 @@
+// Which kind of differentiation a call is under.
+#pragma once
+
+#include <ATen/core/grad_mode.h>
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "ops/common/checks.h"
+
+namespace torchqrnn::ops {
+
+inline bool needs_grad(std::initializer_list<OptionalTensor> tensors) {
+  return at::GradMode::is_enabled() &&
+         std::any_of(tensors.begin(), tensors.end(), [](const OptionalTensor& tensor) {
+           return is_given(tensor) && tensor->requires_grad();
+         });
+}
+
+/// Under torch.func or forward-mode AD, where a torch::autograd::Function cannot run.
+inline bool is_transformed(std::initializer_list<OptionalTensor> tensors) {
+  constexpr c10::DispatchKeySet kWrappers(
+      {c10::DispatchKey::FuncTorchGradWrapper, c10::DispatchKey::FuncTorchBatched});
+  return std::any_of(tensors.begin(), tensors.end(), [&](const OptionalTensor& tensor) {
+    return is_given(tensor) &&
+           (tensor->key_set().has_any(kWrappers) || tensor->_fw_grad(/*level=*/0).defined());
+  });
+}
+
+}  // namespace torchqrnn::ops

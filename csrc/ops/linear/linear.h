@@ -1,0 +1,28 @@
+// A layer's linear map, and `_linear`: the float32 product done the way nn.LSTM does it.
+#pragma once
+
+#include "ops/common/checks.h"
+
+namespace torchqrnn::ops {
+
+/// Whose TF32 switch a float32 product on CUDA follows.
+enum class Precision : std::uint8_t { OfLinear, OfLstm };
+
+at::Tensor linear_map(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
+                      Precision precision);
+
+/// Calls the operator.
+at::Tensor float_linear(const at::Tensor& input, const at::Tensor& weight,
+                        const OptionalTensor& bias);
+
+void check_linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias);
+
+/// Checks the arguments and returns room for the result.
+at::Tensor allocate_linear(const at::Tensor& input, const at::Tensor& weight,
+                           const OptionalTensor& bias);
+
+inline at::Tensor as_rows(const at::Tensor& tensor) {
+  return tensor.flatten(0, -2);
+}
+
+}  // namespace torchqrnn::ops

@@ -1,0 +1,134 @@
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include "ops/common/modes.h"
+#include "ops/scan/scan.h"
+
+namespace torchqrnn::ops {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+/// The gradients of x, f and the cell through the decomposed scan, so that they have their own.
+variable_list differentiable_scan_grads(ScanInputs inputs, const ScanOptions& options,
+                                        const variable_list& grads) {
+  const bool create_graph = at::GradMode::is_enabled();
+  const at::AutoGradMode record(true);
+  // Fresh aliases keep the derivatives partial, even where f was computed from x.
+  variable_list sources;
+  std::vector<std::size_t> slots;
+  const std::array<at::Tensor*, 3> tensors{&inputs.x, inputs.f ? &*inputs.f : nullptr,
+                                           inputs.cell ? &*inputs.cell : nullptr};
+  for (std::size_t slot = 0; slot < tensors.size(); ++slot) {
+    if (tensors[slot] != nullptr && tensors[slot]->requires_grad()) {
+      sources.push_back(*tensors[slot] = tensors[slot]->alias());
+      slots.push_back(slot);
+    }
+  }
+  const auto [output, last_cell, last_output, checkpoints] =
+      decomposed_scan(inputs, options, false);
+  const variable_list results{output, last_cell, last_output};
+  variable_list roots;
+  variable_list root_grads;
+  for (std::size_t index = 0; index < results.size(); ++index) {
+    if (grads[index].defined() && results[index].requires_grad()) {
+      roots.push_back(results[index]);
+      root_grads.push_back(grads[index]);
+    }
+  }
+  variable_list input_grads(tensors.size());
+  if (!roots.empty()) {
+    const variable_list found = torch::autograd::grad(roots, sources, root_grads, create_graph,
+                                                      create_graph, /*allow_unused=*/true);
+    for (std::size_t index = 0; index < slots.size(); ++index) {
+      input_grads[slots[index]] = found[index];
+    }
+  }
+  return input_grads;
+}
+
+struct ScanFunction : torch::autograd::Function<ScanFunction> {
+  static constexpr bool is_traceable = true;
+  static constexpr std::size_t kArguments = 6;
+
+  static variable_list forward(AutogradContext* context, const at::Tensor& x,
+                               const OptionalTensor& f, const OptionalTensor& cell,
+                               const OptionalTensor& lengths, const OptionalTensor& mask,
+                               const ScanOptions& options) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    auto [output, last_cell, last_output, checkpoints] =
+        scan({x, f, cell, lengths, mask}, options, true);
+    // Not the output: callers change that in place.
+    const at::Tensor none;
+    context->save_for_backward({x, f.value_or(none), cell.value_or(none), lengths.value_or(none),
+                                mask.value_or(none), checkpoints});
+    context->saved_data["options"] =
+        std::make_tuple(static_cast<std::int64_t>(options.rule), options.reverse,
+                        options.batch_first, options.gate_scale, options.lstm_sign);
+    context->set_materialize_grads(false);
+    return {output, last_cell, last_output, checkpoints};
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    const variable_list saved = context->get_saved_variables();
+    const ScanInputs inputs{saved[0], if_defined(saved[1]), if_defined(saved[2]),
+                            if_defined(saved[3]), if_defined(saved[4])};
+    const at::IValue& stored = context->saved_data["options"];
+    const at::ArrayRef<at::IValue> fields = stored.toTupleRef().elements().asArrayRef();
+    const ScanOptions options{static_cast<Rule>(fields.at(0).toInt()), fields.at(1).toBool(),
+                              fields.at(2).toBool(), fields.at(3).toDouble(),
+                              fields.at(4).toBool()};
+    if (!is_pooling(options.rule)) {
+      grads[1] = grads[2] = at::Tensor();
+    }
+    variable_list input_grads =
+        at::GradMode::is_enabled() || is_transformed({grads[0], grads[1], grads[2]})
+            ? differentiable_scan_grads(inputs, options, grads)
+            : fused_grads(inputs, options, saved[5], grads);
+    input_grads.resize(kArguments);
+    return input_grads;
+  }
+
+  static variable_list fused_grads(const ScanInputs& inputs, const ScanOptions& options,
+                                   const at::Tensor& checkpoints, const variable_list& grads) {
+    const at::Tensor& x = inputs.x;
+    const at::Tensor grad_output =
+        grads[0].defined() ? grads[0]
+                           : x.new_zeros({}).expand_symint(
+                                 {x.sym_size(0), x.sym_size(1), check_scan(inputs, options)});
+    auto [grad_x, grad_f, grad_cell] = scan_backward(
+        {grad_output, if_defined(grads[1]), if_defined(grads[2])}, inputs, checkpoints, options);
+    return {grad_x, inputs.f ? grad_f : at::Tensor(),
+            inputs.cell ? grad_cell.view_symint(inputs.cell->sym_sizes()) : at::Tensor()};
+  }
+};
+
+ScanOutputs autograd_scan(const ScanInputs& inputs, const ScanOptions& options,
+                          bool keep_checkpoints) {
+  const bool wants_grad = needs_grad({inputs.x, inputs.f, inputs.cell});
+  if (is_transformed({inputs.x, inputs.f, inputs.cell}) ||
+      (wants_grad && options.rule == Rule::Additive)) {
+    return decomposed_scan(inputs, options, keep_checkpoints);
+  }
+  if (!wants_grad) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return scan(inputs, options, keep_checkpoints);
+  }
+  const variable_list outputs =
+      ScanFunction::apply(inputs.x, inputs.f, inputs.cell, inputs.lengths, inputs.mask, options);
+  // A graph traced without gradients does not expect checkpoints, but may still be trained.
+  return {outputs[0], outputs[1], outputs[2],
+          keep_checkpoints ? outputs[3].detach() : outputs[3].new_empty({0})};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchqrnn, Autograd, library) {
+  library.impl("_scan", TORCH_FN(scan_operator<autograd_scan>));
+  library.impl("_scan_backward", torch::autograd::autogradNotImplementedFallback());
+}
+
+}  // namespace torchqrnn::ops

@@ -1,0 +1,108 @@
+// Both derivatives of the recurrence. This is a hand-written Node because that, unlike a
+// torch::autograd::Function, runs under torch.func and forward-mode AD.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/saved_variable.h>
+#include <torch/library.h>
+
+#include "ops/common/modes.h"
+#include "ops/scan/recurrence.h"
+
+namespace torchqrnn::ops {
+namespace {
+
+using torch::autograd::SavedVariable;
+using torch::autograd::variable_list;
+
+/// Newer versions of torch count references to nodes intrusively.
+using NodePointer = decltype(torch::autograd::Edge::function);
+
+template <typename Node, typename Pointer = NodePointer>
+auto make_node() {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<torch::autograd::Node>>) {
+    return std::make_shared<Node>();
+  } else {
+    return c10::make_intrusive<Node>();
+  }
+}
+
+/// Each step's predecessor in the order of the scan, with `first` before them all.
+at::Tensor predecessors(const at::Tensor& sequence, const at::Tensor& first, bool reverse) {
+  return (reverse ? at::cat({sequence, first}) : at::cat({first, sequence}))
+      .narrow_symint(0, reverse ? 1 : 0, sequence.sym_size(0));
+}
+
+struct RecurrenceBackward : torch::autograd::Node {
+  SavedVariable saved_f;
+  SavedVariable saved_first;
+  SavedVariable saved_cells;
+  bool reverse = false;
+
+  std::string name() const override { return "RecurrenceBackward"; }
+
+  void release_variables() override {
+    const std::scoped_lock lock(mutex_);
+    saved_f.reset_data();
+    saved_first.reset_data();
+    saved_cells.reset_data();
+  }
+
+  variable_list apply(variable_list&& grads) override {
+    const std::scoped_lock lock(mutex_);
+    if (!grads[0].defined()) {
+      return variable_list(3);
+    }
+    const at::Tensor f = saved_f.unpack();
+    const at::Tensor first = saved_first.unpack();
+    const at::Tensor zero = at::zeros_like(first);
+    const at::Tensor total = recurrence(predecessors(f, zero, !reverse), grads[0], zero, !reverse);
+    const auto start = [&](const at::Tensor& sequence) {
+      return reverse ? sequence.slice(0, -1) : sequence.slice(0, 0, 1);
+    };
+    return {-total * predecessors(saved_cells.unpack(getptr()), first, reverse), total,
+            (start(total) - start(f) * start(total)).sum(0, /*keepdim=*/true)};
+  }
+};
+
+at::Tensor tangent_of(const at::Tensor& tensor) {
+  const at::Tensor& tangent = tensor._fw_grad(/*level=*/0);
+  return tangent.defined() ? tangent : at::zeros_like(tensor);
+}
+
+at::Tensor autograd_recurrence(const at::Tensor& f, const at::Tensor& x, const at::Tensor& first,
+                               bool reverse) {
+  at::Tensor cells = [&] {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return recurrence(f, x, first, reverse);
+  }();
+  decltype(make_node<RecurrenceBackward>()) node;
+  if (needs_grad({f, x, first})) {
+    node = make_node<RecurrenceBackward>();
+    node->set_next_edges(torch::autograd::collect_next_edges(f, x, first));
+    node->saved_f = SavedVariable(f, false);
+    node->saved_first = SavedVariable(first, false);
+    node->reverse = reverse;
+    torch::autograd::set_history(cells, node);
+  }
+  if (f._fw_grad(0).defined() || x._fw_grad(0).defined() || first._fw_grad(0).defined()) {
+    const at::Tensor drive =
+        tangent_of(x) - tangent_of(f) * predecessors(cells, first._fw_primal(0), reverse);
+    cells._set_fw_grad(recurrence(f._fw_primal(0), drive, tangent_of(first), reverse), /*level=*/0,
+                       /*is_inplace_op=*/false);
+  }
+  if (node) {
+    node->saved_cells = SavedVariable(cells, true);
+  }
+  return cells;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchqrnn, Autograd, library) {
+  library.impl("_recurrence", TORCH_FN(autograd_recurrence));
+}
+
+}  // namespace torchqrnn::ops
