@@ -18,10 +18,6 @@ from models import MODELS, example
 from test_operators import NAMES, valid_arguments
 
 
-def write_json(value, path):
-    path.write_text(json.dumps(value, indent=1) + "\n")
-
-
 def interface():
     signatures = {path: cases.parameters_of(value) for path, value in cases.public_names().items()}
     return {"operators": cases.operator_schemas(), "python": signatures}
@@ -82,12 +78,12 @@ def record_examples(folder):
     text = "".join(f"{' '.join(words)}\n" for words in itertools.product("abcd", repeat=3))
     for split in ("train", "valid", "test"):
         (folder / f"{split}.txt").write_text(text)
-    printed = {}
+    resumed = {}
     for name, command in cases.example_commands(folder, 1).items():
         run(*command, "--checkpoint", folder / name)
         with tempfile.TemporaryDirectory() as scratch:
-            printed[name] = cases.resume_example(name, folder, Path(scratch))
-    write_json(printed, folder / "resumed.json")
+            resumed[name] = cases.resume_example(name, folder, Path(scratch))
+    torch.save(resumed, folder / "resumed.pt")
     run(sys.executable, ROOT / "examples" / "cpp" / "deploy" / "train.py", folder / "forecast.pt")
     torch.save(cases.forecast(folder / "forecast.pt"), folder / "forecast_results.pt")
 
@@ -98,7 +94,7 @@ def main():
     folder = cases.RELEASES / torchqrnn_cpp.__version__
     folder.mkdir()
     torch.manual_seed(0)
-    write_json(interface(), folder / "interface.json")
+    (folder / "interface.json").write_text(json.dumps(interface(), indent=1) + "\n")
     torch.save(operator_calls(), folder / "operators.pt")
     torch.save({name: module_record(name) for name in cases.BUILDERS}, folder / "modules.pt")
     torch.save({name: exported_record(name) for name in MODELS}, folder / "exported.pt")

@@ -92,7 +92,7 @@ def example_commands(folder, epochs):
     """By the name of the checkpoint. `folder` holds the data."""
     python, sizes = ROOT / "examples" / "python", ["--size", 4, "--layers", 1]
     shared = [*sizes, "--device", "cpu", "--batch-size", 2, "--steps", 10, "--epochs", epochs]
-    words = [sys.executable, python / "language_model.py", "--data", folder, "--lr", 0.3, *shared]
+    words = [sys.executable, python / "language_model.py", "--data", folder, "--lr", 0.1, *shared]
     pairs = ["--source", folder / "train.txt", "--target", folder / "train.txt"]
     return {
         "word_qrnn.pt": [*words, "--tied", "--dropout", 0, "--zoneout", 0],
@@ -106,12 +106,12 @@ def example_commands(folder, epochs):
 
 
 def resume_example(name, folder, scratch):
-    """Go on for an epoch from a copy of the checkpoint. Returns the scores and any translations."""
+    """Go on from a copy of the checkpoint. Returns any translations, and the weights at the end."""
     shutil.copy(folder / name, scratch)
     output = run(*example_commands(folder, 2)[name], "--checkpoint", scratch / name).stdout
     assert re.search(r"^(resumed|loaded) ", output, re.MULTILINE), output
-    scores = re.findall(r"(?:perplexity|held-out loss|exactly right:) +([\d.]+)", output)
-    return {"scores": list(map(float, scores)), "translations": re.findall(r".* ->.*", output)}
+    contents = torch.load(scratch / name)
+    return re.findall(r".* ->.*", output), contents.get("weights", contents)
 
 
 @torch.no_grad()

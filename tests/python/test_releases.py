@@ -15,17 +15,12 @@ FOLDERS = sorted(path for path in cases.RELEASES.iterdir() if path.is_dir())
 
 def each(file):
     """Parametrize over the entries of this file in every release."""
-    load = (lambda path: json.loads(path.read_text())) if ".json" in file else load_records
     found = [
         pytest.param(folder, name, record, id=f"{folder.name} {name}")
         for folder in FOLDERS
-        for name, record in load(folder / file).items()
+        for name, record in torch.load(folder / file, weights_only=False).items()
     ]
     return pytest.mark.parametrize(("folder", "name", "record"), found)
-
-
-def load_records(path):
-    return torch.load(path, weights_only=False)
 
 
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
@@ -96,12 +91,11 @@ def test_the_cpp_program_and_its_archives(release, tmp_path):
     assert_close([actual[key] for key in expected], expected)
 
 
-@each("examples/resumed.json")
+@each("examples/resumed.pt")
 def test_examples_resume_their_checkpoints(folder, name, record, tmp_path):
-    printed = cases.resume_example(name, folder / "examples", tmp_path)
-    assert printed["translations"] == record["translations"]
-    # Scores are printed with two decimals or more.
-    assert printed["scores"] == pytest.approx(record["scores"], abs=0.011)
+    translations, weights = cases.resume_example(name, folder / "examples", tmp_path)
+    assert translations == record[0]
+    torch.testing.assert_close({key: weights[key] for key in record[1]}, dict(record[1]))
 
 
 def test_the_deployment_examples_weights(release):
