@@ -11,19 +11,25 @@ function(add_source_group name)
   set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${name})
 endfunction()
 
-add_source_group(ops
-  ops/common/checks.cpp ops/layers/decoder.cpp ops/scan/decomposed.cpp ops/scan/forget_mult.cpp ops/sequence/history.cpp
-  ops/layers/layer.cpp ops/sequence/lengths.cpp ops/linear/linear.cpp ops/layers/stack.cpp ops/sequence/packing.cpp
-  ops/scan/recurrence.cpp ops/scan/scan.cpp ops/scan/backend.cpp ops/window/window.cpp)
+add_source_group(sequence
+  ops/common/checks.cpp ops/common/modes.cpp ops/schemas.cpp ops/sequence/arrangement.cpp
+  ops/sequence/history.cpp ops/sequence/layout.cpp ops/sequence/lengths.cpp
+  ops/sequence/packing.cpp ops/sequence/steps.cpp ops/sequence/tokens.cpp)
+add_source_group(layers
+  ops/layers/decoder.cpp ops/layers/layer.cpp ops/layers/stack.cpp ops/layers/stack_checks.cpp
+  ops/layers/stack_operator.cpp ops/linear/linear.cpp ops/released.cpp ops/scan/backend.cpp
+  ops/scan/decomposed.cpp ops/scan/forget_mult.cpp ops/scan/recurrence.cpp ops/scan/scan.cpp
+  ops/window/decomposed.cpp ops/window/window.cpp)
 add_source_group(autograd
-  ops/linear/autograd.cpp ops/scan/recurrence_autograd.cpp ops/scan/autograd.cpp ops/window/autograd.cpp)
-add_source_group(cpu ops/linear/cpu.cpp ops/scan/cpu.cpp kernels/cpu/window.cpp)
+  ops/layers/attention.cpp ops/linear/autograd.cpp ops/scan/autograd.cpp
+  ops/scan/recurrence_autograd.cpp ops/window/autograd.cpp)
+add_source_group(cpu
+  kernels/cpu/instruction_set.cpp kernels/cpu/window.cpp ops/linear/cpu.cpp ops/scan/cpu.cpp
+  ops/window/cpu.cpp)
 add_source_group(nn
-  nn/decoder.cpp nn/drop_in_lstm.cpp nn/forget_mult.cpp nn/qrnn.cpp nn/qrnn_layer.cpp
-  nn/module.cpp nn/arguments.cpp parallel/shards.cpp)
-add_source_group(checkpoint io/checkpoint.cpp io/state_dict_reader.cpp io/tensor_archive.cpp)
-add_source_group(distributed
-  distributed/distributed.cpp distributed/gloo_backend.cpp distributed/process_group.cpp)
+  nn/arguments.cpp nn/decoder.cpp nn/drop_in_lstm.cpp nn/forget_mult.cpp nn/module.cpp nn/qrnn.cpp
+  nn/qrnn_layer.cpp parallel/shards.cpp)
+add_source_group(io io/checkpoint.cpp io/state_dict_reader.cpp io/tensor_archive.cpp)
 target_sources(torchqrnn PRIVATE kernels/cuda/scan/launch_plan.cpp build_info.cpp)
 
 # at::parallel_for is serial without OpenMP. The runtime is torch's own, found when it is loaded.
@@ -51,10 +57,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(TORCHQRNN_WITH_CUDA)
-  add_library(cuda_kernels OBJECT kernels/cuda/scan/backward.cu kernels/cuda/scan/forward.cu kernels/cuda/window/window.cu)
+  add_library(cuda_kernels OBJECT
+    kernels/cuda/scan/backward.cu kernels/cuda/scan/forward.cu kernels/cuda/window/window.cu)
   target_include_directories(cuda_kernels PRIVATE .)
   target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
-  add_source_group(cuda ops/scan/cuda.cpp ops/linear/cuda.cpp)
+  add_source_group(cuda ops/linear/cuda.cpp ops/scan/cuda.cpp ops/window/cuda.cpp)
   target_sources(torchqrnn PRIVATE "$<TARGET_OBJECTS:cuda_kernels>")
   target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_CUDA)
   target_link_libraries(torchqrnn PRIVATE CUDA::cudart CUDA::cublasLt
@@ -63,27 +70,12 @@ else()
   target_sources(torchqrnn PRIVATE ops/common/no_cuda.cpp)
 endif()
 
-# See distributed/gloo_declarations.h.
-foreach(header algorithm common/error context rendezvous/store transport/device)
-  file(CONFIGURE OUTPUT "empty/gloo/${header}.h" CONTENT "\n")
-endforeach()
-target_include_directories(torchqrnn SYSTEM PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/empty")
-target_compile_definitions(torchqrnn PRIVATE USE_C10D_GLOO)
-set(backends gloo)
+add_subdirectory(distributed)
+target_link_libraries(torchqrnn INTERFACE torchqrnn_distributed)
 
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS "${TORCHQRNN_TORCH_ROOT}/../nvidia/nccl/include"
-          ${CUDAToolkit_INCLUDE_DIRS} NO_CMAKE_PATH)
-if(TORCHQRNN_WITH_CUDA AND NCCL_INCLUDE_DIR)
-  list(APPEND backends nccl)
-  add_source_group(distributed distributed/nccl_backend.cpp)
-  target_include_directories(torchqrnn SYSTEM BEFORE PRIVATE "${NCCL_INCLUDE_DIR}")
-  target_compile_definitions(torchqrnn PRIVATE USE_C10D_NCCL)
-endif()
-
-list(JOIN backends " " backends)
 set_source_files_properties(build_info.cpp PROPERTIES COMPILE_DEFINITIONS
   "TORCHQRNN_VERSION=\"${PROJECT_VERSION}\";TORCHQRNN_CUDA_VERSION=\"${CUDAToolkit_VERSION}\";\
-TORCHQRNN_CUDA_ARCHITECTURES=\"${TORCHQRNN_CUDA_ARCHITECTURES}\";TORCHQRNN_BACKENDS=\"${backends}\"")
+TORCHQRNN_CUDA_ARCHITECTURES=\"${TORCHQRNN_CUDA_ARCHITECTURES}\";TORCHQRNN_BACKENDS=\"${TORCHQRNN_BACKENDS}\"")
 
 if(TORCHQRNN_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
@@ -105,6 +97,6 @@ if(TORCHQRNN_WHEEL)
 else()
   set(runtime_path "${TORCHQRNN_TORCH_ROOT}/lib" ${LibTorch_NVIDIA_LIBRARY_DIRS} ${CUDAToolkit_LIBRARY_DIR})
 endif()
-set_target_properties(torchqrnn PROPERTIES INSTALL_RPATH "${runtime_path}")
-install(TARGETS torchqrnn EXPORT torchqrnnTargets LIBRARY DESTINATION lib)
+set_target_properties(torchqrnn torchqrnn_distributed PROPERTIES INSTALL_RPATH "${runtime_path}")
+install(TARGETS torchqrnn torchqrnn_distributed EXPORT torchqrnnTargets LIBRARY DESTINATION lib)
 install(DIRECTORY include/ DESTINATION include)

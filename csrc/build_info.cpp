@@ -4,7 +4,7 @@
 #include <iterator>
 #include <sstream>
 
-#include "kernels/cpu/scan.h"
+#include "kernels/cpu/kernels.h"
 
 namespace torchqrnn {
 namespace {
@@ -17,9 +17,12 @@ std::vector<std::string> words(const char* text) {
 }  // namespace
 
 BuildInfo build_info() {
-  return {TORCHQRNN_VERSION,           TORCH_VERSION,
-          TORCHQRNN_CUDA_VERSION,      words(TORCHQRNN_CUDA_ARCHITECTURES),
-          ops::cpu::instruction_set(), words(TORCHQRNN_BACKENDS)};
+  return {TORCHQRNN_VERSION,
+          TORCH_VERSION,
+          TORCHQRNN_CUDA_VERSION,
+          words(TORCHQRNN_CUDA_ARCHITECTURES),
+          kernels::cpu::instruction_set().name,
+          words(TORCHQRNN_BACKENDS)};
 }
 
 }  // namespace torchqrnn

@@ -1,22 +1,15 @@
 """Checks and conversions of Python arguments. Tensors are checked by the operators."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from numbers import Integral, Real
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from ._native import ops
 
-
-class CheckedLengths(NamedTuple):
-    """Lengths that a stack has checked, so that its layers need not wait for the GPU again."""
-
-    values: Tensor
-
-
-Lengths = Tensor | Sequence[int] | CheckedLengths
+Lengths = Tensor | Sequence[int]
 
 
 def check_sizes(**sizes: object) -> None:
@@ -56,9 +49,11 @@ def windows_per_layer(window: int | Sequence[int], num_layers: int) -> list[int]
     return windows
 
 
-def lengths_tensor(lengths: Tensor | Sequence[int]) -> Tensor:
+def lengths_tensor(lengths: Lengths) -> Tensor:
     if isinstance(lengths, Tensor):
         return lengths
+    if not isinstance(lengths, Sized):
+        raise TypeError(f"lengths must be a tensor or a list, got {type(lengths).__name__}")
     return torch.tensor(lengths, dtype=None if len(lengths) else torch.long, device="cpu")
 
 
@@ -68,9 +63,26 @@ def checked_lengths(
     """Return the lengths as kernels take them: int64, on the sequence's device."""
     if lengths is None:
         return None
-    if isinstance(lengths, CheckedLengths):
-        return lengths.values
     checked: Tensor = ops._checked_lengths.default(
         lengths_tensor(lengths), sequence, batch_first, name
     )
     return checked
+
+
+def checked_resets(resets: Tensor | None, sequence: Tensor) -> Tensor | None:
+    """Return the resets on the sequence's device."""
+    if resets is None:
+        return None
+    check_is_tensor("resets", resets)
+    checked: Tensor = ops._checked_resets.default(resets, sequence)
+    return checked
+
+
+def batch_size(input: Tensor | PackedSequence, batch_first: bool, features: int) -> int:
+    """Check that the input is a batch with these features, and return its size."""
+    if isinstance(input, PackedSequence):
+        ops._check_sequence.default("input", input.data.unsqueeze(1), features)
+        return int(input.batch_sizes[0])
+    check_is_tensor("input", input)
+    ops._check_sequence.default("input", input, features)
+    return input.size(0 if batch_first else 1)

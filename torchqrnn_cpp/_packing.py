@@ -1,4 +1,4 @@
-"""Run a PackedSequence as a padded batch with lengths."""
+"""Rebuild a PackedSequence, and pad one for layers that a user replaced or hooked."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The vmap rule of `_recurrence`, which every other operator reduces to under vmap.
+"""The vmap rule of `_reset_recurrence`, which every other operator reduces to under vmap.
 
 It is here because the wheel's C++ headers for such rules include a file that the wheel lacks.
 """
@@ -12,16 +12,25 @@ from ._native import ops
 
 
 def _fold_into_batch(
-    info: Any, dims: tuple[int | None, ...], f: Tensor, x: Tensor, first: Tensor, reverse: bool
+    info: Any,
+    dims: tuple[int | None, ...],
+    f: Tensor,
+    x: Tensor,
+    first: Tensor,
+    resets: Tensor | None,
+    reverse: bool,
 ) -> tuple[Tensor, int]:
-    f, x, first = (
-        tensor.unsqueeze(1).expand(-1, info.batch_size, -1, -1)
-        if dim is None
-        else tensor.movedim(dim, 1)
-        for tensor, dim in zip((f, x, first), dims, strict=False)
+    def spread(tensor: Tensor, dim: int | None) -> Tensor:
+        if dim is not None:
+            return tensor.movedim(dim, 1)
+        return tensor.unsqueeze(1).expand(-1, info.batch_size, *tensor.shape[1:])
+
+    f, x, first = (spread(tensor, dim) for tensor, dim in zip((f, x, first), dims, strict=False))
+    flags = None if resets is None else spread(resets, dims[3]).flatten(1, 2)
+    cells = ops._reset_recurrence.default(
+        f.flatten(1, 2), x.flatten(1, 2), first.flatten(1, 2), flags, reverse
     )
-    cells = ops._recurrence.default(f.flatten(1, 2), x.flatten(1, 2), first.flatten(1, 2), reverse)
     return cells.view(x.shape), 1
 
 
-torch.library.register_vmap(ops._recurrence.default, _fold_into_batch)
+torch.library.register_vmap(ops._reset_recurrence.default, _fold_into_batch)

@@ -15,7 +15,9 @@ from ._arguments import (
 )
 from ._module import Module
 from ._native import ops
-from .state import QRNNState, check_stack_state, join_states, layer_history
+from ._plain import Parameters, plain_parameters
+from ._stack import Layout, call_stack
+from .state import QRNNState, check_stack_state, join_states, layer_history, state_of_rows
 
 
 class QRNNDecoder(Module):
@@ -92,35 +94,66 @@ class QRNNDecoder(Module):
         state = QRNNState() if state is None else state
         summaries = self._checked_summaries(input, memory, encoder_final, state)
         lengths = checked_lengths(memory_lengths, memory, self.batch_first, "memory_lengths")
-        layout = (False, self.batch_first)
+        conditions = [
+            condition(summary)
+            for condition, summary in zip(self.conditions, summaries.unbind(), strict=True)
+        ]
+        *lower, _ = self.linears
         states = []
-        for layer, (linear, condition) in enumerate(
-            zip(self.linears, self.conditions, strict=True)
-        ):
-            width = self._windows[layer]
-            history = layer_history(state.history, layer, width, self._features[layer])
-            history = None if history is None else history.to(input.dtype)
-            gates = linear(ops.window.default(input, history, None, width, *layout))
-            gates = gates + condition(summaries[layer]).unsqueeze(int(self.batch_first))
-            history = ops._next_history.default(input, history, None, width, *layout)
-
-            # The last layer's output gate comes after the attention.
-            is_last = layer == self.num_layers - 1
-            pooled = 2 if is_last else 3
-            input, cell = ops.pool.default(
-                gates[..., : pooled * self.hidden_size],
-                None if state.cell is None else state.cell[layer],
-                None, pooled, self.zoneout, self.training, *layout,
-            )  # fmt: skip
-            states.append(QRNNState(cell, ops._flatten_history.default(history)))
-            if self.dropout and not is_last:
+        if lower and (parameters := plain_parameters(lower)) is not None:
+            input, lower_state = self._run_lower_layers(parameters, input, conditions[:-1], state)
+            states.append(lower_state)
+        else:
+            for layer in range(len(lower)):
+                input, own_state, _ = self._call_linear(
+                    layer, "fo", input, conditions[layer], state
+                )
                 input = nn.functional.dropout(input, self.dropout, self.training)
+                states.append(own_state)
 
-        context = ops._attend.default(self.query(input), memory, lengths, self.batch_first)
+        # The last layer's output gate comes after the attention.
+        cells, last_state, gates = self._call_linear(len(lower), "f", input, conditions[-1], state)
+        context = ops._attend.default(self.query(cells), memory, lengths, self.batch_first)
         output_gate = torch.sigmoid(gates[..., 2 * self.hidden_size :])
-        return output_gate * (self.from_context(context) + self.from_cell(input)), join_states(
-            states
-        )
+        output = output_gate * (self.from_context(context) + self.from_cell(cells))
+        return output, join_states([*states, last_state])
+
+    def _run_lower_layers(
+        self, parameters: Parameters, input: Tensor, conditions: list[Tensor], state: QRNNState
+    ) -> tuple[Tensor, QRNNState]:
+        """They are an ordinary stack. Return the last layer's input, and their state."""
+        depth = len(conditions)
+        cell, history = state_of_rows(state, 0, depth, self._history_size(depth))
+        arguments = (
+            *parameters, "stream", self._windows[:depth], [self.zoneout], cell, None, history,
+        )  # fmt: skip
+        options = {
+            "training": self.training, "batch_first": self.batch_first, "dropout": self.dropout,
+            "conditions": conditions, "feeds_more": True,
+        }  # fmt: skip
+        output, *new_state = call_stack(input, arguments, None, None, options)
+        return output, QRNNState(*new_state)
+
+    def _call_linear(
+        self, layer: int, pooling: str, input: Tensor, condition: Tensor, state: QRNNState
+    ) -> tuple[Tensor, QRNNState, Tensor]:
+        """One layer's three steps apart. Return its output, its state and its gates."""
+        layout, width = Layout(batch_first=self.batch_first), self._windows[layer]
+        history = layer_history(state.history, layer, width, self._features[layer])
+        history = None if history is None else history.to(input.dtype)
+        gates = self.linears[layer](ops._sequence_window.default(input, history, width, *layout))
+        gates = gates + condition.unsqueeze(int(self.batch_first))
+        output, cell = ops._sequence_pool.default(
+            gates[..., : 2 * self.hidden_size] if pooling == "f" else gates,
+            None if state.cell is None else state.cell[layer],
+            pooling, self.zoneout, self.training, *layout,
+        )  # fmt: skip
+        latest = ops._sequence_history.default(input, history, width, *layout)
+        return output, QRNNState(cell, ops._flatten_history.default(latest)), gates
+
+    def _history_size(self, depth: int) -> int:
+        """Of the first layers."""
+        return max([(self._windows[layer] - 1) * self._features[layer] for layer in range(depth)])
 
     def _checked_summaries(
         self, input: Tensor, memory: Tensor, encoder_final: Tensor, state: QRNNState
@@ -137,8 +170,7 @@ class QRNNDecoder(Module):
             input, memory, encoder_final, weight if isinstance(weight, Tensor) else None,
             self.num_layers, self.memory_size, self.batch_first,
         )  # fmt: skip
-        sizes = zip(self._windows, self._features, strict=True)
-        history_size = max([(width - 1) * features for width, features in sizes])
+        history_size = self._history_size(self.num_layers)
         batch = summaries.size(1)
         check_stack_state(state, self.num_layers, self.hidden_size, history_size, input, batch)
         return summaries

@@ -1,44 +1,32 @@
 """One QRNN layer."""
 
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from ._arguments import (
     Lengths,
+    batch_size,
     check_is_cell,
     check_is_tensor,
     check_probabilities,
     check_sizes,
     checked_lengths,
+    checked_resets,
 )
 from ._module import Module
 from ._native import ops
+from ._plain import plain_parameters
+from ._stack import Layout, run_together
 from .state import QRNNState, check_stack_state, layer_history
 
+_NO_BACKWARD = -1
 
-def _plain_weight(linear: nn.Module) -> Tensor | None:
-    """Return the weight if calling `linear` would do no more than multiply by it."""
-    if (
-        type(linear) is not nn.Linear
-        or "forward" in linear.__dict__
-        or linear._forward_pre_hooks
-        or linear._forward_hooks
-        or linear._backward_pre_hooks
-        or linear._backward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_backward_pre_hooks
-        or torch_module._global_backward_hooks
-    ):
-        return None
-    weight = linear.weight
-    # A tensor subclass, such as a quantized weight, knows F.linear but not our operator.
-    if torch.compiler.is_exporting() or type(weight) in (nn.Parameter, Tensor):
-        return weight
-    return None
+
+def _running_backward() -> int:
+    """The number of the backward pass inside which this call runs, as a recomputation does."""
+    return _NO_BACKWARD if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
 
 
 class QRNNLayer(Module):
@@ -60,6 +48,9 @@ class QRNNLayer(Module):
     input_gate = False
     batch_first = False
     reverse = False
+
+    # The backward pass during which `prevX` was last set.
+    _history_set_in = _NO_BACKWARD
 
     def __init__(
         self,
@@ -105,6 +96,10 @@ class QRNNLayer(Module):
         return 4 if self.input_gate else 3 if self.output_gate else 2
 
     @property
+    def _pooling(self) -> str:
+        return "ifo" if self.input_gate else "fo" if self.output_gate else "f"
+
+    @property
     def history_size(self) -> int:
         return (self.window - 1) * self.input_size
 
@@ -118,12 +113,32 @@ class QRNNLayer(Module):
                 module.reset_parameters()
 
     def extra_repr(self) -> str:
-        pooling = {2: "f", 3: "fo", 4: "ifo"}[self.gate_count]
+        pooling = self._pooling
         options = ("zoneout", "save_prev_x", "batch_first", "reverse")
         chosen = "".join(
             f", {name}={getattr(self, name)}" for name in options if getattr(self, name)
         )
         return f"{self.input_size}, {self.hidden_size}, window={self.window}, {pooling=!s}{chosen}"
+
+    @overload
+    def forward(
+        self,
+        X: Tensor,
+        hidden: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]: ...
+
+    @overload
+    def forward(
+        self,
+        X: Tensor,
+        hidden: QRNNState,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, QRNNState]: ...
 
     def forward(
         self,
@@ -131,27 +146,21 @@ class QRNNLayer(Module):
         hidden: Tensor | QRNNState | None = None,
         *,
         lengths: Lengths | None = None,
-    ) -> tuple[Tensor, Any]:
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | QRNNState]:
         """Return the output and the last cell, (1, B, H).
 
         `hidden` is the first cell, (B, H) or (1, B, H). Given a `QRNNState`, the layer returns one
-        and leaves `prevX` alone.
+        and leaves `prevX` alone. `resets` is a bool per step, true where a new sequence starts.
         """
         check_is_tensor("input", X)
-        steps = checked_lengths(lengths, X, self.batch_first)
-        if isinstance(hidden, QRNNState):
-            return self._stream(X, hidden, steps)
-        if hidden is not None:
-            check_is_cell(hidden)
-        history = None
-        if self.window > 1:
-            ops._check_sequence.default("input", X, self.input_size)
-            self.check_saved_history(X.size(0 if self.batch_first else 1))
-            history = None if self.prevX is None else self.prevX.to(X)
-        output, cell = self._run(X, hidden, history, steps)
-        if self.save_prev_x and self.window > 1:
-            self.prevX = self._next_history(X, history, steps).detach()
-        return output, cell if cell.dtype == output.dtype else cell.to(output.dtype)
+        parameters = plain_parameters([self.linear])
+        if parameters is None:
+            return self._call_linear(X, hidden, lengths, resets)
+        return run_together(
+            [self], parameters, X, hidden, lengths, resets, "layer",
+            training=self.training, batch_first=self.batch_first,
+        )  # fmt: skip
 
     def check_saved_history(self, batch: int) -> None:
         """Raise unless a call with this many sequences can use and keep `prevX`."""
@@ -162,6 +171,11 @@ class QRNNLayer(Module):
                 "A DataParallel replica cannot keep prevX for save_prev_x=True. Pass a QRNNState "
                 "as hidden, as stream() does, or use DistributedDataParallel."
             )
+        if self.save_prev_x and _running_backward() not in (_NO_BACKWARD, self._history_set_in):
+            raise RuntimeError(
+                "Activation checkpointing runs this layer again, but save_prev_x=True has replaced "
+                "the history that it first saw. Pass a QRNNState as hidden, as stream() does."
+            )
         expected = (self.window - 1, batch, self.input_size)
         if self.prevX is not None and self.prevX.shape != expected:
             raise RuntimeError(
@@ -169,56 +183,59 @@ class QRNNLayer(Module):
                 f"{list(self.prevX.shape)}. Call reset() before changing the batch size."
             )
 
-    def _stream(
-        self, input: Tensor, state: QRNNState, lengths: Tensor | None
-    ) -> tuple[Tensor, QRNNState]:
-        linear = self.linear
-        weight = _plain_weight(linear)
-        if weight is not None:
-            output, cell, history = ops._stream_layer.default(
-                input, weight, linear.bias, *state, lengths, self.window, *self._pooling()
-            )
-            return output, QRNNState(cell, history)
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A checkpointed function that resets or restores the history itself is right.
+        if name == "prevX" and _running_backward() != self._history_set_in:
+            super().__setattr__("_history_set_in", _running_backward())
+        super().__setattr__(name, value)
 
-        ops._check_sequence.default("input", input, self.input_size)
-        batch = input.size(0 if self.batch_first else 1)
-        check_stack_state(state, 1, self.hidden_size, self.history_size, input, batch)
-        history = layer_history(state.history, 0, self.window, self.input_size)
-        output, cell = self._run(input, state.cell, history, lengths)
-        history = self._next_history(input, history, lengths)
-        return output, QRNNState(cell, ops._flatten_history.default(history))
+    def _call_linear(
+        self,
+        input: Tensor,
+        hidden: Tensor | QRNNState | None,
+        lengths: Lengths | None,
+        resets: Tensor | None,
+    ) -> tuple[Tensor, Tensor | QRNNState]:
+        """The layer's three steps apart, for a `linear` that a user replaced or hooked."""
+        cell, history = self._checked_state(input, hidden)
+        lengths = checked_lengths(lengths, input, self.batch_first)
+        resets = checked_resets(resets, input)
+        layout = Layout(lengths, resets, batch_first=self.batch_first, reverse=self.reverse)
 
-    def _pooling(self) -> tuple[int, float, bool, bool, bool]:
-        return self.gate_count, self.zoneout, self.training, self.reverse, self.batch_first
-
-    def _next_history(
-        self, input: Tensor, history: Tensor | None, lengths: Tensor | None
-    ) -> Tensor:
-        latest: Tensor = ops._next_history.default(
-            input, history, lengths, self.window, self.reverse, self.batch_first
-        )
-        return latest
-
-    def _run(
-        self, input: Tensor, cell: Tensor | None, history: Tensor | None, lengths: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        linear = self.linear
-        weight = _plain_weight(linear)
-        if weight is not None:
-            output, last_cell = ops._layer.default(
-                input, weight, linear.bias, cell, history, lengths, self.window, *self._pooling()
-            )
-            return output, last_cell
-
-        ops._check_sequence.default("input", input, self.input_size)
         windows = input.transpose(0, 1) if self.batch_first else input
-        if cell is not None:
-            shape = (1, windows.size(1), self.hidden_size)[cell.dim() == 2 :]
-            ops._check_state.default("hidden", cell, shape, input)
         if self.window > 1 or lengths is not None:
-            history = None if history is None else history.to(input.dtype)
-            windows = ops.window.default(windows, history, lengths, self.window, self.reverse)
-        gates = linear(windows)
+            flags = resets.t() if resets is not None and self.batch_first else resets
+            time_first = Layout(lengths, flags, reverse=self.reverse)
+            windows = ops._sequence_window.default(windows, history, self.window, *time_first)
+        gates = self.linear(windows)
         gates = gates.transpose(0, 1) if self.batch_first else gates
-        output, last_cell = ops.pool.default(gates, cell, lengths, *self._pooling())
-        return output, last_cell
+        output, last_cell = ops._sequence_pool.default(
+            gates, cell, self._pooling, self.zoneout, self.training, *layout
+        )
+
+        if isinstance(hidden, QRNNState):
+            latest = ops._sequence_history.default(input, history, self.window, *layout)
+            return output, QRNNState(last_cell, ops._flatten_history.default(latest))
+        if self.save_prev_x and self.window > 1:
+            self.prevX = ops._sequence_history.default(
+                input, history, self.window, *layout
+            ).detach()
+        return output, last_cell.to(output.dtype)
+
+    def _checked_state(
+        self, input: Tensor, hidden: Tensor | QRNNState | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Return the first cell and the (k - 1, B, I) history."""
+        batch = batch_size(input, self.batch_first, self.input_size)
+        if isinstance(hidden, QRNNState):
+            check_stack_state(hidden, 1, self.hidden_size, self.history_size, input, batch)
+            cell = hidden.cell
+            history = layer_history(hidden.history, 0, self.window, self.input_size)
+        else:
+            if hidden is not None:
+                check_is_cell(hidden)
+                shape = (1, batch, self.hidden_size)[hidden.dim() == 2 :]
+                ops._check_state.default("hidden", hidden, shape, input)
+            self.check_saved_history(batch)
+            cell, history = hidden, self.prevX if self.window > 1 else None
+        return cell, None if history is None else history.to(input)

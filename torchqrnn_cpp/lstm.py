@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
-from ._arguments import check_is_tensor, check_probabilities, check_sizes
+from ._arguments import Lengths, check_is_tensor, check_probabilities, check_sizes
 from ._module import Module
-from ._native import ops
-from ._packing import unpack
+from ._stack import call_stack
+from .qrnn import Batch
 
 _RECURRENT_PREFIXES = ("weight_hh_l", "bias_hh_l")
 
@@ -138,38 +137,35 @@ class DropInLSTM(Module):
         return f"{self.input_size}, {self.hidden_size}{options}"
 
     def forward(
-        self, input: Tensor | PackedSequence, hx: Sequence[Tensor] | None = None
-    ) -> tuple[Any, tuple[Tensor, ...]]:
-        """Return the output and ``(h_n, c_n)``, or ``(h_n, c_n, history)`` with `carry_history`."""
-        state = (None, None, None) if hx is None else self._checked_state(hx)
-        if isinstance(input, PackedSequence):
-            batch = unpack(input, self.batch_first)
-            output, new_state = self._run(batch.padded, state, batch.lengths)
-            return batch.repack(output), new_state
-        check_is_tensor("input", input)
-        return self._run(input, state, None)
+        self,
+        input: Batch,
+        hx: Sequence[Tensor] | None = None,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Batch, tuple[Tensor, ...]]:
+        """Return the output and ``(h_n, c_n)``, or ``(h_n, c_n, history)`` with `carry_history`.
 
-    def _run(
-        self, input: Tensor, state: Sequence[Tensor | None], lengths: Tensor | None
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        `lengths` and `resets` mean what `QRNN`'s do.
+        """
+        h, c, history = (None, None, None) if hx is None else self._checked_state(hx)
         # Looked up at each call: weight drop and parametrizations replace them.
         flat = self._flat_weights
         kinds = len(self._all_weights[0])
-        output, *new_state = ops._lstm_stack.default(
-            input,
-            *state,
-            lengths,
-            flat[::kinds],
-            flat[1::kinds] if self.bias else [],
-            flat[kinds - 1 :: kinds] if self.proj_size else [],
-            self.window,
-            self.dropout,
-            self.zoneout,
-            self.training,
-            self.bidirectional,
-            self.batch_first,
-            self.carry_history,
-        )
+        options: dict[str, Any] = {
+            "training": self.training,
+            "batch_first": self.batch_first,
+            "bidirectional": self.bidirectional,
+            "dropout": self.dropout,
+        }
+        if self.proj_size:
+            options["projections"] = flat[kinds - 1 :: kinds]
+        arguments = (
+            flat[::kinds], flat[1::kinds] if self.bias else [],
+            "lstm_with_history" if self.carry_history else "lstm",
+            [self.window], [self.zoneout], c, h, history,
+        )  # fmt: skip
+        output, *new_state = call_stack(input, arguments, lengths, resets, options)
         return output, tuple(new_state)
 
     def _checked_state(self, hx: Sequence[Tensor]) -> Sequence[Tensor | None]:
@@ -190,6 +186,11 @@ class DropInLSTM(Module):
                 "With window > 1, (h, c) is not DropInLSTM's whole state: each call's window "
                 "starts from zeros. Set carry_history=True to continue a sequence exactly."
             )
+        elif self.window > 1 and len(hx) == 2:
+            self._warn_once(
+                "With carry_history=True, DropInLSTM got (h, c) without a history, so the window "
+                "starts from zeros. Pass all that it returned, or (h, c, None) to mean that."
+            )
         return hx if len(hx) == 3 else (*hx, None)
 
     def _warn_once(self, message: str) -> None:
@@ -197,7 +198,7 @@ class DropInLSTM(Module):
             self._warned.add(message)
             warnings.warn(message, stacklevel=6)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
         if name.startswith(_RECURRENT_PREFIXES):
             raise AttributeError(_no_recurrent_weights(name))
         return super().__getattr__(name)

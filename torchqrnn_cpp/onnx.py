@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -18,7 +18,7 @@ def export(
     kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
     **options: Any,
-) -> Any:
+) -> "torch.onnx.ONNXProgram":
     """Export `model`, as `torch.onnx.export` does, and return the `ONNXProgram`.
 
     Without `dynamic_shapes`, every dimension of the inputs that the model leaves free is dynamic.
@@ -43,18 +43,19 @@ def export(
         if operator.namespace == "torchqrnn"
     }
     decompositions[ops.forget_mult.default] = ops._decomposed_forget_mult.default
-    decompositions[ops._scan.default] = ops._decomposed_scan.default
-    decompositions[ops.window.default] = ops._decomposed_window.default
+    decompositions[ops._sequence_scan.default] = ops._decomposed_sequence_scan.default
+    decompositions[ops._sequence_window.default] = ops._decomposed_sequence_window.default
     decompositions[ops._linear.default] = nn.functional.linear
-    translations: dict[Any, Any] = {ops._recurrence.default: recurrence}
+    translations: dict[Any, Any] = {ops._reset_recurrence.default: recurrence}
     translations.update(options.pop("custom_translation_table", None) or {})
     options.setdefault("verbose", False)
-    return torch.onnx.export(
+    exported = torch.onnx.export(
         program.run_decompositions(decompositions),
         f=f,
         custom_translation_table=translations,
         **options,
     )
+    return cast("torch.onnx.ONNXProgram", exported)
 
 
 def _all_free_dimensions(

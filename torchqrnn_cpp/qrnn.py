@@ -1,32 +1,22 @@
 """A stack of QRNN layers."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar, overload
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ._arguments import (
-    CheckedLengths,
-    Lengths,
-    check_is_cell,
-    check_is_tensor,
-    check_probabilities,
-    check_sizes,
-    checked_lengths,
-    windows_per_layer,
-)
+from ._arguments import Lengths, check_is_cell, check_probabilities, check_sizes, windows_per_layer
+from ._loop import State, run_layers
 from ._module import Module
-from ._native import ops
-from ._packing import unpack
 from .layer import QRNNLayer
-from .state import QRNNState, check_stack_state, join_cells, join_states
+from .state import QRNNState, join_cells
 
-Hidden = Tensor | QRNNState | list[Tensor] | None
+Cells = Tensor | list[Tensor] | None
+Hidden = Cells | QRNNState
 
-#: Takes the input, one state per layer and the lengths; returns the output and the new states.
-LayerRunner = Callable[[Tensor, list[Any], Tensor | None], tuple[Tensor, list[Any]]]
+#: An output comes in the form of the input.
+Batch = TypeVar("Batch", Tensor, PackedSequence)
 
 
 def _is_one_cell_per_layer(cells: list[Tensor], layers: int) -> bool:
@@ -96,7 +86,7 @@ class QRNN(Module):
             features = self.hidden_size * (1 + self.bidirectional) + features * self.dense
         return layers
 
-    def all_layers(self) -> list[Any]:
+    def all_layers(self) -> list[nn.Module]:
         """Return the layers in the order of the rows of `c_n`."""
         if not self.bidirectional:
             return list(self.layers)
@@ -106,8 +96,8 @@ class QRNN(Module):
     def reset(self) -> None:
         """Forget each layer's saved history, as at the start of a new sequence."""
         for layer in self.all_layers():
-            if hasattr(layer, "reset"):
-                layer.reset()
+            if callable(reset := getattr(layer, "reset", None)):
+                reset()
 
     def reset_parameters(self) -> None:
         for layer in (*self.layers, *(self.reverse_layers if self.bidirectional else ())):
@@ -117,128 +107,64 @@ class QRNN(Module):
     def flatten_parameters(self) -> None:
         """Do nothing: only cuDNN needs this."""
 
+    @overload
     def forward(
         self,
-        input: Tensor | PackedSequence,
+        input: Batch,
+        hidden: Cells = None,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Batch, Tensor]: ...
+
+    @overload
+    def forward(
+        self,
+        input: Batch,
+        hidden: QRNNState,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Batch, QRNNState]: ...
+
+    def forward(
+        self,
+        input: Batch,
         hidden: Hidden = None,
         *,
         lengths: Lengths | None = None,
-    ) -> tuple[Any, Any]:
+        resets: Tensor | None = None,
+    ) -> tuple[Batch, Tensor | QRNNState]:
         """Return the last layer's output and every layer's last cell, (L * D, B, H).
 
-        Given a `QRNNState` as `hidden`, the stack returns one and leaves `prevX` alone.
+        Given a `QRNNState` as `hidden`, the stack returns one and leaves `prevX` alone. `resets` is
+        a bool per step, true where a new sequence starts.
         """
-        return self._forward_through(self._run_layers, input, hidden, lengths)
+        return run_layers(self, self.all_layers(), input, self._as_state(hidden), lengths, resets)
 
     def stream(
         self,
-        input: Tensor | PackedSequence,
+        input: Batch,
         state: QRNNState | None = None,
         *,
         lengths: Lengths | None = None,
-    ) -> tuple[Any, QRNNState]:
+        resets: Tensor | None = None,
+    ) -> tuple[Batch, QRNNState]:
         """Run one piece of a sequence, and return the state that the next piece needs."""
         if state is not None and not isinstance(state, QRNNState):
             raise TypeError(f"state must be a QRNNState, got {type(state).__name__}")
-        output, state = self(input, QRNNState() if state is None else state, lengths=lengths)
+        # A subclass's forward need not know resets.
+        given = {} if resets is None else {"resets": resets}
+        output, state = self(
+            input, QRNNState() if state is None else state, lengths=lengths, **given
+        )
         return output, state
 
-    def _forward_through(
-        self,
-        run_layers: LayerRunner,
-        input: Tensor | PackedSequence,
-        hidden: Hidden,
-        lengths: Lengths | None,
-    ) -> tuple[Any, Any]:
-        if isinstance(input, PackedSequence):
-            if lengths is not None:
-                raise ValueError("lengths must be None with a PackedSequence, which has its own")
-            batch = unpack(input, self.batch_first)
-            output, state = self._forward_through(
-                run_layers, batch.padded, hidden, CheckedLengths(batch.lengths)
-            )
-            return batch.repack(output), state
-
-        check_is_tensor("input", input)
-        layers = self.all_layers()
-        steps = checked_lengths(lengths, input, self.batch_first)
-        output, states = run_layers(input, self._layer_states(layers, input, hidden), steps)
-        return output, join_states(states) if isinstance(hidden, QRNNState) else join_cells(states)
-
-    def _layer_states(self, layers: list[Any], input: Tensor, hidden: Hidden) -> list[Any]:
-        """Check, before any layer runs, all that a later one could refuse. Then split the state."""
-        streaming = isinstance(hidden, QRNNState)
-        if streaming and self.bidirectional:
+    def _as_state(self, hidden: Hidden) -> State:
+        if isinstance(hidden, QRNNState) and self.bidirectional:
             raise ValueError("A bidirectional stack takes no QRNNState: it needs whole sequences")
-        if streaming and not all(hasattr(layer, "history_size") for layer in layers):
-            raise TypeError("A QRNNState needs every one of layers to be a QRNNLayer")
-        if len(layers) == 1 and (streaming or hidden is None):
-            return [hidden]
-        ops._check_sequence.default(
-            "input", input, getattr(layers[0], "input_size", self.input_size)
-        )
-        batch = input.size(0 if self.batch_first else 1)
-        units = getattr(layers[-1], "hidden_size", self.hidden_size)
-
-        if isinstance(hidden, QRNNState):
-            sizes = [layer.history_size for layer in layers]
-            check_stack_state(hidden, len(layers), units, max(sizes), input, batch)
-            cell, history = hidden
-            return [
-                QRNNState(
-                    None if cell is None else cell[row : row + 1],
-                    None if history is None or size == 0 else history[row : row + 1, :, :size],
-                )
-                for row, size in enumerate(sizes)
-            ]
-
-        for layer in layers:
-            if isinstance(layer, QRNNLayer):
-                layer.check_saved_history(batch)
-        if hidden is None:
-            return [None] * len(layers)
-        if isinstance(hidden, list) and _is_one_cell_per_layer(hidden, len(layers)):
-            hidden = join_cells(hidden)
-        check_is_cell(hidden)
-        ops._check_state.default("hidden", hidden, (len(layers), batch, units), input)
-        return [hidden[row] for row in range(len(layers))]
-
-    def _run_layers(
-        self,
-        features: Tensor,
-        states: list[Any],
-        lengths: Tensor | None,
-        devices: Sequence[torch.device] | None = None,
-    ) -> tuple[Tensor, list[Any]]:
-        layers = self.all_layers()
-        directions = 2 if self.bidirectional else 1
-        new_states = []
-        for depth, first in enumerate(range(0, len(layers), directions)):
-            if devices is not None:
-                features = features.to(devices[depth])
-                lengths = None if lengths is None else lengths.to(devices[depth])
-            outputs = []
-            for row in range(first, first + directions):
-                output, state = self._call_layer(layers[row], features, states[row], lengths)
-                outputs.append(output)
-                new_states.append(state)
-            output = torch.cat(outputs, 2) if self.bidirectional else outputs[0]
-            if first + directions < len(layers):
-                if self.dropout:
-                    output = nn.functional.dropout(output, self.dropout, self.training)
-                features = torch.cat([features, output], 2) if self.dense else output
-        return output, new_states
-
-    def _call_layer(
-        self, layer: Any, input: Tensor, state: Any, lengths: Tensor | None
-    ) -> tuple[Tensor, Any]:
-        transposed = getattr(layer, "batch_first", False) != self.batch_first
-        input = input.transpose(0, 1) if transposed else input
-        if lengths is None:
-            output, state = layer(input, state)
-        else:
-            ours = type(layer).forward is QRNNLayer.forward
-            output, state = layer(
-                input, state, lengths=CheckedLengths(lengths) if ours else lengths
-            )
-        return output.transpose(0, 1) if transposed else output, state
+        if not isinstance(hidden, list):
+            return hidden
+        if not _is_one_cell_per_layer(hidden, len(self.all_layers())):
+            check_is_cell(hidden)
+        return join_cells(hidden)

@@ -33,14 +33,29 @@ torch.serialization.add_safe_globals([QRNNState])
 _pytree._register_namedtuple(QRNNState, serialized_type_name="torchqrnn_cpp.QRNNState")
 
 
+def state_of_rows(state: QRNNState, begin: int, end: int, history_size: int) -> QRNNState:
+    """Return the state of some layers, the widest of which has this `history_size`."""
+    cell, history = state
+    return QRNNState(
+        None if cell is None else cell[begin:end],
+        None if history is None or history_size == 0 else history[begin:end, :, :history_size],
+    )
+
+
+def check_state_types(state: QRNNState) -> None:
+    if state.cell is not None:
+        check_is_tensor("state.cell", state.cell)
+    if state.history is not None:
+        check_is_tensor("state.history", state.history)
+
+
 def check_stack_state(
     state: QRNNState, layers: int, units: int, history_size: int, input: Tensor, batch: int
 ) -> None:
+    check_state_types(state)
     if state.cell is not None:
-        check_is_tensor("state.cell", state.cell)
         ops._check_state.default("state.cell", state.cell, (layers, batch, units), input)
     if state.history is not None:
-        check_is_tensor("state.history", state.history)
         shape = (layers, batch, history_size)
         ops._check_state.default("state.history", state.history, shape, input)
 

@@ -1,30 +1,85 @@
 #include "nn/arguments.h"
 
-#include "ops/sequence/history.h"
-
 namespace torchqrnn::detail {
+namespace {
 
-void check_stack_state(const QRNNState& state, std::int64_t layers, std::int64_t units,
-                       std::int64_t history_size, const at::Tensor& input, std::int64_t batch) {
-  if (state.cell.defined()) {
-    ops::check_state("state.cell", state.cell, {layers, batch, units}, input);
+void check_saved_history(const QRNNLayerImpl& layer, const ops::Batch& batch) {
+  if (layer.options.window() == 1 || !layer.prev_x.defined()) {
+    return;
   }
-  if (state.history.defined()) {
-    ops::check_state("state.history", state.history, {layers, batch, history_size}, input);
+  if (!batch.packing) {
+    ops::check_sequence("input", batch.data);
   }
+  const std::int64_t sequences = batch.packing ? batch.packing->batch_sizes[0].item<std::int64_t>()
+                                               : batch.data.size(batch.batch_first ? 0 : 1);
+  const std::array<std::int64_t, 3> expected{layer.options.window() - 1, sequences,
+                                             layer.options.input_size()};
+  TORCH_CHECK(layer.prev_x.sizes() == expected, "The saved history prev_x must have shape ",
+              at::IntArrayRef(expected), " for this input, got ", layer.prev_x.sizes(),
+              ". Call reset_state() before changing the batch size.");
 }
 
-QRNNState join_states(const std::vector<QRNNState>& states) {
-  if (states.size() == 1) {
-    return states[0];
+}  // namespace
+
+ops::Batch as_batch(const at::Tensor& input, const at::Tensor& lengths, const at::Tensor& resets,
+                    bool batch_first) {
+  return {.data = input,
+          .lengths = ops::if_defined(lengths),
+          .resets = ops::if_defined(resets),
+          .batch_first = batch_first};
+}
+
+ops::Batch as_batch(const torch::nn::utils::rnn::PackedSequence& input) {
+  return {.data = input.data(),
+          .packing = ops::Packing{input.batch_sizes(), ops::if_defined(input.sorted_indices()),
+                                  ops::if_defined(input.unsorted_indices())}};
+}
+
+ops::Layer describe(const QRNNLayerImpl& layer) {
+  const QRNNLayerOptions& options = layer.options;
+  return {.weight = layer.linear->weight,
+          .bias = ops::if_defined(layer.linear->bias),
+          .window = options.window(),
+          .reverse = options.reverse(),
+          .pooling = {ops::pooling_with_gates(count_gates(options)), options.zoneout(),
+                      layer.is_training()}};
+}
+
+std::vector<ops::Layer> describe(c10::ArrayRef<QRNNLayerImpl*> layers) {
+  return c10::fmap(layers, [](const QRNNLayerImpl* layer) { return describe(*layer); });
+}
+
+std::tuple<at::Tensor, at::Tensor> run_with_cells(const ops::Batch& batch,
+                                                  c10::ArrayRef<QRNNLayerImpl*> layers,
+                                                  const at::Tensor& hidden,
+                                                  const ops::StackOptions& options) {
+  ops::StackState state{.cell = ops::if_defined(hidden)};
+  const bool has_history = std::ranges::any_of(layers, [](const QRNNLayerImpl* layer) {
+    return layer->saves_history() || layer->prev_x.defined();
+  });
+  for (const QRNNLayerImpl* layer : has_history ? layers : layers.slice(0, 0)) {
+    check_saved_history(*layer, batch);
+    state.saved_inputs.push_back(ops::if_defined(layer->prev_x));
   }
-  std::vector<at::Tensor> cells;
-  std::vector<at::Tensor> histories;
-  for (const QRNNState& state : states) {
-    cells.push_back(state.cell);
-    histories.push_back(state.history);
+  const std::vector<at::Tensor> results = ops::stack(batch, describe(layers), state, options);
+  std::size_t next = 2;
+  for (QRNNLayerImpl* layer : layers) {
+    if (layer->saves_history()) {
+      layer->prev_x = results[next].detach();
+    }
+    next += layer->options.window() > 1 ? 1 : 0;
   }
-  return {at::cat(cells), ops::join_histories(histories)};
+  return {results[0], results[1]};
+}
+
+std::tuple<at::Tensor, QRNNState> run_with_state(const ops::Batch& batch, ops::Layers layers,
+                                                 const QRNNState& state,
+                                                 ops::StackOptions options) {
+  options.form = ops::StateForm::Stream;
+  const std::vector<at::Tensor> results = ops::stack(
+      batch, layers,
+      {.cell = ops::if_defined(state.cell), .history = ops::if_defined(state.history)}, options);
+  return {results[0], QRNNState{results[1], results[2]}};
 }
 
 }  // namespace torchqrnn::detail

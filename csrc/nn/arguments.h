@@ -1,25 +1,34 @@
-// What the modules share in handling states, lengths and packed sequences.
+// What the modules share in handling states, layers and packed sequences.
 #pragma once
 
 #include <torch/nn/utils/rnn.h>
-#include <torchqrnn/nn/state.h>
+#include <torchqrnn/nn/qrnn_layer.h>
 
 #include <vector>
 
-#include "ops/sequence/lengths.h"
+#include "ops/layers/stack.h"
 
 namespace torchqrnn::detail {
 
-inline at::Tensor checked_lengths(const at::Tensor& lengths, const at::Tensor& sequence,
-                                  bool batch_first, const char* name = "lengths") {
-  return lengths.defined() ? ops::checked_lengths(lengths, sequence, batch_first, name) : lengths;
+ops::Batch as_batch(const at::Tensor& input, const at::Tensor& lengths, const at::Tensor& resets,
+                    bool batch_first);
+ops::Batch as_batch(const torch::nn::utils::rnn::PackedSequence& input);
+
+/// Runs the layers with a state of cells, and uses and renews what they have saved.
+std::tuple<at::Tensor, at::Tensor> run_with_cells(const ops::Batch& batch,
+                                                  c10::ArrayRef<QRNNLayerImpl*> layers,
+                                                  const at::Tensor& hidden,
+                                                  const ops::StackOptions& options);
+
+std::tuple<at::Tensor, QRNNState> run_with_state(const ops::Batch& batch, ops::Layers layers,
+                                                 const QRNNState& state, ops::StackOptions options);
+
+ops::Layer describe(const QRNNLayerImpl& layer);
+std::vector<ops::Layer> describe(c10::ArrayRef<QRNNLayerImpl*> layers);
+
+inline std::int64_t count_gates(const QRNNLayerOptions& options) {
+  return 2 + static_cast<int>(options.output_gate()) + static_cast<int>(options.input_gate());
 }
-
-void check_stack_state(const QRNNState& state, std::int64_t layers, std::int64_t units,
-                       std::int64_t history_size, const at::Tensor& input, std::int64_t batch);
-
-/// Joins the states that a stack's layers returned.
-QRNNState join_states(const std::vector<QRNNState>& states);
 
 /// A packed sequence of the same shape, on the device of `data`.
 inline torch::nn::utils::rnn::PackedSequence with_data(

@@ -3,8 +3,8 @@
 #include <torchqrnn/nn/decoder.h>
 
 #include "nn/arguments.h"
-#include "ops/layers/layer.h"
 #include "ops/sequence/history.h"
+#include "ops/sequence/lengths.h"
 
 namespace torchqrnn {
 namespace {
@@ -68,41 +68,74 @@ std::tuple<at::Tensor, QRNNState> QRNNDecoderImpl::forward(const at::Tensor& inp
   ops::check_sequence("input", input, options.input_size());
   const at::Tensor summaries = ops::decoder_summaries(
       input, memory, encoder_final, from_cell->weight, depth, options.memory_size(), batch_first);
-  std::int64_t history_size = 0;
-  for (std::int64_t layer = 0; layer < depth; ++layer) {
-    history_size = std::max(history_size, (windows_[layer] - 1) * features(layer));
-  }
-  detail::check_stack_state(state, depth, units, history_size, input, summaries.size(1));
-  const at::Tensor lengths =
-      detail::checked_lengths(memory_lengths, memory, batch_first, "memory_lengths");
-
-  at::Tensor x = input;
-  at::Tensor gates;
-  std::vector<QRNNState> states;
-  for (std::int64_t layer = 0; layer < depth; ++layer) {
-    // The last layer's output gate comes after the attention.
-    const bool is_last = layer == depth - 1;
-    const ops::LayerOptions step{windows_[layer], is_last ? 2 : 3, options.zoneout(),
-                                 is_training(),   false,           batch_first};
-    ops::OptionalTensor history;
-    if (state.history.defined()) {
-      history = ops::layer_history(state.history, layer, step.window, features(layer));
+  const auto history_size = [&](std::int64_t layers) {
+    std::int64_t widest = 0;
+    for (std::int64_t layer = 0; layer < layers; ++layer) {
+      widest = std::max(widest, (windows_[layer] - 1) * features(layer));
     }
-    gates =
-        linears->at<torch::nn::LinearImpl>(layer).forward(ops::layer_input(x, history, {}, step)) +
-        conditions->at<torch::nn::LinearImpl>(layer)
-            .forward(summaries[layer])
-            .unsqueeze(ops::time_dim(batch_first));
-    const ops::Pooled pooled =
-        ops::pool(gates.narrow(2, 0, step.gates * units),
-                  state.cell.defined() ? state.cell[layer] : at::Tensor(), {}, step);
-    states.push_back({pooled.last_cell, ops::flatten_history(ops::latest_inputs(
-                                            x, history, {}, step.window, false, batch_first))});
-    x = at::dropout(pooled.output, options.dropout(), is_training() && !is_last);
+    return widest;
+  };
+  if (state.cell.defined()) {
+    ops::check_state("state.cell", state.cell, {depth, summaries.size(1), units}, input);
   }
-  const at::Tensor context = ops::attend(query ? query(x) : x, memory, lengths, batch_first);
-  return {gates.narrow(2, 2 * units, units).sigmoid() * (from_context(context) + from_cell(x)),
-          detail::join_states(states)};
+  if (state.history.defined()) {
+    ops::check_state("state.history", state.history,
+                     {depth, summaries.size(1), history_size(depth)}, input);
+  }
+  ops::OptionalTensor lengths;
+  if (memory_lengths.defined()) {
+    lengths = ops::checked_lengths(memory_lengths, memory, batch_first, "memory_lengths");
+  }
+  const auto condition = [&](std::int64_t layer) {
+    return conditions->at<torch::nn::LinearImpl>(layer).forward(summaries[layer]);
+  };
+
+  // The lower layers are an ordinary stack.
+  const std::int64_t last = depth - 1;
+  at::Tensor x = input;
+  QRNNState lower;
+  if (last > 0) {
+    std::vector<ops::Layer> layers;
+    for (std::int64_t layer = 0; layer < last; ++layer) {
+      const auto& linear = linears->at<torch::nn::LinearImpl>(layer);
+      layers.push_back({.weight = linear.weight,
+                        .bias = linear.bias,
+                        .condition = condition(layer),
+                        .window = windows_[layer],
+                        .pooling = {.zoneout = options.zoneout(), .training = is_training()}});
+    }
+    lower = state.map([&](const at::Tensor& part) { return part.narrow(0, 0, last); });
+    if (lower.history.defined()) {
+      lower.history = lower.history.narrow(2, 0, history_size(last));
+    }
+    std::tie(x, lower) = detail::run_with_state(
+        {.data = input, .batch_first = batch_first}, layers, lower,
+        {.dropout = options.dropout(), .training = is_training(), .feeds_more = true});
+  }
+
+  // The last layer's output gate comes after the attention.
+  const ops::SequenceLayout layout{.batch_first = batch_first};
+  const std::int64_t width = windows_[last];
+  ops::OptionalTensor history;
+  if (state.history.defined()) {
+    history = ops::layer_history(state.history, last, width, features(last));
+  }
+  const at::Tensor gates = linears->at<torch::nn::LinearImpl>(last).forward(
+                               ops::layer_input(layout, x, history, width)) +
+                           condition(last).unsqueeze(layout.time_dim());
+  const ops::Pooled pooled = ops::pool(
+      layout, gates.narrow(2, 0, 2 * units), state.cell.defined() ? state.cell[last] : at::Tensor(),
+      {ops::Rules::of<kernels::FPooling>(), options.zoneout(), is_training()});
+  QRNNState next{pooled.last_cell,
+                 ops::flatten_history(ops::latest_inputs(layout, x, history, width))};
+  if (last > 0) {
+    next = {at::cat({lower.cell, next.cell}), ops::join_histories({lower.history, next.history})};
+  }
+  const at::Tensor& cells = pooled.output;
+  const at::Tensor context =
+      ops::attend(query ? query(cells) : cells, memory, lengths, batch_first);
+  return {gates.narrow(2, 2 * units, units).sigmoid() * (from_context(context) + from_cell(cells)),
+          next};
 }
 
 }  // namespace torchqrnn

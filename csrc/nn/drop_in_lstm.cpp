@@ -4,8 +4,7 @@
 #include <cmath>
 
 #include "nn/arguments.h"
-#include "ops/layers/stack.h"
-#include "ops/sequence/packing.h"
+#include "ops/layers/lstm.h"
 
 namespace torchqrnn {
 
@@ -82,9 +81,8 @@ void DropInLSTMImpl::pretty_print(std::ostream& stream) const {
          << ", bidirectional=" << options.bidirectional() << ", window=" << options.window() << ")";
 }
 
-std::vector<at::Tensor> DropInLSTMImpl::run(const at::Tensor& input, const State& hx,
-                                            const at::Tensor& history, const at::Tensor& lengths,
-                                            bool carry_history) const {
+std::vector<at::Tensor> DropInLSTMImpl::run(const ops::Batch& batch, const State& hx,
+                                            const at::Tensor& history, bool carry_history) const {
   const auto& [h, c] = hx;
   if (h.requires_grad() && !c.requires_grad()) {
     std::call_once(warnings_->ignored_h, [] {
@@ -107,31 +105,39 @@ std::vector<at::Tensor> DropInLSTMImpl::run(const at::Tensor& input, const State
     }
     return found;
   };
-  return ops::lstm_stack(input, ops::if_defined(h), ops::if_defined(c), ops::if_defined(history),
-                         ops::if_defined(lengths), named("weight_ih"), named("bias_ih"),
-                         named("weight_hr"), options.window(), options.dropout(), options.zoneout(),
-                         is_training(), options.bidirectional(), options.batch_first(),
-                         carry_history);
+  const ops::StackOptions stack{
+      .form = carry_history ? ops::StateForm::LstmWithHistory : ops::StateForm::Lstm,
+      .bidirectional = options.bidirectional(),
+      .dropout = options.dropout(),
+      .training = is_training()};
+  return ops::stack(batch,
+                    ops::lstm_layers({named("weight_ih"), named("bias_ih"), named("weight_hr")},
+                                     options.window(), options.zoneout(), stack),
+                    {ops::if_defined(c), ops::if_defined(h), ops::if_defined(history)}, stack);
 }
 
 std::tuple<at::Tensor, DropInLSTMImpl::State> DropInLSTMImpl::forward(
-    const at::Tensor& input, const std::optional<State>& hx) {
-  const std::vector<at::Tensor> results = run(input, hx.value_or(State()), {}, {}, false);
+    const at::Tensor& input, const std::optional<State>& hx, const at::Tensor& lengths,
+    const at::Tensor& resets) {
+  const std::vector<at::Tensor> results =
+      run(detail::as_batch(input, lengths, resets, options.batch_first()), hx.value_or(State()), {},
+          false);
   return {results[0], {results[1], results[2]}};
 }
 
 std::tuple<PackedSequence, DropInLSTMImpl::State> DropInLSTMImpl::forward_with_packed_input(
     const PackedSequence& input, const std::optional<State>& hx) {
-  const auto [padded, lengths, rows] =
-      ops::unpack(input.data(), input.batch_sizes(), input.sorted_indices(), options.batch_first());
-  const std::vector<at::Tensor> results = run(padded, hx.value_or(State()), {}, lengths, false);
-  return {detail::with_data(input, ops::repack(results[0], rows)), {results[1], results[2]}};
+  const std::vector<at::Tensor> results =
+      run(detail::as_batch(input), hx.value_or(State()), {}, false);
+  return {detail::with_data(input, results[0]), {results[1], results[2]}};
 }
 
 std::tuple<at::Tensor, DropInLSTMImpl::StateWithHistory> DropInLSTMImpl::forward_with_history(
-    const at::Tensor& input, const std::optional<StateWithHistory>& hx) {
+    const at::Tensor& input, const std::optional<StateWithHistory>& hx, const at::Tensor& lengths,
+    const at::Tensor& resets) {
   const auto [h, c, history] = hx.value_or(StateWithHistory());
-  const std::vector<at::Tensor> results = run(input, {h, c}, history, {}, true);
+  const std::vector<at::Tensor> results =
+      run(detail::as_batch(input, lengths, resets, options.batch_first()), {h, c}, history, true);
   return {results[0], {results[1], results[2], results[3]}};
 }
 

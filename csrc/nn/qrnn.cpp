@@ -1,7 +1,6 @@
 #include <torchqrnn/nn/qrnn.h>
 
 #include "nn/arguments.h"
-#include "ops/sequence/packing.h"
 
 namespace torchqrnn {
 namespace {
@@ -23,6 +22,13 @@ std::vector<QRNNLayerOptions> options_per_layer(const QRNNOptions& options) {
                (options.dense() ? features : 0);
   }
   return result;
+}
+
+ops::StackOptions stack_options(const QRNNImpl& qrnn) {
+  return {.bidirectional = qrnn.options.bidirectional(),
+          .dense = qrnn.options.dense(),
+          .dropout = qrnn.options.dropout(),
+          .training = qrnn.is_training()};
 }
 
 }  // namespace
@@ -95,89 +101,28 @@ std::vector<QRNNLayerImpl*> QRNNImpl::all_layers() {
   return result;
 }
 
-std::int64_t QRNNImpl::check_input(const at::Tensor& input) {
-  layers->at<QRNNLayerImpl>(0).check_input(input);
-  return input.size(ops::batch_dim(options.batch_first()));
-}
-
-template <typename State>
-at::Tensor QRNNImpl::run_layers(at::Tensor features, std::vector<State>& states,
-                                const at::Tensor& lengths) {
-  const std::vector<QRNNLayerImpl*> all = all_layers();
-  const std::size_t directions = options.bidirectional() ? 2 : 1;
-  at::Tensor output;
-  for (std::size_t first = 0; first < all.size(); first += directions) {
-    if (first > 0) {
-      output = at::dropout(output, options.dropout(), is_training());
-      features = options.dense() ? at::cat({features, output}, 2) : output;
-    }
-    std::vector<at::Tensor> outputs;
-    for (std::size_t row = first; row < first + directions; ++row) {
-      const bool transposed = all[row]->options.batch_first() != options.batch_first();
-      std::tie(output, states[row]) =
-          all[row]->run(ops::transpose_if(transposed, features), states[row], lengths);
-      outputs.push_back(ops::transpose_if(transposed, output));
-    }
-    output = directions == 1 ? outputs[0] : at::cat(outputs, 2);
-  }
-  return output;
-}
-
-std::tuple<at::Tensor, at::Tensor> QRNNImpl::run(const at::Tensor& input, const at::Tensor& hidden,
-                                                 const at::Tensor& lengths) {
-  const std::int64_t batch = check_input(input);
-  const std::vector<QRNNLayerImpl*> all = all_layers();
-  for (const QRNNLayerImpl* layer : all) {
-    layer->check_saved_history(batch);
-  }
-  std::vector<at::Tensor> cells(all.size());
-  if (hidden.defined()) {
-    ops::check_state("hidden", hidden, {std::ssize(all), batch, all[0]->options.hidden_size()},
-                     input);
-    cells = hidden.unbind();
-  }
-  const at::Tensor output = run_layers(input, cells, lengths);
-  return {output, cells.size() == 1 ? cells[0] : at::cat(cells)};
-}
-
 std::tuple<at::Tensor, at::Tensor> QRNNImpl::forward(const at::Tensor& input,
                                                      const at::Tensor& hidden,
-                                                     const at::Tensor& lengths) {
-  return run(input, hidden, detail::checked_lengths(lengths, input, options.batch_first()));
+                                                     const at::Tensor& lengths,
+                                                     const at::Tensor& resets) {
+  return detail::run_with_cells(detail::as_batch(input, lengths, resets, options.batch_first()),
+                                all_layers(), hidden, stack_options(*this));
 }
 
 std::tuple<PackedSequence, at::Tensor> QRNNImpl::forward_with_packed_input(
     const PackedSequence& input, const at::Tensor& hidden) {
-  const auto [padded, lengths, rows] =
-      ops::unpack(input.data(), input.batch_sizes(), input.sorted_indices(), options.batch_first());
-  const auto [output, cells] = run(padded, hidden, lengths);
-  return {detail::with_data(input, ops::repack(output, rows)), cells};
+  const auto [output, cells] =
+      detail::run_with_cells(detail::as_batch(input), all_layers(), hidden, stack_options(*this));
+  return {detail::with_data(input, output), cells};
 }
 
 std::tuple<at::Tensor, QRNNState> QRNNImpl::stream(const at::Tensor& input, const QRNNState& state,
-                                                   const at::Tensor& lengths) {
+                                                   const at::Tensor& lengths,
+                                                   const at::Tensor& resets) {
   TORCH_CHECK_VALUE(!options.bidirectional(),
                     "A bidirectional stack takes no QRNNState: it needs whole sequences");
-  const std::int64_t batch = check_input(input);
-  const std::vector<QRNNLayerImpl*> all = all_layers();
-  std::int64_t history_size = 0;
-  for (const QRNNLayerImpl* layer : all) {
-    history_size = std::max(history_size, layer->history_size());
-  }
-  detail::check_stack_state(state, std::ssize(all), all[0]->options.hidden_size(), history_size,
-                            input, batch);
-  std::vector<QRNNState> states;
-  states.reserve(all.size());
-  for (std::int64_t row = 0; row < std::ssize(all); ++row) {
-    QRNNState& own = states.emplace_back(
-        state.map([&](const at::Tensor& part) { return part.narrow(0, row, 1); }));
-    if (own.history.defined()) {
-      own.history = own.history.narrow(2, 0, all[row]->history_size());
-    }
-  }
-  const at::Tensor output =
-      run_layers(input, states, detail::checked_lengths(lengths, input, options.batch_first()));
-  return {output, detail::join_states(states)};
+  return detail::run_with_state(detail::as_batch(input, lengths, resets, options.batch_first()),
+                                detail::describe(all_layers()), state, stack_options(*this));
 }
 
 }  // namespace torchqrnn

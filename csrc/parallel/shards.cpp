@@ -80,8 +80,10 @@ Shards::Shards(ModulePointer module, const DataParallelOptions& options)
     : module_(std::move(module)),
       devices_(choose_devices(*module_, options.devices())),
       output_device_(options.output_device().value_or(devices_[0])),
-      sequence_dim_(ops::batch_dim(options.batch_first().value_or(
-          first_batch_first<QRNN, QRNNLayer, DropInLSTM, QRNNDecoder>(*module_)))) {}
+      sequence_dim_(options.batch_first().value_or(
+                        first_batch_first<QRNN, QRNNLayer, DropInLSTM, QRNNDecoder>(*module_))
+                        ? 0
+                        : 1) {}
 
 Shards::Shards(ModulePointer module, const DataParallelOptions& options, const at::Tensor& input)
     : Shards(std::move(module), options) {
@@ -141,6 +143,12 @@ std::vector<std::int64_t> Shards::candidate_dims(const at::Tensor& tensor, bool 
   if (tensor.dim() == 1) {
     return {0};
   }
+  // Resets lie as the input does. A guess could let transposed ones through.
+  const bool is_ours = module_->as<QRNN>() != nullptr || module_->as<QRNNLayer>() != nullptr ||
+                       module_->as<DropInLSTM>() != nullptr;
+  if (is_ours && tensor.scalar_type() == at::kBool) {
+    return {sequence_dim_};
+  }
   // A layer's cell may be (B, H); any other matrix is taken for a sequence, such as of tokens.
   const std::int64_t matrix_dim = module_->as<QRNNLayer>() != nullptr ? 0 : sequence_dim_;
   const std::int64_t state_dim = tensor.dim() == 2 ? matrix_dim : 1;
@@ -157,7 +165,7 @@ at::Tensor Shards::piece(const at::Tensor& tensor, std::size_t shard, bool is_se
       return tensor.slice(dim, bounds_[shard], bounds_[shard + 1]).to(devices_[shard]);
     }
   }
-  TORCH_CHECK(false, "each state and the lengths must have a batch of ", bounds_.back(),
+  TORCH_CHECK(false, "each state, the lengths and the resets must have a batch of ", bounds_.back(),
               " like the input, got shape ", tensor.sizes());
 }
 

@@ -36,6 +36,10 @@ TEST_P(DataParallel, SplitsStatesLengthsAndPackedSequences) {
       check(causal, causal->stream(x, {cell, cell}), x, QRNNState{cell, cell});
       QRNNLayer layer = placed(QRNNLayer(QRNNLayerOptions(4).batch_first(batch_first)));
       check(layer, layer(x, cell[0]), x, cell[0]);
+      const at::Tensor square = leaf({batch, batch, 4});
+      const at::Tensor resets = square.select(2, 0) > 0;
+      const at::Tensor none;
+      check(layer, layer(square, cell[0], none, resets), square, cell[0], none, resets);
       DropInLSTM lstm =
           placed(DropInLSTM(DropInLSTMOptions(4, 4).num_layers(4).batch_first(batch_first)));
       check(lstm, lstm(x, std::tuple(cell, cell)), x, std::tuple(cell, cell));

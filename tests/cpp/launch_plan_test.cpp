@@ -5,13 +5,15 @@
 #include <random>
 #include <set>
 
-#include "ops/layers/layer.h"
+#include "ops/layers/stack.h"
 #include "reference.h"
 #include "support.h"
 
 namespace torchqrnn::testing {
 namespace {
 
+namespace gpu = kernels::cuda;
+using kernels::Rules;
 using Shape = std::array<std::int64_t, 3>;
 constexpr int kH100Multiprocessors = 132;
 
@@ -21,32 +23,35 @@ const std::vector<Shape> kPlanShapes{
     {300, 3, 2047}, {300, 9, 2047}, {300, 9, 2044}, {2500, 1, 512},  {2500, 1, 255},
     {9000, 1, 4},   {9000, 1, 1},   {100, 3, 21},   {520, 20, 4096}, {512, 8, 320}};
 
-ops::cuda::ScanPlan plan_for(const Shape& shape, ops::cuda::ScanKind kind, int multiprocessors) {
-  ops::ScanArgs args;
+gpu::ScanPlan plan_for(const Shape& shape, gpu::ScanKind kind, int multiprocessors) {
+  kernels::ScanArgs args;
   args.steps = shape[0];
   args.batch = shape[1];
   args.units = shape[2];
-  return ops::cuda::plan_scan(args, kind, multiprocessors);
+  return gpu::plan_scan(args, kind, multiprocessors);
 }
 
 /// Vector or scalar accesses, times: one tile, a walked column, a chain, a chain that reaches.
-std::pair<bool, int> kind_of(const ops::cuda::ScanPlan& plan) {
-  return {plan.access != ops::cuda::Access::Scalar,
+std::pair<bool, int> kind_of(const gpu::ScanPlan& plan) {
+  return {plan.access != gpu::Access::Scalar,
           plan.tiling.tiles == 1 ? 0 : 1 + std::min(plan.tiling.reach, 2)};
 }
 
 TEST(LaunchPlan, TheTestedShapesReachEveryKind) {
-  for (const ops::Rule rule : {ops::Rule::ForgetMult, ops::Rule::FO}) {
+  const kernels::Rule pooling = Rules::of<kernels::FoPooling>();
+  for (const auto& [rule, cuts] : {std::pair(Rules::of<kernels::ForgetMultRule>(), false),
+                                   {pooling, false},
+                                   {pooling, true}}) {
     for (const bool backward : {false, true}) {
       std::set<std::pair<bool, int>> kinds;
+      bool narrow = false;
       for (const Shape& shape : kPlanShapes) {
-        kinds.insert(kind_of(plan_for(shape, {rule, 4, backward}, kH100Multiprocessors)));
+        const gpu::ScanPlan plan = plan_for(shape, {rule, 4, backward, cuts}, kH100Multiprocessors);
+        kinds.insert(kind_of(plan));
+        narrow = narrow || plan.access == gpu::Access::Narrow;
       }
-      EXPECT_TRUE(std::ranges::any_of(kPlanShapes, [&](const Shape& shape) {
-        return plan_for(shape, {rule, 4, backward}, kH100Multiprocessors).access ==
-               ops::cuda::Access::Narrow;
-      }));
-      EXPECT_EQ(kinds.size(), 8) << static_cast<int>(rule) << " " << backward;
+      EXPECT_TRUE(narrow);
+      EXPECT_EQ(kinds.size(), 8) << rule.name << " " << backward << " " << cuts;
     }
   }
 }
@@ -58,17 +63,17 @@ TEST(LaunchPlan, EveryPlanMeetsTheKernelsNeeds) {
   };
   for (int trial = 0; trial < 20000; ++trial) {
     const Shape shape{size(21) - 1, size(11), size(13)};
-    const ops::cuda::ScanKind kind{static_cast<ops::Rule>(random() % 5), 2 << random() % 3,
-                                   random() % 2 == 0};
-    const ops::cuda::ScanPlan plan = plan_for(shape, kind, static_cast<int>(size(9)));
-    const ops::cuda::SegmentShape segment = ops::cuda::segment_shape(kind, plan.access);
+    const gpu::ScanKind kind{Rules::all().at(random() % 5), 2 << random() % 3, random() % 2 == 0,
+                             random() % 2 == 0};
+    const gpu::ScanPlan plan = plan_for(shape, kind, static_cast<int>(size(9)));
+    const gpu::SegmentShape segment = gpu::segment_shape(kind, plan.access);
     const std::int64_t tile_steps = std::int64_t{plan.segments} * segment.steps;
-    ASSERT_LE(plan.lanes * plan.segments, ops::cuda::kMaxThreads);
+    ASSERT_LE(plan.lanes * plan.segments, gpu::kMaxThreads);
     ASSERT_TRUE(std::has_single_bit(static_cast<unsigned>(plan.lanes)));
-    ASSERT_EQ(plan.segments % ops::cuda::kMinSegments, 0);
-    ASSERT_LE(segment.width, ops::cuda::kMinSegments);
+    ASSERT_EQ(plan.segments % gpu::kMinSegments, 0);
+    ASSERT_LE(segment.width, gpu::kMinSegments);
     ASSERT_EQ(shape[2] % segment.width, 0);
-    ASSERT_TRUE(!kind.backward || tile_steps % ops::kCheckpointSteps == 0);
+    ASSERT_TRUE(!kind.backward || tile_steps % kernels::kCheckpointSteps == 0);
     ASSERT_GE(plan.tiling.tiles * tile_steps, shape[0]);
     ASSERT_GE(std::int64_t{plan.tiling.columns} * plan.lanes * segment.width, shape[1] * shape[2]);
     ASSERT_LE(plan.shared_bytes, 48 * 1024);
@@ -88,22 +93,56 @@ TEST_P(Plans, EqualTheLoopAndRepeat) {
     at::Tensor gates = torch::randn({steps, batch, 3, units}, device());
     gates.select(2, 1).sub_(5);
     gates.requires_grad_();
+    const at::Tensor resets = torch::rand({steps, batch}, device()) < 0.003;
     const auto run = [&] {
       return std::tuple(forget_mult(gates.select(2, 1).sigmoid(), gates.select(2, 0), first),
-                        ops::pool(gates.flatten(2), first, {}, {}).output);
+                        ops::pool({}, gates.flatten(2), first, {}).output,
+                        ops::pool({.resets = resets}, gates.flatten(2), first, {}).output);
     };
     const auto results = run();
     const at::Tensor few = gates.index_select(3, picked).cpu();
     const at::Tensor few_first = first.index_select(1, picked).cpu();
     expect_same_with_gradients(
         std::tuple(std::get<0>(results).index_select(2, picked),
-                   std::get<1>(results).index_select(2, picked)),
+                   std::get<1>(results).index_select(2, picked),
+                   std::get<2>(results).index_select(2, picked)),
         std::tuple(loop_forget_mult(few.select(2, 1).sigmoid(), few.select(2, 0), few_first),
-                   loop_fo_pooling(few.flatten(2), few_first)),
+                   loop_fo_pooling(few.flatten(2), few_first),
+                   loop_fo_pooling(few.flatten(2), few_first, resets.cpu())),
         {gates, first}, 1e-5);
     const auto again = run();
     expect_close(std::tuple(again, gradients(again, {gates})),
                  std::tuple(results, gradients(results, {gates})), 0);
+  }
+}
+
+// Against the padded kernels, which the test above holds to the loop.
+TEST_P(Plans, ARaggedBatchEqualsThePaddedOne) {
+  for (const auto& [steps, batch, units] : kPlanShapes) {
+    SCOPED_TRACE(c10::str(steps, " x ", batch, " x ", units));
+    const at::Tensor lengths =
+        torch::tensor({steps, steps / 3 + 1, std::int64_t{2}, std::int64_t{1}});
+    const at::Tensor first = torch::randn({4, units}, device()).requires_grad_();
+    at::Tensor gates = torch::randn({steps, 4, 3, units}, device());
+    gates.select(2, 1).sub_(5);
+    const at::Tensor padded = gates.requires_grad_().flatten(2);
+    const auto pack = [&](const at::Tensor& tensor) {
+      return torch::nn::utils::rnn::pack_padded_sequence(tensor, lengths);
+    };
+    const PackedSequence packed = pack(padded);
+    const ops::Batch given{.data = packed.data(), .packing = ops::Packing{packed.batch_sizes()}};
+    const ops::Arrangement arranged(given, 0);
+    for (const bool reverse : {false, true}) {
+      ops::SequenceLayout layout = arranged.layout();
+      layout.reverse = reverse;
+      const ops::Pooled actual = ops::pool(layout, arranged.input(), first, {});
+      const ops::Pooled expected =
+          ops::pool({.lengths = lengths.to(device()), .reverse = reverse}, padded, first, {});
+      expect_same_with_gradients(
+          std::tuple(actual.output.squeeze(1), actual.last_cell, actual.last_output),
+          std::tuple(pack(expected.output), expected.last_cell, expected.last_output),
+          {gates, first}, 1e-5);
+    }
   }
 }
 

@@ -47,6 +47,60 @@ TEST_P(Modules, NanPaddingReachesNothing) {
   expect_same_with_gradients(std::tuple(output.slice(0, 0, 3), cell), qrnn(x), qrnn->parameters());
 }
 
+/// Runs each row's pieces alone. The rows share their resets.
+template <typename Call>
+at::Tensor piece_by_piece(const at::Tensor& x, const std::vector<std::int64_t>& sizes,
+                          const Call& call) {
+  std::vector<at::Tensor> outputs;
+  for (const at::Tensor& piece : x.split_with_sizes(sizes)) {
+    outputs.push_back(std::get<0>(call(piece)));
+  }
+  return torch::cat(outputs);
+}
+
+TEST_P(Modules, ResetsGiveEachPiecesOwnResults) {
+  QRNN qrnn = placed(QRNN(QRNNOptions(3, 4).num_layers(2).window(3).bidirectional(true)));
+  QRNNLayer layer = placed(QRNNLayer(QRNNLayerOptions(3, 4).window(2).input_gate(true)));
+  DropInLSTM lstm = placed(DropInLSTM(DropInLSTMOptions(3, 4).window(2).proj_size(2)));
+  const at::Tensor x = leaf({40, 2, 3});
+  const at::Tensor resets =
+      torch::zeros({40, 2}, torch::kBool).index_fill(0, torch::tensor({0, 1, 17, 20}), true);
+  const at::Tensor none;
+  const at::Tensor discarded = torch::full({1, 2, 4}, NAN, x.options());
+  const auto expect_pieces = [&](const auto& results, auto& module) {
+    expect_same_with_gradients(
+        std::get<0>(results),
+        piece_by_piece(x, {1, 16, 3, 20}, [&](const at::Tensor& piece) { return module(piece); }),
+        {x});
+  };
+  expect_pieces(qrnn(x, none, none, resets), qrnn);
+  expect_pieces(layer(x, discarded, none, resets), layer);
+  expect_pieces(layer->stream(x, {discarded, discarded.slice(2, 1)}, none, resets), layer);
+  expect_pieces(lstm(x, std::nullopt, none, resets), lstm);
+  expect_pieces(lstm->forward_with_history(x, std::nullopt, none, resets), lstm);
+}
+
+TEST_P(Modules, RaggedBatchesGiveEachSequencesOwnResults) {
+  DropInLSTM lstm =
+      placed(DropInLSTM(DropInLSTMOptions(3, 64).num_layers(2).window(3).bidirectional(true)));
+  // With this much padding, the real steps are gathered.
+  const at::Tensor x = leaf({1200, 3, 3});
+  const at::Tensor lengths = torch::tensor({5, 40, 17});
+  const auto [output, state] = lstm(x, std::nullopt, lengths);
+  const auto [packed, packed_state] = lstm->forward_with_packed_input(
+      torch::nn::utils::rnn::pack_padded_sequence(x, lengths, false, false));
+  const at::Tensor unpacked = std::get<0>(torch::nn::utils::rnn::pad_packed_sequence(packed));
+  for (std::int64_t b = 0; b < 3; ++b) {
+    const auto own = [&](const at::Tensor& steps, const DropInLSTMImpl::State& last) {
+      return std::tuple(steps.slice(0, 0, lengths[b].item<std::int64_t>()).select(1, b),
+                        std::get<0>(last).select(1, b), std::get<1>(last).select(1, b));
+    };
+    const auto alone = lstm(std::get<0>(own(x, state)));
+    expect_same_with_gradients(own(output, state), alone, {x});
+    expect_same_with_gradients(own(unpacked, packed_state), alone, {x});
+  }
+}
+
 TEST_P(Modules, ClonesAreWholeSeparateAndDrawNoRandomNumbers) {
   const QRNNLayer first(QRNNLayerOptions(3, 4).window(2).save_prev_x(true));
   QRNN qrnn(QRNNOptions(3, 4).layers({first, QRNNLayer(4, 4)}));
@@ -130,6 +184,9 @@ TEST(ModuleInterface, ARefusedCallChangesNothing) {
                  "hidden must have dtype");
   expect_refused([&] { qrnn(x, none, torch::tensor({6, 1})); }, "[0, 5], got 6");
   expect_refused([&] { qrnn(x, none, torch::tensor({5})); }, "one length per sequence");
+  expect_refused([&] { qrnn(x, none, none, torch::ones({5, 2})); }, "resets must have dtype bool");
+  expect_refused([&] { qrnn(x, none, none, torch::ones({2, 5}, torch::kBool)); },
+                 "resets must have shape [5, 2]");
   expect_refused([&] { qrnn->stream(x, {none, torch::ones({2, 2, 3})}); }, "state.history");
   expect_refused([&] { QRNN(QRNNOptions(3, 4).bidirectional(true))->stream(x); }, "bidirectional");
   EXPECT_TRUE(layer.prev_x.equal(history));

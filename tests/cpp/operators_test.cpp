@@ -26,7 +26,7 @@ TEST_P(Operators, EqualTheLoopInEveryDtype) {
       const at::Tensor first = source({3, units});
       expect_same_with_gradients(forget_mult(f, x, first), loop_forget_mult(f, x, first),
                                  {f, x, first}, tolerance);
-      expect_same_with_gradients(ops::pool(gates, first, {}, {}).output,
+      expect_same_with_gradients(ops::pool({}, gates, first, {}).output,
                                  loop_fo_pooling(gates, first), {gates, first}, tolerance);
     }
   }
@@ -58,7 +58,7 @@ class Spoiler {
     } else if (fault == 3) {
       dtype = dtype == torch::kDouble ? torch::kHalf : torch::kDouble;
     }
-    // As lengths, many of these lie outside [0, T].
+    // As lengths or tokens, many of these lie outside [0, T].
     return (torch::randn(shape) * 20).to(device_, dtype);
   }
 
@@ -84,46 +84,52 @@ TEST_P(Operators, KernelsRefuseOrStayInBounds) {
       ++refused;
     }
   };
-  for (int trial = 0; trial < 500; ++trial) {
+  for (int trial = 0; trial < 750; ++trial) {
+    const bool ragged = trial % 3 == 0;
     const std::int64_t steps = draw.below(40);
-    const std::int64_t batch = draw.below(4);
+    const std::int64_t sequences = draw.below(4);
+    const std::int64_t rows = ragged ? 1 : sequences;
     const std::int64_t units = draw.below(20);
     const std::int64_t width = 1 + draw.below(4);
     const at::ScalarType dtype = draw.flip() ? torch::kFloat : torch::kBFloat16;
-    const ops::ScanOptions options{static_cast<ops::Rule>(draw.below(5)), draw.flip(), draw.flip()};
+    const ops::ScanOptions options{ops::rule_numbered(draw.below(5))};
+    const bool pooling = options.rule.is_pooling;
+    ops::SequenceLayout layout{.batch_first = !ragged && draw.flip(), .reverse = draw.flip()};
     const auto sequence = [&](std::int64_t features) {
-      return options.batch_first ? std::vector{batch, steps, features}
-                                 : std::vector{steps, batch, features};
+      return layout.batch_first ? std::vector{rows, steps, features}
+                                : std::vector{steps, rows, features};
     };
-    const bool pooling = ops::is_pooling(options.rule);
-    const ops::OptionalTensor lengths = draw.maybe({batch}, torch::kLong);
+    if (ragged) {
+      layout.tokens = draw.tensor({2, steps}, torch::kInt);
+      layout.bounds = draw.tensor({sequences + 1}, torch::kInt);
+    } else if (pooling) {
+      layout.lengths = draw.maybe({sequences}, torch::kLong);
+    }
+    if (options.rule.takes_cuts && draw.flip()) {
+      layout.resets = draw.tensor({sequence(1)[0], sequence(1)[1]}, torch::kFloat) > 20;
+    }
     ops::ScanInputs inputs{
-        draw.tensor(sequence(units * (pooling ? ops::gate_count(options.rule) : 1)), dtype),
-        {},
-        draw.maybe({batch, units}, torch::kFloat),
-        {},
-        {}};
+        .x = draw.tensor(sequence(units * (pooling ? options.rule.gates : 1)), dtype),
+        .cell = draw.maybe({sequences, units}, torch::kFloat)};
     if (pooling) {
-      inputs.lengths = lengths;
       inputs.mask = draw.maybe(sequence(units), torch::kBool);
     } else {
       inputs.f = draw.tensor(sequence(units), dtype);
     }
-    attempt([&] { ops::scan(inputs, options, true); });
+    attempt([&] { ops::call_scan(layout, inputs, options, true); });
     attempt([&] {
       const ops::ScanOutputGrads grads{draw.tensor(sequence(units), dtype),
-                                       draw.maybe({1, batch, units}, torch::kFloat),
-                                       draw.maybe({1, batch, units}, dtype)};
-      const std::int64_t size = ops::ceil_div(steps, ops::kCheckpointSteps) * batch * units;
-      ops::scan_backward(grads, inputs, draw.tensor({size}, torch::kFloat), options);
+                                       draw.maybe({1, sequences, units}, torch::kFloat),
+                                       draw.maybe({1, sequences, units}, dtype)};
+      const std::int64_t size = kernels::ceil_div(steps, kernels::kCheckpointSteps) * rows * units;
+      ops::scan_backward(layout, grads, inputs, draw.tensor({size}, torch::kFloat), options);
     });
     attempt([&] {
-      ops::window(draw.tensor(sequence(units), dtype), draw.maybe({width - 1, batch, units}, dtype),
-                  lengths, width, options.reverse, options.batch_first);
+      ops::window(layout, draw.tensor(sequence(units), dtype),
+                  draw.maybe({width - 1, sequences, units}, dtype), width);
     });
     attempt([&] {
-      ops::window_backward(draw.tensor(sequence(units * width), dtype), lengths, width,
-                           options.reverse, options.batch_first, draw.flip());
+      ops::window_backward(layout, draw.tensor(sequence(units * width), dtype), draw.flip(), width);
     });
   }
   EXPECT_GT(refused, 300);

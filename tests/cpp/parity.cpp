@@ -1,4 +1,5 @@
 // The C++ half of tests/python/test_cpp_parity.py, which has the same table of cases.
+#include <torch/utils.h>
 #include <torchqrnn/torchqrnn.h>
 
 #include <iostream>
@@ -9,18 +10,20 @@ namespace {
 
 using namespace torchqrnn;  // NOLINT(google-build-using-namespace)
 
-void run_cases(const std::filesystem::path& folder, at::Device device) {
+void run_cases(const std::filesystem::path& folder, at::Device device, bool training) {
   const StateDict given = load_tensors(folder / "inputs.pt");
   const at::Tensor x = given["x"].to(device).requires_grad_();
   const at::Tensor h = given["h"].to(device).requires_grad_();
   const at::Tensor c = given["c"].to(device).requires_grad_();
   const at::Tensor& lengths = given["lengths"];
+  const at::Tensor& resets = given["resets"];
   const auto packed = torch::nn::utils::rnn::pack_padded_sequence(x, lengths, false, false);
 
   const auto run = [&](const std::string& name, auto module, const auto& call) {
     module->to(device, torch::kDouble);
-    module->eval();
+    module->train(training);
     load_state_dict(*module, folder / (name + ".pt"));
+    torch::manual_seed(7);
     const auto results = call(module);
     const auto grads = testing::gradients(
         results, testing::all_tensors(std::tuple(x, h, c, module->parameters())));
@@ -60,6 +63,24 @@ void run_cases(const std::filesystem::path& folder, at::Device device) {
         const at::Tensor memory = x.repeat({1, 1, 2});
         return m(x, memory, c, std::get<1>(m(x, memory, h)), lengths);
       });
+  run("resets",
+      QRNN(QRNNOptions(4, 4).num_layers(2).dropout(0.25).bidirectional(true).window(3).zoneout(
+          0.25)),
+      [&](QRNN& m) {
+        return std::tuple{m(x, c, lengths, resets), m->forward_with_packed_input(packed, c)};
+      });
+  run("stream_resets", QRNN(QRNNOptions(4, 4).num_layers(4).dropout(0.25).window(2).zoneout(0.25)),
+      [&](QRNN& m) { return m->stream(x, {c, h}, {}, resets); });
+  run("lstm_resets",
+      DropInLSTM(
+          DropInLSTMOptions(4, 4).num_layers(2).dropout(0.25).bidirectional(true).zoneout(0.25)),
+      [&](DropInLSTM& m) {
+        return std::tuple{m(x, std::tuple(h, c), lengths - 1, resets),
+                          m->forward_with_packed_input(packed)};
+      });
+  run("deep_decoder",
+      QRNNDecoder(QRNNDecoderOptions(4, 4, 4).num_layers(4).dropout(0.25).zoneout(0.25)),
+      [&](QRNNDecoder& m) { return m(x, x, c, QRNNState{c, h}); });
 }
 
 }  // namespace
@@ -69,7 +90,7 @@ int main(int argc, char** argv) try {
   if (arguments.at(0) == "--copy") {
     save_tensors(load_tensors(arguments.at(1)), arguments.at(2));
   } else {
-    run_cases(arguments.at(0), at::Device(arguments.at(1)));
+    run_cases(arguments.at(0), at::Device(arguments.at(1)), arguments.at(2) == "train");
   }
   return 0;
 } catch (const std::exception& error) {

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from helpers import leaf, with_nan_padding
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNState, forget_mult
 
 
@@ -44,11 +45,27 @@ class Lstm(nn.Module):
         return output, *state
 
 
+class Episodes(nn.Module):
+    """Resets in both directions, with a state and a history. They follow from the input."""
+
+    def __init__(self):
+        super().__init__()
+        self.both_ways = QRNN(4, 2, bidirectional=True, window=3, batch_first=True)
+        self.lstm = DropInLSTM(4, 4, window=4, carry_history=True)
+
+    def forward(self, x, lengths):
+        resets = x[..., 0] > 0.5
+        y, cell = self.both_ways(x.transpose(0, 1), lengths=lengths, resets=resets.T)
+        first = self.lstm(x, resets=resets)[1]
+        output, state = self.lstm(y.transpose(0, 1), first, lengths=lengths, resets=resets)
+        return output, cell, *state
+
+
 class EncoderDecoder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.encoder = QRNN(4, 3, bidirectional=True)
-        self.decoder = QRNNDecoder(4, 4, 6)
+        self.encoder = QRNN(4, 3, 2, bidirectional=True)
+        self.decoder = QRNNDecoder(4, 4, 6, 2)
 
     def forward(self, x, lengths):
         output, state = self.decoder(x, *self.encoder(x, lengths=lengths), memory_lengths=lengths)
@@ -68,6 +85,7 @@ MODELS = {
         num_layers=2, bidirectional=True, proj_size=2, batch_first=True
     ),
     "QRNNDecoder": EncoderDecoder,
+    "resets": Episodes,
 }
 
 
@@ -76,3 +94,26 @@ def example(steps, batch, device, dtype=torch.float32):
     lengths = torch.randint(0, steps + 1, (batch,), device=device)
     lengths[0] = steps
     return x, lengths
+
+
+def random_stack(draw, device, **fixed):
+    layers, gates = draw.randint(1, 3), draw.randint(2, 4)
+    options = {
+        name: draw.random() < 0.5 for name in ("bias", "batch_first", "bidirectional", "dense")
+    }
+    options.update(
+        window=draw.choice([draw.randint(1, 4), [draw.randint(1, 4) for _ in range(layers)]]),
+        output_gate=gates > 2,
+        input_gate=gates > 3,
+        zoneout=draw.choice([0, 0.25]),
+        dropout=draw.choice([0, 0.5]),
+        **fixed,
+    )
+    sizes = [draw.choice([1, 2, 3, 4, 9]) for _ in range(2)]
+    return QRNN(*sizes, layers, device=device, dtype=torch.float64, **options).eval()
+
+
+def random_input(module, steps, lengths, device):
+    shape = (len(lengths), steps) if module.batch_first else (steps, len(lengths))
+    x = leaf(*shape, module.input_size, device=device)
+    return with_nan_padding(x, lengths, module.batch_first)

@@ -1,5 +1,7 @@
 """The mathematics as plain float64 loops on the CPU, sharing no code with the package."""
 
+import itertools
+
 import torch
 
 
@@ -27,14 +29,17 @@ def pool_step(gates, cell, count, scale=1.0, lstm_sign=False):
     return (rest[0].sigmoid() * cell if rest else cell), cell
 
 
-def pool(gates, count, cell, lengths, scale, reverse, lstm_sign):
+def pool(gates, count, cell, lengths, scale, reverse, lstm_sign, resets=None):
     """All sequences at once, with a (T, B, H) `scale`. Returns what `_scan` does."""
     valid = (torch.arange(len(gates))[:, None] < lengths.cpu())[..., None]
-    steps = list(zip(exact(gates).where(valid, 0), exact(scale), valid, strict=True))
+    fresh = torch.zeros_like(valid) if resets is None else resets[..., None] & valid
+    if reverse:
+        fresh = torch.cat([fresh[1:], torch.zeros_like(fresh[:1])])
+    steps = list(zip(exact(gates).where(valid, 0), exact(scale), valid, fresh, strict=True))
     cell = exact(cell)[0]
     outputs, last = [], torch.zeros_like(cell)
-    for step, step_scale, counts in reversed(steps) if reverse else steps:
-        output, moved = pool_step(step, cell, count, step_scale, lstm_sign)
+    for step, step_scale, counts, anew in reversed(steps) if reverse else steps:
+        output, moved = pool_step(step, cell.where(~anew, 0), count, step_scale, lstm_sign)
         cell, last = moved.where(counts, cell), output.where(counts, last)
         outputs.append(output.where(counts, 0))
     return torch.stack(outputs[::-1] if reverse else outputs), cell[None], last[None]
@@ -54,6 +59,32 @@ def layer(x, weight, bias, count, cell=None, history=None, reverse=False, **pool
     output = torch.stack(outputs) if outputs else x.new_zeros(0, units)
     kept = seen[len(seen) - window + 1 :]
     return output.flip(0) if reverse else output, cell, torch.stack(kept) if kept else x[:0]
+
+
+def layer_in_pieces(
+    resets, x, weight, bias, count, cell=None, history=None, reverse=False, **pooling
+):
+    """Cut one sequence at its resets, and run each piece alone."""
+    starts = [] if resets is None else resets[: len(x)].nonzero().flatten().tolist()
+    pieces = [x[a:b] for a, b in itertools.pairwise([0, *filter(None, starts), len(x)])]
+    heir = len(pieces) - 1 if reverse else None if 0 in starts else 0
+    results = [
+        layer(
+            piece,
+            weight,
+            bias,
+            count,
+            *((cell, history) if index == heir else (None, None)),
+            reverse,
+            **pooling,
+        )
+        for index, piece in enumerate(pieces)
+    ]
+    return torch.cat([result[0] for result in results]), *results[0 if reverse else -1][1:]
+
+
+def _row(resets, b, batch_first):
+    return None if resets is None else resets.cpu()[b] if batch_first else resets.cpu()[:, b]
 
 
 def _padded(sequence, steps):
@@ -81,7 +112,7 @@ def _joined(histories):
     return torch.stack([_padded(history.reshape(-1, 1), longest)[:, 0] for history in histories])
 
 
-def qrnn(module, x, cell=None, history=None, lengths=None):
+def qrnn(module, x, cell=None, history=None, lengths=None, resets=None):
     """A stack without random draws. Returns the output, the cells and the joined history."""
 
     def run(features, b):
@@ -93,7 +124,8 @@ def qrnn(module, x, cell=None, history=None, lengths=None):
             )
             for side, layers in enumerate(sides):
                 own, row = layers[depth], len(cells)
-                output, last, kept = layer(
+                output, last, kept = layer_in_pieces(
+                    _row(resets, b, module.batch_first),
                     features,
                     own.linear.weight,
                     exact(own.linear.bias),
@@ -113,27 +145,32 @@ def qrnn(module, x, cell=None, history=None, lengths=None):
     return _batched(run, x, lengths, module.batch_first)
 
 
-def drop_in_lstm(module, x, cell=None, lengths=None):
-    """Returns the output, h_n and c_n."""
+def drop_in_lstm(module, x, cell=None, lengths=None, resets=None, h=None, history=None):
+    """Returns the output, h_n and c_n, and the history if the module carries one."""
     named = {name: exact(parameter) for name, parameter in module.named_parameters()}
 
     def run(features, b):
-        lasts, cells = [], []
+        lasts, cells, histories = [], [], []
         for depth in range(module.num_layers):
             outputs = []
             for suffix in ["", "_reverse"][: 1 + module.bidirectional]:
-                name = f"_l{depth}{suffix}"
-                first = None if cell is None else exact(cell)[len(cells), b]
-                output, last, _ = layer(
-                    features, named["weight_ih" + name], named.get("bias_ih" + name), 3, first,
+                name, row = f"_l{depth}{suffix}", len(cells)
+                output, last, kept = layer_in_pieces(
+                    _row(resets, b, module.batch_first),
+                    features, named["weight_ih" + name], named.get("bias_ih" + name), 3,
+                    None if cell is None else exact(cell)[row, b],
+                    _history(history, row, b, module.window, features.size(1)),
                     reverse=bool(suffix), scale=1 - module.zoneout, lstm_sign=True,
                 )  # fmt: skip
                 output = output @ named["weight_hr" + name].T if module.proj_size else output
                 outputs.append(output)
-                lasts.append(output[0 if suffix else -1])
+                given = output.new_zeros(output.size(1)) if h is None else exact(h)[row, b]
+                lasts.append(output[0 if suffix else -1] if len(output) else given)
                 cells.append(last)
+                histories.append(kept)
             features = torch.cat(outputs, 1)
-        return features, torch.stack(lasts), torch.stack(cells)
+        state = torch.stack(lasts), torch.stack(cells), _joined(histories)
+        return features, *state[: 2 + module.carry_history]
 
     return _batched(run, x, lengths, module.batch_first)
 

@@ -34,6 +34,7 @@ def test_constructors(build, message):
 
 
 X, CELL = torch.ones(5, 2, 3), torch.ones(2, 2, 4)
+PACKED = pack_sequence([X[:, 0], X[:, 1]], enforce_sorted=False)
 
 
 @pytest.mark.parametrize("hooked", [False, True])
@@ -57,7 +58,16 @@ X, CELL = torch.ones(5, 2, 3), torch.ones(2, 2, 4)
         ({"lengths": [-1, 5]}, "lengths .* got -1"),
         ({"lengths": [5]}, r"one length per sequence, shape \[2\], got \[1\]"),
         ({"lengths": [5.0, 2.5]}, "lengths must hold integers"),
-        ({"input": pack_sequence([X[:, 0]]), "lengths": [5]}, "lengths must be None"),
+        ({"input": PACKED, "lengths": [5, 5]}, "lengths must be None"),
+        ({"lengths": 5}, "lengths must be a tensor or a list, got int"),
+        ({"resets": X[..., 0]}, "resets must have dtype bool.* got float32"),
+        ({"resets": X[..., 0].byte()}, "resets must have dtype bool.* got uint8"),
+        ({"resets": X[..., 0].T > 0}, r"resets must have shape \[5, 2\], got \[2, 5\]"),
+        ({"resets": X[..., :1] > 0}, r"resets must have shape \[5, 2\], got \[5, 2, 1\]"),
+        ({"resets": [[True] * 2] * 5}, "resets must be a tensor, got list"),
+        ({"input": PACKED, "resets": X[..., 0] > 0}, "resets must be None with a PackedSequence"),
+        ({"input": PACKED._replace(data=X[0])}, r"packed input must have shape \[10, 3\]"),
+        ({"input": PACKED._replace(sorted_indices=torch.tensor([1, 1]))}, "permutation"),
     ],
 )
 def test_a_refused_call_changes_nothing(arguments, message, hooked):
@@ -82,6 +92,29 @@ def test_a_layer_never_broadcasts_its_state(hooked):
         layer.linear.register_forward_hook(lambda *_: None)
     with pytest.raises(RuntimeError, match=r"hidden must have shape \[1, 4\], got \[3, 4\]"):
         layer(X[:, :1], torch.ones(3, 4))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"lengths": [5, 6]}, r"lengths must lie in \[0, 5\], got 6"),
+        ({"resets": X[..., 0]}, "resets must have dtype bool"),
+        ({"input": X[:, 0], "resets": X[:, :1, 0] > 0}, r"resets must have shape \[5\], got"),
+        ({"input": PACKED, "lengths": [5, 5]}, "lengths must be None"),
+        ({"input": PACKED, "resets": X[..., 0] > 0}, "resets must be None"),
+    ],
+)
+def test_drop_in_lstm_refuses_lengths_and_resets(arguments, message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        DropInLSTM(3, 4)(**{"input": X, **arguments})
+
+
+def test_layers_that_do_not_fit_each_other_are_refused_before_any_draw():
+    module = QRNN(3, 4, layers=[QRNNLayer(3, 4, zoneout=0.5), QRNNLayer(5, 4)])
+    before = torch.get_rng_state()
+    with pytest.raises(RuntimeError, match="layer 1 must have 5 features, got 4"):
+        module(X)
+    assert_equal(torch.get_rng_state(), before)
 
 
 def test_input_of_another_dtype_than_the_weights():
@@ -109,6 +142,19 @@ def test_cuda_arguments():
             call()
     with pytest.raises(RuntimeError, match="lengths .* got 6"):
         module(x, lengths=torch.tensor([6, 1], device="cuda"))
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_cuda_graph_refuses_what_it_would_upload_only_once():
+    module, x = QRNN(3, 4).cuda(), X.cuda()
+    packed = pack_sequence([x[:, 0], x[:2, 1]])
+    for arguments in [{"lengths": [5, 5]}, {"resets": X[..., 0] > 0}, {"input": packed}]:
+        with (
+            pytest.raises(RuntimeError, match="CUDA graph"),
+            torch.cuda.graph(torch.cuda.CUDAGraph()),
+        ):
+            module(**{"input": x, **arguments})
 
 
 @pytest.mark.parametrize("assign", [False, True])

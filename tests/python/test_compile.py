@@ -13,7 +13,7 @@ from torchqrnn_cpp import QRNN, DropInLSTM, QRNNState
 SIZES = [(7, 3), (2, 2), (16, 5), (17, 2), (40, 6)]
 STEPS, BATCH = torch.export.Dim("T", min=2), torch.export.Dim("B", min=2)
 DYNAMIC = ({0: STEPS, 1: BATCH}, {0: BATCH})
-MAIN = ["forget_mult", "QRNN bidirectional lengths", "DropInLSTM bidirectional"]
+MAIN = ["forget_mult", "QRNN bidirectional lengths", "DropInLSTM bidirectional", "resets"]
 
 
 @pytest.fixture(autouse=True)
@@ -121,7 +121,7 @@ def test_export_with_a_qrnn_state(tmp_path):
     assert_close(result, module(x, state))
 
 
-class AllThree(torch.nn.Module):
+class AllMain(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.models = torch.nn.ModuleList(MODELS[name]() for name in MAIN)
@@ -131,7 +131,7 @@ class AllThree(torch.nn.Module):
 
 
 def test_an_aotinductor_package_runs_without_python(device, tmp_path):
-    model = AllThree().to(device).eval()
+    model = AllMain().to(device).eval()
     with torch.no_grad():
         program = torch.export.export(model, example(7, 3, device), dynamic_shapes=DYNAMIC)
         package = torch._inductor.aoti_compile_and_package(
@@ -164,3 +164,10 @@ def test_onnx(device, name, tmp_path):
             None, {given.name: named[given.name] for given in session.get_inputs()}
         )
         assert_close([torch.from_numpy(result) for result in results], model(x, lengths))
+
+
+@pytest.mark.parametrize("kind", [QRNN, DropInLSTM])
+def test_a_traced_module_serves_other_sizes(device, kind):
+    module = kind(4, 4, 2, bidirectional=True, window=2).to(device).eval()
+    traced, x = torch.jit.trace(module, example(7, 3, device)[0]), example(19, 2, device)[0]
+    assert_close(traced(x), module(x))

@@ -49,24 +49,48 @@ CASES = {
             memory_lengths=g["lengths"],
         ),
     ),
+    "resets": (
+        lambda: QRNN(4, 4, 2, dropout=0.25, bidirectional=True, window=3, zoneout=0.25),
+        lambda m, g: (
+            m(g["x"], g["c"], lengths=g["lengths"], resets=g["resets"]), m(packed(g), g["c"]),
+        ),
+    ),
+    "stream_resets": (
+        lambda: QRNN(4, 4, 4, dropout=0.25, window=2, zoneout=0.25),
+        lambda m, g: m.stream(g["x"], QRNNState(g["c"], g["h"]), resets=g["resets"]),
+    ),
+    "lstm_resets": (
+        lambda: DropInLSTM(4, 4, 2, dropout=0.25, bidirectional=True, zoneout=0.25),
+        lambda m, g: (
+            m(g["x"], (g["h"], g["c"]), lengths=g["lengths"] - 1, resets=g["resets"]), m(packed(g)),
+        ),
+    ),
+    "deep_decoder": (
+        lambda: QRNNDecoder(4, 4, 4, 4, dropout=0.25, zoneout=0.25),
+        lambda m, g: m(g["x"], g["x"], g["c"], QRNNState(g["c"], g["h"])),
+    ),
 }  # fmt: skip
 
 
-def test_same_weights_give_same_results(device, tmp_path):
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_same_weights_and_seed_give_same_results(device, mode, tmp_path):
     given = {
         "x": leaf(6, 3, 4),
         "h": leaf(4, 3, 4),
         "c": leaf(4, 3, 4),
         "lengths": torch.tensor([2, 6, 1]),
+        "resets": torch.rand(6, 3) < 0.3,
     }
     torch.save(given, tmp_path / "inputs.pt")
-    modules = {name: build().double().eval() for name, (build, _) in CASES.items()}
+    modules = {name: build().double().train(mode == "train") for name, (build, _) in CASES.items()}
     for name, module in modules.items():
         torch.save(module.state_dict(), tmp_path / f"{name}.pt")
-    run(BIN / "parity", tmp_path, device)
+    run(BIN / "parity", tmp_path, device, mode)
 
+    placed = {**given, **{name: given[name].to(device) for name in "xhc"}}
     for name, module in modules.items():
-        results = tensors(CASES[name][1](module, given))
+        torch.manual_seed(7)
+        results = tensors(CASES[name][1](module.to(device), placed))
         sources = [given["x"], given["h"], given["c"], *module.parameters()]
         loss = sum(result.sin().sum() for result in results)
         grads = torch.autograd.grad(loss, sources, materialize_grads=True)
@@ -75,7 +99,7 @@ def test_same_weights_give_same_results(device, tmp_path):
         )
         returned = torch.load(tmp_path / f"{name}.saved.pt", weights_only=True)
         assert list(returned) == list(module.state_dict())
-        assert_equal(returned, module.state_dict())
+        assert_equal(returned, module.cpu().state_dict())
 
 
 def copy_through_cpp(tmp_path, value, **options):

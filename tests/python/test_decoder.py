@@ -15,6 +15,8 @@ def test_whole_and_step_by_step_equal_the_loop(device, seed):
     options = {"window": draw.randint(1, 3), "zoneout": draw.choice([0, 0.25]), "dropout": 0.5}
     module = QRNNDecoder(3, 4, size, layers, batch_first=batch_first, **options)
     module.to(device).double().eval()
+    if seed % 4 >= 2:
+        module.linears[0].register_forward_hook(lambda *_: None)
     lengths = [5, 0, 2] if seed % 2 else [5] * 3
     x = leaf(*((3, 6) if batch_first else (6, 3)), 3, device=device)
     memory = leaf(*((3, 5) if batch_first else (5, 3)), size, device=device)

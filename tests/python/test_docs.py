@@ -1,5 +1,6 @@
 """The samples in the README and the docs run, and the links lead somewhere."""
 
+import inspect
 import re
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from helpers import BIN, ROOT, run
+from release_cases import public_names
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -40,3 +42,12 @@ def test_links(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not Path(page.parent, target).exists()] == []
+
+
+def test_public_functions_name_the_types_that_they_return():
+    functions = {path: value for path, value in public_names().items() if inspect.isfunction(value)}
+    returned = {
+        path: str(function.__annotations__["return"]) for path, function in functions.items()
+    }
+    assert len(returned) > 20
+    assert {path: text for path, text in returned.items() if "Any" in text} == {}

@@ -79,6 +79,18 @@ def test_a_state_with_a_wide_window_warns_once():
     assert ["carry_history=True" in str(warning.message) for warning in caught] == [True]
 
 
+def test_dropping_the_history_from_a_carried_state_warns():
+    module, x = DropInLSTM(3, 4, window=2, carry_history=True), torch.randn(5, 2, 3)
+    h, c, _ = module(x)[1]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        meant = module(x, (h, c, None))
+        DropInLSTM(3, 4, carry_history=True)(x, (h, c))
+    with pytest.warns(UserWarning, match="without a history") as caught:
+        assert_equal(module(x, (h, c)), meant)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 @pytest.mark.parametrize("state", [torch.ones(2, 2, 4), (torch.ones(2, 2, 4),) * 3])
 def test_a_state_that_is_no_pair(state):
     with pytest.raises(TypeError, match=r"\(h, c\)"):

@@ -20,7 +20,7 @@ UNTRACED = {"_unpack", "_packed_range"}
 
 def valid_arguments(name, device):
     def real(*shape):
-        return torch.rand(shape, device=device, requires_grad=name != "_scan_backward")
+        return torch.rand(shape, device=device, requires_grad=not name.endswith("scan_backward"))
 
     lengths, order = (torch.tensor(values, device=device) for values in ([18, 5], [1, 0]))
     mask = torch.rand(18, 2, 4, device=device) < 0.7
@@ -30,7 +30,23 @@ def valid_arguments(name, device):
     window = (x, history, lengths, 2, True, False)
     lists = ([real(12, 8)], [real(12)], [real(3, 4)])
     layer = (x, real(12, 8), real(12), cell, history, lengths, 2, 3, 0.25, False, True, False)
+    resets = torch.rand(18, 2, device=device) < 0.2
+    layout = (lengths, resets, None, None, False, True)
+    sequence_scan = (gates, None, cell, mask, 3, True, 0.75)
+    sequence_window = (x, real(2, 2, 4), 3, *layout)
     return {
+        "_checked_resets": (resets, x),
+        "_decomposed_sequence_scan": (*sequence_scan, True, *layout),
+        "_decomposed_sequence_window": sequence_window,
+        "_inspected_lengths": (lengths, x, False),
+        "_reset_recurrence": (real(18, 2, 4), x, cell, resets, True),
+        "_sequence_history": sequence_window,
+        "_sequence_pool": (gates, cell, "fo", 0.25, False, *layout),
+        "_sequence_scan": (*sequence_scan, True, *layout),
+        "_sequence_scan_backward": (x, cell, history, real(16), *sequence_scan, *layout),
+        "_sequence_window": sequence_window,
+        "_sequence_window_backward": (gates, True, 3, *layout),
+        "_stack": (x, *lists[:2], "stream", [2], [0.25], cell, None, history, lengths, resets),
         "forget_mult": (real(18, 2, 4), x, real(2, 4), True),
         "forget_mult_batch_first": (real(18, 2, 1), x, real(18, 4), False),
         "pool": (gates, cell, lengths, 3, 0.25, False, True, False),

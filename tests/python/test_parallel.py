@@ -73,6 +73,10 @@ def calls(batch, batch_first, device):
     yield DropInLSTM(4, 4, 4, **options), (x, [history, cell]), {}
     yield DropInLSTM(4, 4, 2, bidirectional=True, **options), (packed, (history, cell)), {}
     yield DropInLSTM(4, 4, **options), (leaf(6, 4, device=device),), {}
+    resets = torch.rand(x.shape[:2]) < 0.3
+    yield QRNNLayer(4, window=3, **options), (memory,), {"resets": memory[..., 0] > 0}
+    yield QRNN(4, 4, 2, bidirectional=True, window=2, **options), (x, cell), {"resets": resets}
+    yield DropInLSTM(4, 4, window=2, **options), (x,), {"lengths": lengths, "resets": resets}
     yield QRNNDecoder(4, 4, 4, 4, **options), (x, memory, cell), {"memory_lengths": [1] * batch}
 
 
@@ -96,6 +100,16 @@ def test_splitting_and_joining_on_the_cpu(batch_first):
         assert [len(span) for span in shards.ranges] == [2, 2, 1]
         expected = module(*args, **kwargs)
         assert_same_with_gradients(shards.join(results, "cpu"), expected, list(module.parameters()))
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_resets_are_split_as_the_input_is(batch_first):
+    resets = torch.rand(4, 4) < 0.5
+    pieces = Shards(torch.ones(4, 4, 3), batch_first, 2).split("resets", resets, False, ["cpu"] * 2)
+    assert_equal(pieces, resets.chunk(2, 0 if batch_first else 1))
+    shards = Shards(torch.ones((4, 2, 3) if batch_first else (2, 4, 3)), batch_first, 2)
+    with pytest.raises(RuntimeError, match="resets must have a batch of 4"):
+        shards.split("resets", resets[:2] if batch_first else resets[:, :2], False, ["cpu"] * 2)
 
 
 @two_gpus
@@ -153,6 +167,7 @@ def test_pipeline(devices, chunks, options):
     cell = leaf(3 * (1 + module.bidirectional), 5, 4, device=devices[0])
     packed = pack_sequence([leaf(n, 3, device=devices[0]).detach() for n in (2, 9, 1, 4, 4)], False)
     cases = [((x,), {}), ((x, cell), {"lengths": [9, 0, 4, 1, 7]}), ((packed, cell), {})]
+    cases.append(((x, cell), {"lengths": [9, 0, 4, 1, 7], "resets": torch.rand(x.shape[:2]) < 0.3}))
     if not module.bidirectional:
         cases.append(
             ((x, module.stream(x)[1].map(torch.Tensor.detach)), {"lengths": [9, 0, 4, 1, 7]})
@@ -165,6 +180,21 @@ def test_pipeline(devices, chunks, options):
             gradients(actual, [x, cell, *pipeline.parameters()]),
             gradients(expected, [x, cell, *module.parameters()]),
         )
+
+
+@pytest.mark.parametrize("devices", PIPELINES, ids=str)
+def test_a_pipeline_of_replaced_and_hooked_layers(devices):
+    class Widener(nn.Module):
+        def forward(self, x, hidden):
+            return x[..., :4] + hidden, x[-1, :, :4]
+
+    layers = [QRNNLayer(3, 4, True, window=2), Widener(), QRNNLayer(11, 4), QRNNLayer(15, 4)]
+    layers[3].linear.register_forward_hook(lambda _, args, gates: 2 * gates)
+    module = QRNN(3, 4, layers=layers, dense=True).to(devices[0]).double()
+    pipeline = parallel.Pipeline(copy.deepcopy(module), devices, 2)
+    x, cell = leaf(6, 5, 3, device=devices[0]), leaf(4, 5, 4, device=devices[0])
+    for _ in range(2):
+        assert_same_with_gradients(pipeline(x, cell), module(x, cell), [x, cell])
 
 
 @two_gpus

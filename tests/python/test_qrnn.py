@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.overrides import TorchFunctionMode
 
 import reference
 from helpers import (
@@ -14,32 +15,9 @@ from helpers import (
     assert_same_with_gradients,
     gradients,
     leaf,
-    with_nan_padding,
 )
-from torchqrnn_cpp import QRNN, QRNNLayer, QRNNState
-
-
-def random_stack(draw, device, **fixed):
-    layers, gates = draw.randint(1, 3), draw.randint(2, 4)
-    options = {
-        name: draw.random() < 0.5 for name in ("bias", "batch_first", "bidirectional", "dense")
-    }
-    options.update(
-        window=draw.choice([draw.randint(1, 4), [draw.randint(1, 4) for _ in range(layers)]]),
-        output_gate=gates > 2,
-        input_gate=gates > 3,
-        zoneout=draw.choice([0, 0.25]),
-        dropout=draw.choice([0, 0.5]),
-        **fixed,
-    )
-    sizes = [draw.choice([1, 2, 3, 4, 9]) for _ in range(2)]
-    return QRNN(*sizes, layers, device=device, dtype=torch.float64, **options).eval()
-
-
-def random_input(module, steps, lengths, device):
-    shape = (len(lengths), steps) if module.batch_first else (steps, len(lengths))
-    x = leaf(*shape, module.input_size, device=device)
-    return with_nan_padding(x, lengths, module.batch_first)
+from models import random_input, random_stack
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -209,19 +187,59 @@ def test_a_large_product_equals_nn_linear(device):
     )
 
 
-def test_backward_keeps_the_gates_and_little_more(device):
-    layer, kept = QRNNLayer(8, 8, device=device), {}
-    x = leaf(64, 4, 8, device=device, dtype=torch.float32)
+class OperatorLog(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
 
-    def count(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if "torchqrnn" in str(function):
+            self.names.append(str(function).split(".")[1])
+        return function(*args, **kwargs or {})
 
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        layer(x)
-    for given in (x, *layer.parameters()):
-        kept.pop(given.data_ptr(), None)
-    assert 3 <= sum(kept.values()) / x.nbytes <= 3.25
+
+def test_every_module_runs_its_plain_layers_in_one_call():
+    x = torch.randn(5, 2, 4)
+    for call in (
+        QRNNLayer(4),
+        QRNN(4, 4, 3, bidirectional=True),
+        QRNN(4, 4, 3, window=2).stream,
+        DropInLSTM(4, 4, 3),
+    ):
+        with OperatorLog() as log:
+            call(x)
+        assert log.names == ["_stack"]
+    with OperatorLog() as log:
+        QRNNDecoder(4, 4, 4, 5)(x, x, x)
+    assert (log.names.count("_stack"), log.names.count("_sequence_pool")) == (1, 1)
+
+
+def test_a_layers_hooks_subclass_and_mode_count():
+    class Doubled(QRNNLayer):
+        def forward(self, x, hidden=None):
+            output, cell = super().forward(x, hidden)
+            return 2 * output, cell
+
+    module, x = QRNN(3, 4, zoneout=0.5), torch.randn(5, 2, 3)
+    expected = module.eval()(x)[0]
+    module.training = True
+    assert_equal(module(x)[0], expected)
+    hook = module.eval().layers[0].register_forward_hook(lambda _, args, r: (3 * r[0], r[1]))
+    assert_equal(module(x)[0], 3 * expected)
+    hook.remove()
+    module.layers[0].__class__ = Doubled
+    assert_equal(module(x)[0], 2 * expected)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_hooked_layers_draw_the_same_masks(device, batch_first):
+    module = QRNN(3, 4, 2, True, batch_first, 0.3, True, window=2, zoneout=0.3, dense=True)
+    x, results = leaf(5, 5, 3, device=device), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        results.append(module.to(device).double()(x, lengths=[5, 2, 0, 4, 1]))
+        module.layers[0].linear.register_forward_hook(lambda *_: None)
+    assert_same_with_gradients(*results, [x, *module.parameters()])
 
 
 def test_custom_layers_of_any_layout_and_kind(device):

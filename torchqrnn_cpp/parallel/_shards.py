@@ -64,7 +64,9 @@ class Shards:
             return [value] * len(shards)
         if value.dim() == 0:
             return [value.to(device) for _, device in shards]
-        for dim in self._dims(value.dim(), is_sequence):
+        # Resets lie as the input does. A guess could let transposed ones through.
+        is_resets = name == "resets" and value.dim() == 2
+        for dim in [self.sequence_dim] if is_resets else self._dims(value.dim(), is_sequence):
             if value.size(dim) == self.batch:
                 pieces = value.split([len(span) for span in self.ranges], dim)
                 # pack_padded_sequence wants lengths on the CPU, and our modules take them anywhere.

@@ -27,9 +27,9 @@ def _under_callers_autocast(replica: nn.Module) -> Callable[..., Any]:
 class DataParallel(nn.DataParallel[nn.Module]):
     """Like `nn.DataParallel`, but splits each argument where a recurrent module has its batch.
 
-    The input and `memory` are split on their batch dimension, states on dimension 1, and lengths
-    and a `PackedSequence` by sequence. `batch_first` defaults to that of the first module that has
-    one.
+    The input, `resets` and `memory` are split on their batch dimension, states on dimension 1,
+    and lengths and a `PackedSequence` by sequence. `batch_first` defaults to that of the first
+    module that has one.
     """
 
     def __init__(
@@ -48,7 +48,8 @@ class DataParallel(nn.DataParallel[nn.Module]):
         parameters = inspect.signature(module.forward).parameters.values()
         self._argument_names = [p.name for p in parameters if p.kind is not p.VAR_POSITIONAL]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> object:
+        """Return what the module does."""
         if not self.device_ids:
             return self.module(*args, **kwargs)
         for tensor in (*self.module.parameters(), *self.module.buffers()):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
@@ -10,43 +10,38 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree
 
 from .._arguments import Lengths, check_sizes
-from .._native import ops
-from .._packing import with_data
+from .._loop import State, check_call
 from ..layer import QRNNLayer
-from ..qrnn import QRNN, Hidden
-from ..state import QRNNState, layer_history
-from ._shards import even_ranges
+from ..qrnn import QRNN, Batch, Cells, Hidden
+from ..state import QRNNState, join_cells, join_states
+from ._shards import Shards, even_ranges
+from ._stage import Stage, cut_into_stages, moved
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    return _pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+def _through(
+    stages: list[Stage],
+    piece: Any,
+    states: list[State],
+    lengths: Tensor | None,
+    resets: Tensor | None,
+) -> tuple[Any, list[State]]:
+    new_states = []
+    for stage, state in zip(stages, states, strict=True):
+        piece, state = stage(piece, state, lengths, resets)
+        new_states.append(state)
+    return piece, new_states
 
 
-def _explicit_state(layer: nn.Module, state: Any) -> Any:
-    """Put `prevX` into the state, so that pieces can carry or split it."""
-    if not isinstance(layer, QRNNLayer) or isinstance(state, QRNNState):
-        return state
-    history = None
-    if layer.window > 1 and layer.prevX is not None:
-        history = ops._flatten_history.default(layer.prevX)
-    return QRNNState(None if state is None else state.unsqueeze(0), history)
-
-
-def _implicit_state(layer: nn.Module, state: Any, dtype: torch.dtype) -> Any:
-    """Undo `_explicit_state`."""
-    if not isinstance(layer, QRNNLayer):
-        return state
-    if layer.save_prev_x and layer.window > 1:
-        layer.prevX = layer_history(state.history.detach(), 0, layer.window, layer.input_size)
-    return state.cell.to(dtype)
+def _dtype(batch: Tensor | PackedSequence) -> torch.dtype:
+    return batch.data.dtype if isinstance(batch, PackedSequence) else batch.dtype
 
 
 class Pipeline(nn.Module):
     """Spread the layers of `qrnn` over `devices`, in place, and feed them `chunks` pieces.
 
-    Pieces are cut along time, or along the batch if a layer is reversed or is no `QRNNLayer`. GPU
-    work is asynchronous, so one device starts the next piece while another finishes the last.
-    Results are on the last device.
+    Pieces are cut along time, or along the batch if that is packed, or a layer is reversed or is no
+    `QRNNLayer`. GPU work is asynchronous, so one device starts the next piece while another
+    finishes the last. Results are on the last device.
     """
 
     def __init__(
@@ -65,72 +60,92 @@ class Pipeline(nn.Module):
         self.chunks = chunks
         stages = zip(self.devices, even_ranges(depth, len(devices)), strict=False)
         self.layer_devices = [device for device, span in stages for _ in span]
-        for layer, device in zip(qrnn.all_layers(), self._row_devices(), strict=True):
-            layer.to(device)
+        for stage in cut_into_stages(qrnn, self.layer_devices):
+            for layer in stage.layers:
+                layer.to(stage.device)
 
-    def _row_devices(self) -> list[torch.device]:
-        directions = 2 if self.module.bidirectional else 1
-        return [device for device in self.layer_devices for _ in range(directions)]
+    @overload
+    def forward(
+        self,
+        input: Batch,
+        hidden: Cells = None,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Batch, Tensor]: ...
+
+    @overload
+    def forward(
+        self,
+        input: Batch,
+        hidden: QRNNState,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Batch, QRNNState]: ...
 
     def forward(
         self,
-        input: Tensor | PackedSequence,
+        input: Batch,
         hidden: Hidden = None,
         *,
         lengths: Lengths | None = None,
-    ) -> tuple[Any, Any]:
-        first = self.devices[0]
-        if isinstance(input, PackedSequence):
-            input = with_data(input, input.data.to(first))
-        elif isinstance(input, Tensor):
-            input = input.to(first)
-        return self.module._forward_through(self._run, input, _moved(hidden, first), lengths)
-
-    def _run(
-        self, input: Tensor, given: list[Any], lengths: Tensor | None
-    ) -> tuple[Tensor, list[Any]]:
-        layers = self.module.all_layers()
-        streaming = isinstance(given[0], QRNNState)
-        ops._check_sequence.default(
-            "input", input, getattr(layers[0], "input_size", input.size(-1))
-        )
-        states = []
-        for layer, state, device in zip(layers, given, self._row_devices(), strict=True):
-            if isinstance(layer, QRNNLayer) and not streaming:
-                layer.check_saved_history(input.size(0 if self.module.batch_first else 1))
-                layer.prevX = None if layer.prevX is None else layer.prevX.to(device, input.dtype)
-            states.append(_moved(_explicit_state(layer, state), device))
+        resets: Tensor | None = None,
+    ) -> tuple[Batch, Tensor | QRNNState]:
+        qrnn, first, last = self.module, self.devices[0], self.devices[-1]
+        layers = qrnn.all_layers()
+        input, given = moved(input, first), qrnn._as_state(moved(hidden, first))
+        lengths, resets = check_call(qrnn, layers, input, given, lengths, resets)
+        stages = cut_into_stages(qrnn, self.layer_devices)
+        states: list[Any] = [stage.first_state(given, _dtype(input)) for stage in stages]
 
         causal = all(isinstance(layer, QRNNLayer) and not layer.reverse for layer in layers)
-        output, states = (self._cut_time if causal else self._cut_batch)(input, states, lengths)
-        if not streaming:
-            pairs = zip(layers, states, strict=True)
-            states = [_implicit_state(layer, state, output.dtype) for layer, state in pairs]
-        return output.to(self.devices[-1]), _moved(states, self.devices[-1])
+        cut = self._cut_time if causal and isinstance(input, Tensor) else self._cut_batch
+        output, states = cut(stages, input, states, lengths, resets)
+        if isinstance(given, QRNNState):
+            return moved(output, last), join_states(moved(states, last))
+        cells = [
+            stage.last_cells(state, _dtype(output))
+            for stage, state in zip(stages, states, strict=True)
+        ]
+        return moved(output, last), join_cells(moved(cells, last))
 
     def _cut_time(
-        self, input: Tensor, states: list[Any], lengths: Tensor | None
-    ) -> tuple[Tensor, list[Any]]:
+        self,
+        stages: list[Stage],
+        input: Any,
+        states: list[Any],
+        lengths: Tensor | None,
+        resets: Tensor | None,
+    ) -> tuple[Any, list[Any]]:
         dim = 1 if self.module.batch_first else 0
         spans = even_ranges(input.size(dim), self.chunks)
         outputs = []
         for span, piece in zip(spans, input.split([len(span) for span in spans], dim), strict=True):
             left = None if lengths is None else (lengths - span.start).clamp(0, len(span))
-            output, states = self.module._run_layers(piece, states, left, self.layer_devices)
+            flags = None if resets is None else resets.narrow(dim, span.start, len(span))
+            output, states = _through(stages, piece, states, left, flags)
             outputs.append(output)
         return torch.cat(outputs, dim), states
 
     def _cut_batch(
-        self, input: Tensor, states: list[Any], lengths: Tensor | None
-    ) -> tuple[Tensor, list[Any]]:
-        dim = 0 if self.module.batch_first else 1
-        spans = even_ranges(input.size(dim), self.chunks)
+        self,
+        stages: list[Stage],
+        input: Any,
+        states: list[Any],
+        lengths: Tensor | None,
+        resets: Tensor | None,
+    ) -> tuple[Any, list[Any]]:
+        shards = Shards(input, self.module.batch_first, self.chunks)
+        first = [self.devices[0]] * len(shards.ranges)
+        named = {"input": input, "lengths": lengths, "resets": resets}
+        arguments = [shards.split(name, value, True, first) for name, value in named.items()]
         results = []
-        for span, piece in zip(spans, input.split([len(span) for span in spans], dim), strict=True):
-            rows = slice(span.start, span.stop)
-            own = _pytree.tree_map_only(Tensor, itemgetter((..., rows, slice(None))), states)
-            left = None if lengths is None else lengths[rows]
-            results.append(self.module._run_layers(piece, own, left, self.layer_devices))
+        for span, piece, left, flags in zip(shards.ranges, *arguments, strict=True):
+            rows = itemgetter((slice(None), slice(span.start, span.stop)))
+            results.append(
+                _through(stages, piece, _pytree.tree_map_only(Tensor, rows, states), left, flags)
+            )
         outputs, pieces = zip(*results, strict=True)
-        joined = _pytree.tree_map(lambda *parts: torch.cat(parts, -2), *pieces)
-        return torch.cat(outputs, dim), joined
+        joined = _pytree.tree_map(lambda *parts: torch.cat(parts, 1), *pieces)
+        return shards.join(outputs, stages[-1].device), joined

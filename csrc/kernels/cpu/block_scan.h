@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/args.h"
 #include "kernels/cpu/vector_math.h"
 
-namespace torchqrnn::ops::cpu::CPU_CAPABILITY {
+namespace torchqrnn::kernels::cpu::CPU_CAPABILITY {
 
+/// Of a ragged batch, a block holds one sequence.
 struct Block {
   std::int64_t first_sequence;
   std::int64_t end_sequence;
@@ -16,16 +18,24 @@ struct Block {
   std::int64_t units;
 };
 
-template <typename T, Rule R>
+template <typename T, typename R>
 class BlockScan {
  public:
-  BlockScan(const ScanArgs& args, const Block& block)
-      : args_(args),
-        block_(block),
-        vectors_per_row_(ceil_div(block.units, kLanes)),
-        carries_(vectors_per_row_ * (block.end_sequence - block.first_sequence), Value(0)) {
-    if (args.carry_in != nullptr) {
-      load_cells(static_cast<const Scalar*>(args.carry_in), carries_.data());
+  BlockScan(const ScanArgs& args, const Block& block) : args_(args) { start(block); }
+
+  /// Turns to another block, and keeps the memory.
+  void start(const Block& block) {
+    block_ = block;
+    vectors_per_row_ = ceil_div(block.units, kLanes);
+    carries_.resize(vectors_per_row_ * (block.end_sequence - block.first_sequence));
+    load_cells(states(args_.carry_in), carries_.data());
+  }
+
+  void forward() {
+    forward(own_steps().begin, own_steps().end);
+    if constexpr (R::kPooling) {
+      store_carries(states(args_.carry_out));
+      store_last_outputs();
     }
   }
 
@@ -40,28 +50,24 @@ class BlockScan {
     }
   }
 
-  void store_last_state() const {
-    if constexpr (is_pooling(R)) {
-      store_carries(static_cast<Scalar*>(args_.carry_out));
-      store_last_outputs();
-    }
-  }
-
   std::vector<Vector<T>>& cells() { return carries_; }
 
   /// From the last checkpoint to the first: recompute the cells, then send the gradient back.
   void backward() {
-    std::vector<Value> cells(carries_.size());
-    std::vector<Linearized> steps(carries_.size() * kCheckpointSteps);
-    for (std::int64_t end = args_.steps; end > 0;) {
-      const std::int64_t begin = (end - 1) / kCheckpointSteps * kCheckpointSteps;
+    recomputed_.resize(carries_.size());
+    linearized_.resize(carries_.size() * kCheckpointSteps);
+    const Span steps = own_steps();
+    for (std::int64_t end = steps.end; end > steps.begin;) {
+      const std::int64_t begin =
+          std::max((end - 1) / kCheckpointSteps * kCheckpointSteps, steps.begin);
       const auto saved = [&](std::int64_t t, std::int64_t b) {
-        return steps.data() + (t - begin) * cells.size() + slot(b);
+        return linearized_.data() + (t - begin) * carries_.size() + slot(b);
       };
-      load_cells(checkpoint(begin), cells.data());
+      const bool from_state = args_.is_ragged() && begin == steps.begin;
+      load_cells(from_state ? states(args_.first_cells) : checkpoint(begin), recomputed_.data());
       for (std::int64_t t = begin; t < end; ++t) {
         for (std::int64_t b = block_.first_sequence; b < block_.end_sequence; ++b) {
-          linearize_row(t, b, cells.data() + slot(b), saved(t, b));
+          linearize_row(t, b, recomputed_.data() + slot(b), saved(t, b));
         }
       }
       for (std::int64_t t = end - 1; t >= begin; --t) {
@@ -71,39 +77,38 @@ class BlockScan {
       }
       end = begin;
     }
-    store_carries(static_cast<Scalar*>(args_.carry_out));
+    store_carries(states(args_.carry_out));
   }
 
  private:
   using Scalar = at::opmath_type<T>;
   using Value = Vector<T>;
-  using Gates = Step<R, Math<Scalar>>;
+  using Activated = Step<R, Math<Scalar>>;
   static constexpr int kLanes = Value::size();
-  static constexpr int kOutputGate = 2;
 
   struct Linearized {
     Value f;
     Value grad;  ///< What the step's own output adds to the cell's gradient.
-    Value slopes[Gates::kGates];
+    Value slopes[R::kGates];
   };
 
   /// The gates of one sequence at one step. A local copy lets the compiler keep it in registers.
   struct GateRow {
-    const T* gates[Gates::kGates];
-    std::int64_t strides[Gates::kGates];
+    const T* gates[R::kGates];
+    std::int64_t strides[R::kGates];
     const std::uint8_t* mask;
     std::int64_t mask_stride;
     Scalar scale;
     Scalar sign;
 
-    TORCHQRNN_INLINE Gates activate(std::int64_t h, int count) const {
-      Value raw[Gates::kGates];
+    TORCHQRNN_INLINE Activated activate(std::int64_t h, int count) const {
+      Value raw[R::kGates];
 #pragma GCC unroll 4
-      for (int g = 0; g < Gates::kGates; ++g) {
+      for (int g = 0; g < R::kGates; ++g) {
         raw[g] = load(gates[g] + h * strides[g], strides[g], count);
       }
-      const bool masked = is_pooling(R) && mask != nullptr;
-      return Gates::activate(raw, masked ? masked_scale(h, count) : Value(scale), Value(sign));
+      const bool masked = R::kPooling && mask != nullptr;
+      return Activated::activate(raw, masked ? masked_scale(h, count) : Value(scale), Value(sign));
     }
 
     Value masked_scale(std::int64_t h, int count) const {
@@ -117,12 +122,12 @@ class BlockScan {
 
   TORCHQRNN_INLINE GateRow gate_row(std::int64_t t, std::int64_t b) const {
     GateRow result{};
-    for (int g = 0; g < Gates::kGates; ++g) {
+    for (int g = 0; g < R::kGates; ++g) {
       result.gates[g] = row(args_.gates[g], t, b);
       result.strides[g] = args_.gates[g].unit;
     }
     if (args_.mask.data != nullptr) {
-      result.mask = args_.mask.template at<std::uint8_t>(t, b, block_.first_unit);
+      result.mask = args_.mask.template at<std::uint8_t>(place(t), b, block_.first_unit);
       result.mask_stride = args_.mask.unit;
     }
     result.scale = static_cast<Scalar>(args_.gate_scale);
@@ -130,15 +135,36 @@ class BlockScan {
     return result;
   }
 
+  // Only a pooling can be ragged, and a narrow forget_mult would feel the question.
+  std::int64_t place(std::int64_t t) const { return R::kPooling ? args_.place(t) : t; }
+  Span span_of(std::int64_t b) const { return R::kPooling ? args_.span(b) : Span{0, args_.steps}; }
+
+  Span own_steps() const {
+    return args_.is_ragged() ? args_.span(block_.first_sequence) : Span{0, args_.steps};
+  }
+
+  void clear_if_reset(Span span, std::int64_t t, std::int64_t b, Value* cells) const {
+    if (R::kTakesCuts && args_.is_reset(span, t, b)) {
+      std::fill_n(cells, vectors_per_row_, Value(0));
+    }
+  }
+
   T* row(const Strided& array, std::int64_t t, std::int64_t b) const {
-    return array.at<T>(t, b, block_.first_unit);
+    return array.at<T>(place(t), b, block_.first_unit);
   }
 
   std::int64_t slot(std::int64_t b) const { return (b - block_.first_sequence) * vectors_per_row_; }
   std::int64_t channel(std::int64_t b) const { return b * args_.units + block_.first_unit; }
 
+  /// The block's first cell in an optional array of states.
+  Scalar* states(const void* cells) const {
+    auto* first = static_cast<Scalar*>(const_cast<void*>(cells));
+    return first != nullptr ? first + channel(block_.first_sequence) : nullptr;
+  }
+
   Scalar* checkpoint(std::int64_t t) const {
-    return static_cast<Scalar*>(args_.checkpoints) + t / kCheckpointSteps * args_.channels();
+    return static_cast<Scalar*>(args_.checkpoints) + t / kCheckpointSteps * args_.channels() +
+           channel(args_.is_ragged() ? 0 : block_.first_sequence);
   }
 
   /// Calls `function(vector index, unit, lanes in use)` along a row.
@@ -153,10 +179,12 @@ class BlockScan {
     }
   }
 
+  /// No source stands for zeros.
   void load_cells(const Scalar* source, Value* cells) const {
     for (std::int64_t b = block_.first_sequence; b < block_.end_sequence; ++b) {
       for_each_vector([&](std::int64_t v, std::int64_t h, int count) {
-        cells[slot(b) + v] = load(source + channel(b) + h, 1, count);
+        const std::int64_t unit = (b - block_.first_sequence) * args_.units + h;
+        cells[slot(b) + v] = source != nullptr ? load(source + unit, 1, count) : Value(0);
       });
     }
   }
@@ -165,7 +193,7 @@ class BlockScan {
     for (std::int64_t b = block_.first_sequence; target != nullptr && b < block_.end_sequence;
          ++b) {
       for_each_vector([&](std::int64_t v, std::int64_t h, int count) {
-        store(target + channel(b) + h, carries_[slot(b) + v], count);
+        store(target + (b - block_.first_sequence) * args_.units + h, carries_[slot(b) + v], count);
       });
     }
   }
@@ -173,7 +201,7 @@ class BlockScan {
   void store_last_outputs() const {
     for (std::int64_t b = block_.first_sequence; b < block_.end_sequence; ++b) {
       T* target = static_cast<T*>(args_.last_output) + channel(b);
-      if (const Span span = args_.span(b); span.is_empty()) {
+      if (const Span span = span_of(b); span.is_empty()) {
         std::fill_n(target, block_.units, T(0));
       } else {
         std::copy_n(row(args_.output, span.end - 1, b), block_.units, target);
@@ -186,28 +214,32 @@ class BlockScan {
     constexpr std::int64_t kStepsAhead = 3;
     constexpr std::int64_t kLine = 64 / sizeof(T);
     const std::int64_t channels = block_.units * (block_.end_sequence - block_.first_sequence);
-    if (channels > 64 * kLine || channels == args_.channels() || t + kStepsAhead >= args_.steps) {
+    const bool one_run = channels == args_.channels() && !(R::kPooling && args_.is_ragged());
+    if (channels > 64 * kLine || one_run || t + kStepsAhead >= args_.steps) {
       return;
     }
-    for (std::int64_t h = 0; h < block_.units; h += kLine) {
-      for (int g = 0; g < Gates::kGates; ++g) {
-        __builtin_prefetch(row(args_.gates[g], t + kStepsAhead, b) + h * args_.gates[g].unit);
+    const std::int64_t ahead = place(t + kStepsAhead);
+    for (std::int64_t h = block_.first_unit; h < block_.first_unit + block_.units; h += kLine) {
+      for (int g = 0; g < R::kGates; ++g) {
+        __builtin_prefetch(args_.gates[g].template at<T>(ahead, b, h));
       }
-      __builtin_prefetch(row(args_.output, t + kStepsAhead, b) + h, 1);
+      __builtin_prefetch(args_.output.template at<T>(ahead, b, h), 1);
     }
   }
 
   __attribute__((flatten)) void forward_row(std::int64_t t, std::int64_t b) {
     T* output = row(args_.output, t, b);
-    if (!args_.span(b).holds(t)) {
+    const Span span = span_of(b);
+    if (!span.holds(t)) {
       std::fill_n(output, block_.units, T(0));
       return;
     }
     prefetch_ahead(t, b);
     const GateRow gates = gate_row(t, b);
     Value* cells = carries_.data() + slot(b);
+    clear_if_reset(span, t, b, cells);
     for_each_vector([=](std::int64_t v, std::int64_t h, int count) {
-      const Gates step = gates.activate(h, count);
+      const Activated step = gates.activate(h, count);
       const Value cell = step.advance(cells[v]);
       cells[v] = cell;
       store(output + h, step.gate_output(cell), count);
@@ -216,10 +248,14 @@ class BlockScan {
 
   __attribute__((flatten)) void linearize_row(std::int64_t t, std::int64_t b, Value* cells,
                                               Linearized* saved) const {
-    const Span span = args_.span(b);
+    const Span span = span_of(b);
     if (!span.holds(t)) {
       return;
     }
+    if (R::kPooling && args_.is_ragged()) {
+      prefetch_ahead(t, b);
+    }
+    clear_if_reset(span, t, b, cells);
     const GateRow gates = gate_row(t, b);
     const T* output_grads = row(args_.output, t, b);
     const std::int64_t stride = args_.output.unit;
@@ -230,25 +266,26 @@ class BlockScan {
       if (add_last) {
         output_grad += load(static_cast<const T*>(args_.last_output) + channel(b) + h, 1, count);
       }
-      const Gates step = gates.activate(h, count);
+      const Activated step = gates.activate(h, count);
       const Value before = cells[v];
       cells[v] = step.advance(before);
-      const auto slopes = step.slopes(before, cells[v], inverse_scale, Value(gates.sign));
-      saved[v].f = step.f;
+      const auto slopes = step.slopes({before, cells[v], inverse_scale, Value(gates.sign)});
+      saved[v].f = step.gates.f;
       saved[v].grad = step.gate_output(output_grad);
-      for (int g = 0; g < Gates::kGates; ++g) {
-        saved[v].slopes[g] = g == kOutputGate ? slopes.of[g] * output_grad : slopes.of[g];
+      for (int g = 0; g < R::kGates; ++g) {
+        saved[v].slopes[g] = g == R::kOutputGate ? slopes.of[g] * output_grad : slopes.of[g];
       }
     });
   }
 
   __attribute__((flatten)) void backward_row(std::int64_t t, std::int64_t b,
                                              const Linearized* saved) {
-    T* targets[Gates::kGates];
-    for (int g = 0; g < Gates::kGates; ++g) {
+    T* targets[R::kGates];
+    for (int g = 0; g < R::kGates; ++g) {
       targets[g] = row(args_.gate_grads[g], t, b);
     }
-    if (!args_.span(b).holds(t)) {
+    const Span span = span_of(b);
+    if (!span.holds(t)) {
       for (T* target : targets) {
         std::fill_n(target, block_.units, T(0));
       }
@@ -258,17 +295,20 @@ class BlockScan {
     for_each_vector([&](std::int64_t v, std::int64_t h, int count) {
       const Value total = grads[v] + saved[v].grad;
       grads[v] = Math<Scalar>::negated_fma(saved[v].f, total, total);
-      for (int g = 0; g < Gates::kGates; ++g) {
+      for (int g = 0; g < R::kGates; ++g) {
         const Value slope = saved[v].slopes[g];
-        store(targets[g] + h, g == kOutputGate ? slope : slope * total, count);
+        store(targets[g] + h, g == R::kOutputGate ? slope : slope * total, count);
       }
     });
+    clear_if_reset(span, t, b, grads);
   }
 
   const ScanArgs& args_;
-  Block block_;
-  std::int64_t vectors_per_row_;
+  Block block_{};
+  std::int64_t vectors_per_row_ = 0;
   std::vector<Value> carries_;  ///< The cells in forward, their gradients in backward.
+  std::vector<Value> recomputed_;
+  std::vector<Linearized> linearized_;
 };
 
-}  // namespace torchqrnn::ops::cpu::CPU_CAPABILITY
+}  // namespace torchqrnn::kernels::cpu::CPU_CAPABILITY

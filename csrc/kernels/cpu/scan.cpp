@@ -1,14 +1,13 @@
 // Shares the CPU scan out among threads. No result depends on how many there are.
-#include "kernels/cpu/scan.h"
-
 #include <ATen/Parallel.h>
 
 #include <cstring>
 
 #include "kernels/cpu/block_scan.h"
 #include "kernels/cpu/element.h"
+#include "kernels/cpu/kernels.h"
 
-namespace torchqrnn::ops::cpu::CPU_CAPABILITY {
+namespace torchqrnn::kernels::cpu::CPU_CAPABILITY {
 namespace {
 
 // Forward keeps a block's cells in L1; backward keeps a checkpoint's worth of its steps in L2.
@@ -24,30 +23,72 @@ std::int64_t useful_threads(const Sequences& shape) {
                                   at::get_num_threads());
 }
 
-/// Cuts the channels into blocks of about `limit` or fewer, and into one per thread at least.
-template <typename Function>
-void for_each_block(const Sequences& shape, std::int64_t limit, const Function& function) {
+/// The width of each of `columns` blocks in a row, in whole cache lines.
+std::int64_t column_width(const Sequences& shape, std::int64_t columns) {
   constexpr std::int64_t kCacheLine = 16;
-  const std::int64_t threads = useful_threads(shape);
-  const std::int64_t wanted = ceil_div(ceil_div(shape.channels(), limit), threads) * threads;
-  const std::int64_t rows = ceil_div(shape.batch, wanted);
-  const std::int64_t width =
-      ceil_div(ceil_div(shape.units, ceil_div(wanted, shape.batch)), kCacheLine) * kCacheLine;
-  const std::int64_t columns = ceil_div(shape.units, width);
-  const std::int64_t blocks = ceil_div(shape.batch, rows) * columns;
+  return ceil_div(ceil_div(shape.units, columns), kCacheLine) * kCacheLine;
+}
+
+/// Cuts the channels into blocks of about `limit` or fewer, and into one per thread at least.
+template <typename Scan, typename Function>
+void for_each_row_block(const ScanArgs& args, std::int64_t limit, const Function& function) {
+  const std::int64_t threads = useful_threads(args);
+  const std::int64_t wanted = ceil_div(ceil_div(args.channels(), limit), threads) * threads;
+  const std::int64_t rows = ceil_div(args.batch, wanted);
+  const std::int64_t width = column_width(args, ceil_div(wanted, args.batch));
+  const std::int64_t columns = ceil_div(args.units, width);
+  const std::int64_t blocks = ceil_div(args.batch, rows) * columns;
   at::parallel_for(0, blocks, ceil_div(blocks, threads), [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t block = begin; block < end; ++block) {
       const std::int64_t b = block / columns * rows;
       const std::int64_t h = block % columns * width;
-      function(Block{b, std::min(b + rows, shape.batch), h, std::min(width, shape.units - h)});
+      Scan scan(args, {b, std::min(b + rows, args.batch), h, std::min(width, args.units - h)});
+      function(scan);
     }
   });
+}
+
+/// Shares a ragged batch out in groups of sequences with about as many tokens. Where one sequence
+/// is too long for that, the channels are cut as well.
+template <typename Scan, typename Function>
+void for_each_ragged_block(const ScanArgs& args, std::int64_t limit, const Function& function) {
+  std::int64_t longest = 1;
+  for (std::int64_t sequence = 0; sequence < args.count(); ++sequence) {
+    longest = std::max(longest, args.span(sequence).end - args.span(sequence).begin);
+  }
+  const std::int64_t threads = useful_threads(args);
+  const std::int64_t groups = std::clamp<std::int64_t>(args.steps / longest, 1, threads);
+  const std::int64_t width =
+      column_width(args, std::max(ceil_div(args.units, limit), threads / groups));
+  const std::int64_t tasks = groups * ceil_div(args.units, width);
+  at::parallel_for(0, tasks, ceil_div(tasks, threads), [&](std::int64_t begin, std::int64_t end) {
+    Scan scan(args, {});
+    for (std::int64_t task = begin; task < end; ++task) {
+      const std::int64_t h = task / groups * width;
+      for (std::int64_t sequence = 0; sequence < args.count(); ++sequence) {
+        const Span span = args.span(sequence);
+        if ((span.begin + span.end) / 2 * groups / (args.steps + 1) == task % groups) {
+          scan.start({sequence, sequence + 1, h, std::min(width, args.units - h)});
+          function(scan);
+        }
+      }
+    }
+  });
+}
+
+template <typename T, typename R, typename Function>
+void for_each_block(const ScanArgs& args, std::int64_t limit, const Function& function) {
+  if (R::kPooling && args.is_ragged()) {
+    for_each_ragged_block<BlockScan<T, R>>(args, limit, function);
+  } else {
+    for_each_row_block<BlockScan<T, R>>(args, limit, function);
+  }
 }
 
 /// For rows too short to share. Each thread scans a span of time from zero. Then the start of each
 /// span is redone from the true cell: if the two runs have met, the rest stands, and if not, it is
 /// redone too.
-template <typename T, Rule R>
+template <typename T, typename R>
 void forward_by_time(const ScanArgs& args, std::int64_t spans) {
   const Block all{0, args.batch, 0, args.units};
   const auto start = [&](std::int64_t span) { return args.steps * span / spans; };
@@ -100,7 +141,7 @@ void map_output_pages(const ScanArgs& args) {
   constexpr std::int64_t kFreshPages = 8192;
   const std::int64_t pages = args.steps * args.channels() / kPage;
   if (pages >= kFreshPages && at::get_num_threads() > 1) {
-    T* output = args.output.at<T>(args.reverse != 0 ? args.steps - 1 : 0, 0, 0);
+    T* output = args.output.at<T>(args.output.step < 0 ? args.steps - 1 : 0, 0, 0);
     at::parallel_for(0, pages, 1, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t page = begin; page < end; ++page) {
         output[page * kPage] = T(0);
@@ -109,38 +150,34 @@ void map_output_pages(const ScanArgs& args) {
   }
 }
 
-template <typename T, Rule R>
+template <typename T, typename R>
 void forward(const ScanArgs& args) {
   // Pooling is bound by its activations, which share out well by channel.
-  if constexpr (!is_pooling(R)) {
+  if constexpr (!R::kPooling) {
     const std::int64_t spans = std::min(useful_threads(args), args.steps / (8 * kForgettingSteps));
     if (spans > 1 && args.channels() < spans * kForwardChannels) {
       return forward_by_time<T, R>(args, spans);
     }
   }
   map_output_pages<T>(args);
-  for_each_block(args, kForwardChannels, [&](const Block& block) {
-    BlockScan<T, R> scan(args, block);
-    scan.forward(0, args.steps);
-    scan.store_last_state();
-  });
+  for_each_block<T, R>(args, kForwardChannels, [](BlockScan<T, R>& scan) { scan.forward(); });
 }
 
 }  // namespace
 
-void scan(const ScanArgs& args, Rule rule, Element element, bool backward) {
+void scan(const ScanArgs& args, const Rule& rule, Element element, bool backward) {
   with_element(element, [&]<typename T>() {
-    with_rule(rule, [&]<Rule R>() {
-      if constexpr (has_kernel(R, sizeof(T), false)) {
+    Rules::with(rule, [&]<typename R>() {
+      if constexpr (Rules::of<R>().has_kernel(sizeof(T), false)) {
         if (!backward) {
           forward<T, R>(args);
-        } else if constexpr (has_kernel(R, sizeof(T), true)) {
-          for_each_block(args, kBackwardChannels,
-                         [&](const Block& block) { BlockScan<T, R>(args, block).backward(); });
+        } else if constexpr (R::kHasBackward) {
+          for_each_block<T, R>(args, kBackwardChannels,
+                               [](BlockScan<T, R>& scan) { scan.backward(); });
         }
       }
     });
   });
 }
 
-}  // namespace torchqrnn::ops::cpu::CPU_CAPABILITY
+}  // namespace torchqrnn::kernels::cpu::CPU_CAPABILITY

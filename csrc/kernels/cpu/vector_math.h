@@ -9,7 +9,7 @@
 
 #include "kernels/step.h"
 
-namespace torchqrnn::ops::cpu::CPU_CAPABILITY {
+namespace torchqrnn::kernels::cpu::CPU_CAPABILITY {
 
 template <typename T>
 using Vector = at::vec::Vectorized<at::opmath_type<T>>;
@@ -59,6 +59,8 @@ template <typename Scalar>
 struct Math {
   using Value = at::vec::Vectorized<Scalar>;
 
+  static TORCHQRNN_INLINE Value one() { return Value(1); }
+
   static TORCHQRNN_INLINE Value fma(Value a, Value b, Value c) { return at::vec::fmadd(a, b, c); }
 
   static TORCHQRNN_INLINE Value negated_fma(Value a, Value b, Value c) {
@@ -66,14 +68,13 @@ struct Math {
   }
 
   /// σ(factor·x)
-  static TORCHQRNN_INLINE Value sigmoid(Value x, Value factor) {
-    const Value one(1);
+  static TORCHQRNN_INLINE Value sigmoid(Value x, Value factor = Value(1)) {
     const Value exponent = negated_fma(factor, x, Value(0));
     if constexpr (std::is_same_v<Scalar, double>) {
-      return one / (one + exponent.map([](double value) { return std::exp(value); }));
+      return one() / (one() + exponent.map([](double value) { return std::exp(value); }));
     } else {
       // exp_u20 clamps its argument, which would swallow a NaN.
-      return (one / (one + exponent.exp_u20())) | x.isnan();
+      return (one() / (one() + exponent.exp_u20())) | x.isnan();
     }
   }
 
@@ -87,4 +88,4 @@ struct Math {
   }
 };
 
-}  // namespace torchqrnn::ops::cpu::CPU_CAPABILITY
+}  // namespace torchqrnn::kernels::cpu::CPU_CAPABILITY

@@ -5,14 +5,14 @@
 
 #include "kernels/cuda/scan/launch_plan.h"
 
-namespace torchqrnn::ops::cuda {
+namespace torchqrnn::kernels::cuda {
 
-void launch_scan_forward(const ScanArgs& args, Rule rule, Element element, const ScanPlan& plan,
-                         cudaStream_t stream);
+void launch_scan_forward(const ScanArgs& args, const Rule& rule, Element element,
+                         const ScanPlan& plan, cudaStream_t stream);
 
-void launch_scan_backward(const ScanArgs& args, Rule rule, Element element, const ScanPlan& plan,
-                          cudaStream_t stream);
+void launch_scan_backward(const ScanArgs& args, const Rule& rule, Element element,
+                          const ScanPlan& plan, cudaStream_t stream);
 
 void launch_window(const WindowArgs& args, Element element, bool backward, cudaStream_t stream);
 
-}  // namespace torchqrnn::ops::cuda
+}  // namespace torchqrnn::kernels::cuda

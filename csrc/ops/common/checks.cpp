@@ -121,20 +121,10 @@ void check_cell(const char* name, const OptionalTensor& cell, const c10::SymInt&
   }
 }
 
-void check_kernel_lengths(const OptionalTensor& lengths, const at::Tensor& input,
-                          bool batch_first) {
-  if (is_given(lengths)) {
-    check_tensor("lengths", *lengths, {input.sym_size(batch_dim(batch_first))}, at::kLong, input);
-  }
-}
-
 // So that the Python modules refuse what the C++ ones do, in the same words.
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
-  define_composite(library, "_check_sequence(str name, Tensor tensor, SymInt features) -> ()",
-                   TORCH_FN(check_sequence_operator));
-  define_composite(library,
-                   "_check_state(str name, Tensor state, SymInt[] shape, Tensor input) -> ()",
-                   TORCH_FN(check_state_operator));
+  implement_composite(library, "_check_sequence", TORCH_FN(check_sequence_operator));
+  implement_composite(library, "_check_state", TORCH_FN(check_state_operator));
 }
 
 }  // namespace torchqrnn::ops

@@ -19,17 +19,8 @@ inline OptionalTensor if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
-inline int time_dim(bool batch_first) {
-  return batch_first ? 1 : 0;
-}
-
-inline int batch_dim(bool batch_first) {
-  return batch_first ? 0 : 1;
-}
-
-/// Swaps time and batch, in either direction.
-inline at::Tensor transpose_if(bool batch_first, const at::Tensor& tensor) {
-  return batch_first ? tensor.transpose(0, 1) : tensor;
+inline OptionalTensor cast_if_given(const OptionalTensor& tensor, at::ScalarType dtype) {
+  return is_given(tensor) ? OptionalTensor(tensor->to(dtype)) : std::nullopt;
 }
 
 /// Torch prints float32 as "Float", which is not what anyone typed.
@@ -64,8 +55,5 @@ void check_state(const char* name, const at::Tensor& state, c10::SymIntArrayRef 
 /// One layer's cell, (B, H) or (1, B, H).
 void check_cell(const char* name, const OptionalTensor& cell, const c10::SymInt& batch,
                 const c10::SymInt& units, const at::Tensor& input);
-
-/// Lengths as kernels take them: int64, one per sequence, on the input's device.
-void check_kernel_lengths(const OptionalTensor& lengths, const at::Tensor& input, bool batch_first);
 
 }  // namespace torchqrnn::ops

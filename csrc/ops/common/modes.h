@@ -1,4 +1,4 @@
-// Which kind of differentiation a call is under.
+// Which kind of differentiation, tracing or capture a call is under.
 #pragma once
 
 #include <ATen/core/grad_mode.h>
@@ -26,5 +26,11 @@ inline bool is_transformed(std::initializer_list<OptionalTensor> tensors) {
            (tensor->key_set().has_any(kWrappers) || tensor->_fw_grad(/*level=*/0).defined());
   });
 }
+
+/// Whether the tensor holds real values, and no tracer would bake in what is decided from them.
+bool is_concrete(const at::Tensor& tensor);
+
+/// Whether a CUDA graph is being captured on the tensor's device.
+bool is_capturing(const at::Tensor& tensor);
 
 }  // namespace torchqrnn::ops

@@ -16,7 +16,8 @@ void explain_rebuild(const c10::OperatorHandle& /*op*/, torch::jit::Stack* /*sta
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torchqrnn, CUDA, library) {
-  for (const char* name : {"_scan", "_scan_backward", "window", "_window_backward", "_linear"}) {
+  for (const char* name : {"_sequence_scan", "_sequence_scan_backward", "_sequence_window",
+                           "_sequence_window_backward", "_linear"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<explain_rebuild>());
   }
 }

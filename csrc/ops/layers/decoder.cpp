@@ -2,10 +2,8 @@
 
 #include <ATen/ops/cat.h>
 
-#include <limits>
-
 #include "ops/common/dispatch.h"
-#include "ops/sequence/lengths.h"
+#include "ops/sequence/layout.h"
 
 namespace torchqrnn::ops {
 
@@ -19,9 +17,10 @@ at::Tensor decoder_summaries(const at::Tensor& input, const at::Tensor& memory,
     check_matches_weight("input", input, *weight);
     check_matches_weight("memory", memory, *weight);
   }
-  const c10::SymInt batch = input.sym_size(batch_dim(batch_first));
-  TORCH_CHECK(memory.sym_size(batch_dim(batch_first)) == batch, "memory must have a batch of ",
-              batch, " like the input, got shape ", memory.sym_sizes());
+  const SequenceLayout layout{.batch_first = batch_first};
+  const c10::SymInt batch = layout.rows(input);
+  TORCH_CHECK(layout.rows(memory) == batch, "memory must have a batch of ", batch,
+              " like the input, got shape ", memory.sym_sizes());
   if (encoder_final.dim() == 3 && memory_size % 2 == 0 && encoder_final.sym_size(0) / 2 == layers) {
     check_state("encoder_final", encoder_final, {c10::SymInt(layers) * 2, batch, memory_size / 2},
                 input);
@@ -34,30 +33,8 @@ at::Tensor decoder_summaries(const at::Tensor& input, const at::Tensor& memory,
   return encoder_final.to(input.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
 }
 
-at::Tensor attend(const at::Tensor& query, const at::Tensor& memory, const OptionalTensor& lengths,
-                  bool batch_first) {
-  check_sequence("query", query);
-  check_sequence("memory", memory, query.sym_size(2));
-  check_kernel_lengths(lengths, memory, batch_first);
-  const at::Tensor steps = transpose_if(batch_first, memory);
-  const at::Tensor values = zero_padding(steps, lengths).transpose(0, 1);
-  at::Tensor scores = transpose_if(!batch_first, query).bmm(values.transpose(1, 2));
-  if (is_given(lengths)) {
-    // An empty memory stays unmasked: its softmax must not be NaN, and its values are zero.
-    const at::Tensor visible = valid_steps(steps, lengths->clamp_min(1)).permute({1, 2, 0});
-    scores = scores.where(visible, -std::numeric_limits<double>::infinity());
-  }
-  return transpose_if(!batch_first, scores.softmax(2).bmm(values));
-}
-
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
-  define_composite(library,
-                   "_decoder_summaries(Tensor input, Tensor memory, Tensor encoder_final, "
-                   "Tensor? weight, int layers, int memory_size, bool batch_first) -> Tensor",
-                   TORCH_FN(decoder_summaries));
-  define_composite(
-      library, "_attend(Tensor query, Tensor memory, Tensor? lengths, bool batch_first) -> Tensor",
-      TORCH_FN(attend));
+  implement_composite(library, "_decoder_summaries", TORCH_FN(decoder_summaries));
 }
 
 }  // namespace torchqrnn::ops

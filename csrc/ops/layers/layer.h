@@ -1,20 +1,43 @@
-// A layer is three steps: window, linear map and fused pooling.
+// A layer is three steps: window, linear map and pooling.
 #pragma once
 
-#include <tuple>
-
 #include "ops/linear/linear.h"
+#include "ops/scan/scan.h"
 
 namespace torchqrnn::ops {
 
-struct LayerOptions {
-  std::int64_t window = 1;
-  std::int64_t gates = 3;  ///< 2, 3 or 4: f-, fo- or ifo-pooling.
+struct Pooling {
+  Rule rule = Rules::of<kernels::FoPooling>();
   double zoneout = 0;
   bool training = false;
+  bool lstm_sign = false;  ///< σ(F) is the share kept.
+};
+
+/// "f", "fo" or "ifo".
+Rule pooling_named(std::string_view name);
+
+/// How the `pool` operator and the first release choose among those three.
+Rule pooling_with_gates(std::int64_t gate_count);
+
+struct Layer {
+  at::Tensor weight;            ///< (gates · H, window · I)
+  OptionalTensor bias{};        ///< (gates · H)
+  OptionalTensor condition{};   ///< (B, gates · H), added to the gates of every step.
+  OptionalTensor projection{};  ///< (P, H), applied to the output.
+  std::int64_t window = 1;
   bool reverse = false;
-  bool batch_first = false;
-  bool like_lstm = false;  ///< F has the LSTM's sign, and the product nn.LSTM's precision.
+  Precision precision = Precision::OfLinear;
+  Pooling pooling{};
+
+  c10::SymInt input_size() const { return weight.sym_size(1) / window; }
+  c10::SymInt cell_size() const { return weight.sym_size(0) / pooling.rule.gates; }
+  c10::SymInt output_size() const {
+    return is_given(projection) ? projection->sym_size(0) : cell_size();
+  }
+  c10::SymInt history_size() const { return input_size() * (window - 1); }
+
+  /// The options, and the tensors against each other. The sizes above need it first.
+  void check() const;
 };
 
 struct Pooled {
@@ -24,22 +47,15 @@ struct Pooled {
 };
 
 /// What the linear map is applied to. It is the input itself where that will do.
-at::Tensor layer_input(const at::Tensor& input, const OptionalTensor& history,
-                       const OptionalTensor& lengths, const LayerOptions& options);
+at::Tensor layer_input(const SequenceLayout& layout, const at::Tensor& input,
+                       const OptionalTensor& history, std::int64_t width);
 
-Pooled pool(const at::Tensor& gates, const OptionalTensor& cell, const OptionalTensor& lengths,
-            const LayerOptions& options);
+/// Draws the zoneout mask, and scans.
+Pooled pool(const SequenceLayout& layout, const at::Tensor& gates, const OptionalTensor& cell,
+            const Pooling& pooling);
 
-/// Checks everything before it starts. `lengths` come from `checked_lengths`.
-Pooled layer(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
-             const OptionalTensor& cell, const OptionalTensor& history,
-             const OptionalTensor& lengths, const LayerOptions& options);
-
-/// A layer that carries a `QRNNState`: returns the output, the (1, B, H) cell and the (1, B, n)
-/// history.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> stream_layer(
-    const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
-    const OptionalTensor& cell, const OptionalTensor& history, const OptionalTensor& lengths,
-    const LayerOptions& options);
+/// The caller has checked the arguments, and turned the layout in the layer's direction.
+Pooled run_layer(const SequenceLayout& layout, const at::Tensor& input, const Layer& layer,
+                 const OptionalTensor& cell, const OptionalTensor& history);
 
 }  // namespace torchqrnn::ops

@@ -50,7 +50,6 @@ at::Tensor linear_map(const at::Tensor& input, const at::Tensor& weight, const O
 }
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
-  define(library, "_linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor");
   library.impl("_linear", c10::DispatchKey::Meta, TORCH_FN(allocate_linear));
   library.impl("_linear", c10::DispatchKey::FuncTorchBatchedDecomposition,
                TORCH_FN(decomposed_linear));

@@ -13,8 +13,8 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 /// The gradients of x, f and the cell through the decomposed scan, so that they have their own.
-variable_list differentiable_scan_grads(ScanInputs inputs, const ScanOptions& options,
-                                        const variable_list& grads) {
+variable_list differentiable_scan_grads(const SequenceLayout& layout, ScanInputs inputs,
+                                        const ScanOptions& options, const variable_list& grads) {
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode record(true);
   // Fresh aliases keep the derivatives partial, even where f was computed from x.
@@ -29,7 +29,7 @@ variable_list differentiable_scan_grads(ScanInputs inputs, const ScanOptions& op
     }
   }
   const auto [output, last_cell, last_output, checkpoints] =
-      decomposed_scan(inputs, options, false);
+      decomposed_scan(layout, inputs, options, false);
   const variable_list results{output, last_cell, last_output};
   variable_list roots;
   variable_list root_grads;
@@ -56,18 +56,19 @@ struct ScanFunction : torch::autograd::Function<ScanFunction> {
 
   static variable_list forward(AutogradContext* context, const at::Tensor& x,
                                const OptionalTensor& f, const OptionalTensor& cell,
-                               const OptionalTensor& lengths, const OptionalTensor& mask,
+                               const OptionalTensor& mask, const SequenceLayout& layout,
                                const ScanOptions& options) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     auto [output, last_cell, last_output, checkpoints] =
-        scan({x, f, cell, lengths, mask}, options, true);
+        call_scan(layout, {x, f, cell, mask}, options, true);
     // Not the output: callers change that in place.
     const at::Tensor none;
-    context->save_for_backward({x, f.value_or(none), cell.value_or(none), lengths.value_or(none),
-                                mask.value_or(none), checkpoints});
+    variable_list saved{x, f.value_or(none), cell.value_or(none), mask.value_or(none), checkpoints};
+    layout.append_to(saved);
+    context->save_for_backward(std::move(saved));
     context->saved_data["options"] =
-        std::make_tuple(static_cast<std::int64_t>(options.rule), options.reverse,
-                        options.batch_first, options.gate_scale, options.lstm_sign);
+        std::make_tuple(options.rule.number, options.gate_scale, options.lstm_sign,
+                        layout.batch_first, layout.reverse);
     context->set_materialize_grads(false);
     return {output, last_cell, last_output, checkpoints};
   }
@@ -75,50 +76,53 @@ struct ScanFunction : torch::autograd::Function<ScanFunction> {
   static variable_list backward(AutogradContext* context, variable_list grads) {
     const variable_list saved = context->get_saved_variables();
     const ScanInputs inputs{saved[0], if_defined(saved[1]), if_defined(saved[2]),
-                            if_defined(saved[3]), if_defined(saved[4])};
+                            if_defined(saved[3])};
     const at::IValue& stored = context->saved_data["options"];
     const at::ArrayRef<at::IValue> fields = stored.toTupleRef().elements().asArrayRef();
-    const ScanOptions options{static_cast<Rule>(fields.at(0).toInt()), fields.at(1).toBool(),
-                              fields.at(2).toBool(), fields.at(3).toDouble(),
-                              fields.at(4).toBool()};
-    if (!is_pooling(options.rule)) {
+    const ScanOptions options{rule_numbered(fields.at(0).toInt()), fields.at(1).toDouble(),
+                              fields.at(2).toBool()};
+    const SequenceLayout layout =
+        SequenceLayout::from_end_of(saved, fields.at(3).toBool(), fields.at(4).toBool());
+    if (!options.rule.is_pooling) {
       grads[1] = grads[2] = at::Tensor();
     }
     variable_list input_grads =
         at::GradMode::is_enabled() || is_transformed({grads[0], grads[1], grads[2]})
-            ? differentiable_scan_grads(inputs, options, grads)
-            : fused_grads(inputs, options, saved[5], grads);
+            ? differentiable_scan_grads(layout, inputs, options, grads)
+            : fused_grads(layout, inputs, options, saved[4], grads);
     input_grads.resize(kArguments);
     return input_grads;
   }
 
-  static variable_list fused_grads(const ScanInputs& inputs, const ScanOptions& options,
-                                   const at::Tensor& checkpoints, const variable_list& grads) {
+  static variable_list fused_grads(const SequenceLayout& layout, const ScanInputs& inputs,
+                                   const ScanOptions& options, const at::Tensor& checkpoints,
+                                   const variable_list& grads) {
     const at::Tensor& x = inputs.x;
     const at::Tensor grad_output =
         grads[0].defined() ? grads[0]
-                           : x.new_zeros({}).expand_symint(
-                                 {x.sym_size(0), x.sym_size(1), check_scan(inputs, options)});
-    auto [grad_x, grad_f, grad_cell] = scan_backward(
-        {grad_output, if_defined(grads[1]), if_defined(grads[2])}, inputs, checkpoints, options);
+                           : x.new_zeros({}).expand_symint({x.sym_size(0), x.sym_size(1),
+                                                            check_scan(layout, inputs, options)});
+    auto [grad_x, grad_f, grad_cell] =
+        scan_backward(layout, {grad_output, if_defined(grads[1]), if_defined(grads[2])}, inputs,
+                      checkpoints, options);
     return {grad_x, inputs.f ? grad_f : at::Tensor(),
             inputs.cell ? grad_cell.view_symint(inputs.cell->sym_sizes()) : at::Tensor()};
   }
 };
 
-ScanOutputs autograd_scan(const ScanInputs& inputs, const ScanOptions& options,
-                          bool keep_checkpoints) {
+ScanOutputs autograd_scan(const SequenceLayout& layout, const ScanInputs& inputs,
+                          const ScanOptions& options, bool keep_checkpoints) {
   const bool wants_grad = needs_grad({inputs.x, inputs.f, inputs.cell});
   if (is_transformed({inputs.x, inputs.f, inputs.cell}) ||
-      (wants_grad && options.rule == Rule::Additive)) {
-    return decomposed_scan(inputs, options, keep_checkpoints);
+      (wants_grad && !options.rule.has_backward)) {
+    return decomposed_scan(layout, inputs, options, keep_checkpoints);
   }
   if (!wants_grad) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return scan(inputs, options, keep_checkpoints);
+    return call_scan(layout, inputs, options, keep_checkpoints);
   }
   const variable_list outputs =
-      ScanFunction::apply(inputs.x, inputs.f, inputs.cell, inputs.lengths, inputs.mask, options);
+      ScanFunction::apply(inputs.x, inputs.f, inputs.cell, inputs.mask, layout, options);
   // A graph traced without gradients does not expect checkpoints, but may still be trained.
   return {outputs[0], outputs[1], outputs[2],
           keep_checkpoints ? outputs[3].detach() : outputs[3].new_empty({0})};
@@ -127,8 +131,8 @@ ScanOutputs autograd_scan(const ScanInputs& inputs, const ScanOptions& options,
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torchqrnn, Autograd, library) {
-  library.impl("_scan", TORCH_FN(scan_operator<autograd_scan>));
-  library.impl("_scan_backward", torch::autograd::autogradNotImplementedFallback());
+  library.impl("_sequence_scan", TORCH_FN(ScanOperator<autograd_scan>::kernel));
+  library.impl("_sequence_scan_backward", torch::autograd::autogradNotImplementedFallback());
 }
 
 }  // namespace torchqrnn::ops

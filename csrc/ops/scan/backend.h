@@ -9,37 +9,34 @@
 namespace torchqrnn::ops {
 
 /// `like` gives the device and the dtype. The Meta back end has no kernel.
-using ScanKernel = void (*)(const ScanArgs& args, Rule rule, bool backward, const at::Tensor& like);
+using ScanKernel = void (*)(const kernels::ScanArgs& args, const Rule& rule, bool backward,
+                            const at::Tensor& like);
 
-ScanOutputs run_scan_forward(const ScanInputs& inputs, const ScanOptions& options,
-                             bool keep_checkpoints, ScanKernel kernel);
+ScanOutputs run_scan_forward(ScanKernel kernel, const SequenceLayout& layout,
+                             const ScanInputs& inputs, const ScanOptions& options,
+                             bool keep_checkpoints);
 
-ScanGrads run_scan_backward(const ScanOutputGrads& grads, const ScanInputs& inputs,
-                            const at::Tensor& checkpoints, const ScanOptions& options,
-                            ScanKernel kernel);
-
-template <ScanKernel Kernel>
-ScanOutputs backend_scan(const ScanInputs& inputs, const ScanOptions& options,
-                         bool keep_checkpoints) {
-  return run_scan_forward(inputs, options, keep_checkpoints, Kernel);
-}
+ScanGrads run_scan_backward(ScanKernel kernel, const SequenceLayout& layout,
+                            const ScanOutputGrads& grads, const ScanInputs& inputs,
+                            const at::Tensor& checkpoints, const ScanOptions& options);
 
 template <ScanKernel Kernel>
-ScanGrads backend_scan_backward(const at::Tensor& grad_output, const OptionalTensor& grad_last_cell,
-                                const OptionalTensor& grad_last_output,
-                                const at::Tensor& checkpoints, const at::Tensor& x,
-                                const OptionalTensor& f, const OptionalTensor& lengths,
-                                const OptionalTensor& mask, std::int64_t rule, bool reverse,
-                                bool batch_first, double gate_scale, bool lstm_sign) {
-  return run_scan_backward(
-      {grad_output, grad_last_cell, grad_last_output}, {x, f, std::nullopt, lengths, mask},
-      checkpoints, {checked_rule(rule), reverse, batch_first, gate_scale, lstm_sign}, Kernel);
-}
+struct ScanBackend {
+  static ScanOutputs forward(const SequenceLayout& layout, const ScanInputs& inputs,
+                             const ScanOptions& options, bool keep_checkpoints) {
+    return run_scan_forward(Kernel, layout, inputs, options, keep_checkpoints);
+  }
 
-template <ScanKernel Kernel>
-void register_scan(torch::Library& library) {
-  library.impl("_scan", TORCH_FN(scan_operator<backend_scan<Kernel>>));
-  library.impl("_scan_backward", TORCH_FN(backend_scan_backward<Kernel>));
-}
+  static ScanGrads backward(const SequenceLayout& layout, const ScanOutputGrads& grads,
+                            const ScanInputs& inputs, const at::Tensor& checkpoints,
+                            const ScanOptions& options) {
+    return run_scan_backward(Kernel, layout, grads, inputs, checkpoints, options);
+  }
+
+  static void implement(torch::Library& library) {
+    library.impl("_sequence_scan", TORCH_FN(ScanOperator<forward>::kernel));
+    library.impl("_sequence_scan_backward", TORCH_FN(ScanBackwardOperator<backward>::kernel));
+  }
+};
 
 }  // namespace torchqrnn::ops

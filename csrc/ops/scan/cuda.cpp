@@ -1,4 +1,4 @@
-// Registers the CUDA scan and window. Each call takes its device and stream afresh.
+// Each call takes its device and stream afresh.
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -9,16 +9,18 @@
 
 #include "kernels/cuda/launch.h"
 #include "ops/scan/backend.h"
-#include "ops/window/backend.h"
 
-namespace torchqrnn::ops::cuda {
+namespace torchqrnn::ops {
 namespace {
 
-void run_scan(const ScanArgs& args, Rule rule, bool backward, const at::Tensor& like) {
+void scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, bool backward,
+                  const at::Tensor& like) {
+  namespace gpu = kernels::cuda;
   const c10::cuda::CUDAGuard guard(like.device());
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-  ScanPlan plan = plan_scan(args, {rule, static_cast<int>(like.element_size()), backward},
-                            at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
+  gpu::ScanPlan plan =
+      gpu::plan_scan(args, {rule, static_cast<int>(like.element_size()), backward, args.has_cuts()},
+                     at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
   TORCH_CHECK(plan.blocks <= std::numeric_limits<int>::max(), "torchqrnn: input is too large");
   c10::DataPtr mailbox;
   if (plan.mailbox_bytes > 0) {
@@ -26,22 +28,15 @@ void run_scan(const ScanArgs& args, Rule rule, bool backward, const at::Tensor& 
     plan.tiling.mailbox = mailbox.get();
     C10_CUDA_CHECK(cudaMemsetAsync(mailbox.get(), 0xFF, plan.mailbox_bytes, stream));
   }
-  (backward ? launch_scan_backward : launch_scan_forward)(args, rule, element_of(like), plan,
-                                                          stream);
-  C10_CUDA_KERNEL_LAUNCH_CHECK();
-}
-
-void run_window(const WindowArgs& args, bool backward, const at::Tensor& like) {
-  const c10::cuda::CUDAGuard guard(like.device());
-  launch_window(args, element_of(like), backward, c10::cuda::getCurrentCUDAStream());
+  (backward ? gpu::launch_scan_backward : gpu::launch_scan_forward)(args, rule, element_of(like),
+                                                                    plan, stream);
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torchqrnn, CUDA, library) {
-  register_scan<run_scan>(library);
-  register_window<run_window>(library);
+  ScanBackend<scan_on_cuda>::implement(library);
 }
 
-}  // namespace torchqrnn::ops::cuda
+}  // namespace torchqrnn::ops

@@ -16,7 +16,8 @@ at::Tensor forget_mult_in_layout(const at::Tensor& f, const at::Tensor& x,
   check_floating("f", f);
   check_floating("x", x);
   check_device("f", f, x);
-  const int time = time_dim(batch_first);
+  const SequenceLayout layout{.batch_first = batch_first, .reverse = reverse};
+  const int time = layout.time_dim();
   TORCH_CHECK(x.dim() > time, "x must have at least ", time + 1, " dimensions, got ", x.dim());
   // Broadcasting from the right would line an f of lower rank up with the batch, not with time.
   TORCH_CHECK(f.dim() == x.dim() && at::is_expandable_to(f.sym_sizes(), x.sym_sizes()),
@@ -45,8 +46,8 @@ at::Tensor forget_mult_in_layout(const at::Tensor& f, const at::Tensor& x,
       step_shape.insert(step_shape.begin(), 1);
     }
     check_state("hidden_init", *hidden_init, step_shape, x);
-    cell = hidden_init->to(at::toOpMathType(dtype))
-               .reshape_symint({flat[batch_dim(batch_first)], units});
+    cell =
+        hidden_init->to(at::toOpMathType(dtype)).reshape_symint({flat[layout.batch_dim()], units});
   }
   const auto flattened = [&](const at::Tensor& tensor) {
     const at::Tensor cast = tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
@@ -54,7 +55,7 @@ at::Tensor forget_mult_in_layout(const at::Tensor& f, const at::Tensor& x,
     return x.dim() == 3 ? full : full.reshape_symint(flat);
   };
   const at::Tensor output = std::get<0>(
-      scan({flattened(x), flattened(f), cell, {}, {}}, {Rule::ForgetMult, reverse, batch_first}));
+      scan(layout, {flattened(x), flattened(f), cell}, {Rules::of<kernels::ForgetMultRule>()}));
   return x.dim() == 3 ? output : at::_unsafe_view_symint(output, shape);
 }
 
@@ -67,19 +68,14 @@ at::Tensor forget_mult_kernel(const at::Tensor& f, const at::Tensor& x,
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
-  const std::string signature =
-      "(Tensor f, Tensor x, Tensor? hidden_init=None, bool reverse=False) -> Tensor";
-  define(library, ("forget_mult" + signature).c_str());
   for (const auto key :
        {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta,
         c10::DispatchKey::Autograd, c10::DispatchKey::FuncTorchBatchedDecomposition}) {
     library.impl("forget_mult", torch::dispatch(key, TORCH_FN(forget_mult_kernel<false>)));
   }
   // Export looks through a composite, but not through an operator with kernels of its own.
-  define_composite(library, ("_decomposed_forget_mult" + signature).c_str(),
-                   TORCH_FN(forget_mult_kernel<false>));
-  define_composite(library, ("forget_mult_batch_first" + signature).c_str(),
-                   TORCH_FN(forget_mult_kernel<true>));
+  implement_composite(library, "_decomposed_forget_mult", TORCH_FN(forget_mult_kernel<false>));
+  implement_composite(library, "forget_mult_batch_first", TORCH_FN(forget_mult_kernel<true>));
 }
 
 }  // namespace torchqrnn::ops

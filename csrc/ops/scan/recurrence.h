@@ -1,14 +1,15 @@
-// `_recurrence`: c = x + (1 − f)·c. Its derivatives of every order, in both modes, are the same
-// operator again, so it alone needs rules for torch.func and ONNX. Those for vmap and ONNX are in
-// the Python package.
+// `_reset_recurrence`: c = x + (1 − f)·c. Its derivatives of every order, in both modes, are the
+// same operator again, so it alone needs rules for torch.func and ONNX. Those for vmap and ONNX are
+// in the Python package.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include "ops/common/checks.h"
 
 namespace torchqrnn::ops {
 
-/// `f` and `x` are (T, B, H) and `first` is (1, B, H), all float32 or all float64.
+/// `f` and `x` are (T, B, H) and `first` is (1, B, H), all float32 or all float64. `resets` is (T,
+/// B).
 at::Tensor recurrence(const at::Tensor& f, const at::Tensor& x, const at::Tensor& first,
-                      bool reverse);
+                      const OptionalTensor& resets, bool reverse);
 
 }  // namespace torchqrnn::ops

@@ -29,15 +29,26 @@ auto make_node() {
   }
 }
 
-/// Each step's predecessor in the order of the scan, with `first` before them all.
-at::Tensor predecessors(const at::Tensor& sequence, const at::Tensor& first, bool reverse) {
-  return (reverse ? at::cat({sequence, first}) : at::cat({first, sequence}))
-      .narrow_symint(0, reverse ? 1 : 0, sequence.sym_size(0));
+/// (T, B, 1): the steps that start from zero. Going backwards, they come just after the resets.
+at::Tensor fresh_steps(const at::Tensor& resets, bool reverse) {
+  const at::Tensor flags = resets.unsqueeze(2);
+  return reverse ? at::cat({flags, flags.new_zeros_symint({1, flags.sym_size(1), 1})})
+                       .narrow_symint(0, 1, flags.sym_size(0))
+                 : flags;
+}
+
+/// What each step follows in the order of the scan: `first` before them all, and zero at a reset.
+at::Tensor predecessors(const at::Tensor& sequence, const at::Tensor& first,
+                        const OptionalTensor& resets, bool reverse) {
+  at::Tensor shifted = (reverse ? at::cat({sequence, first}) : at::cat({first, sequence}))
+                           .narrow_symint(0, reverse ? 1 : 0, sequence.sym_size(0));
+  return is_given(resets) ? shifted.masked_fill(fresh_steps(*resets, reverse), 0) : shifted;
 }
 
 struct RecurrenceBackward : torch::autograd::Node {
   SavedVariable saved_f;
   SavedVariable saved_first;
+  SavedVariable saved_resets;
   SavedVariable saved_cells;
   bool reverse = false;
 
@@ -47,6 +58,7 @@ struct RecurrenceBackward : torch::autograd::Node {
     const std::scoped_lock lock(mutex_);
     saved_f.reset_data();
     saved_first.reset_data();
+    saved_resets.reset_data();
     saved_cells.reset_data();
   }
 
@@ -58,12 +70,18 @@ struct RecurrenceBackward : torch::autograd::Node {
     const at::Tensor f = saved_f.unpack();
     const at::Tensor first = saved_first.unpack();
     const at::Tensor zero = at::zeros_like(first);
-    const at::Tensor total = recurrence(predecessors(f, zero, !reverse), grads[0], zero, !reverse);
+    const OptionalTensor resets = if_defined(saved_resets.unpack());
+    const at::Tensor total =
+        recurrence(predecessors(f, zero, resets, !reverse), grads[0], zero, resets, !reverse);
     const auto start = [&](const at::Tensor& sequence) {
       return reverse ? sequence.slice(0, -1) : sequence.slice(0, 0, 1);
     };
-    return {-total * predecessors(saved_cells.unpack(getptr()), first, reverse), total,
-            (start(total) - start(f) * start(total)).sum(0, /*keepdim=*/true)};
+    at::Tensor leaving = start(total) - start(f) * start(total);
+    if (resets && !reverse) {
+      leaving = leaving.masked_fill(start(*resets).unsqueeze(2), 0);
+    }
+    return {-total * predecessors(saved_cells.unpack(getptr()), first, resets, reverse), total,
+            leaving.sum(0, /*keepdim=*/true)};
   }
 };
 
@@ -73,10 +91,10 @@ at::Tensor tangent_of(const at::Tensor& tensor) {
 }
 
 at::Tensor autograd_recurrence(const at::Tensor& f, const at::Tensor& x, const at::Tensor& first,
-                               bool reverse) {
+                               const OptionalTensor& resets, bool reverse) {
   at::Tensor cells = [&] {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return recurrence(f, x, first, reverse);
+    return recurrence(f, x, first, resets, reverse);
   }();
   decltype(make_node<RecurrenceBackward>()) node;
   if (needs_grad({f, x, first})) {
@@ -84,13 +102,15 @@ at::Tensor autograd_recurrence(const at::Tensor& f, const at::Tensor& x, const a
     node->set_next_edges(torch::autograd::collect_next_edges(f, x, first));
     node->saved_f = SavedVariable(f, false);
     node->saved_first = SavedVariable(first, false);
+    node->saved_resets = SavedVariable(resets, false);
     node->reverse = reverse;
     torch::autograd::set_history(cells, node);
   }
   if (f._fw_grad(0).defined() || x._fw_grad(0).defined() || first._fw_grad(0).defined()) {
     const at::Tensor drive =
-        tangent_of(x) - tangent_of(f) * predecessors(cells, first._fw_primal(0), reverse);
-    cells._set_fw_grad(recurrence(f._fw_primal(0), drive, tangent_of(first), reverse), /*level=*/0,
+        tangent_of(x) - tangent_of(f) * predecessors(cells, first._fw_primal(0), resets, reverse);
+    cells._set_fw_grad(recurrence(f._fw_primal(0), drive, tangent_of(first), resets, reverse),
+                       /*level=*/0,
                        /*is_inplace_op=*/false);
   }
   if (node) {
@@ -102,7 +122,7 @@ at::Tensor autograd_recurrence(const at::Tensor& f, const at::Tensor& x, const a
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torchqrnn, Autograd, library) {
-  library.impl("_recurrence", TORCH_FN(autograd_recurrence));
+  library.impl("_reset_recurrence", TORCH_FN(autograd_recurrence));
 }
 
 }  // namespace torchqrnn::ops

@@ -4,92 +4,84 @@
 
 #include "ops/common/dispatch.h"
 #include "ops/common/modes.h"
-#include "ops/scan/backend.h"
 
 namespace torchqrnn::ops {
 
-Rule checked_rule(std::int64_t rule) {
-  TORCH_CHECK(rule >= 0 && rule <= static_cast<std::int64_t>(Rule::IFO),
-              "rule must be in [0, 4], got ", rule);
-  return static_cast<Rule>(rule);
+Rule rule_numbered(std::int64_t number) {
+  static constexpr auto kRules = Rules::all();
+  TORCH_CHECK(number >= 0 && number < std::ssize(kRules), "rule must be in [0, ", kRules.size() - 1,
+              "], got ", number);
+  return kRules[number];
 }
 
-c10::SymInt check_scan(const ScanInputs& inputs, const ScanOptions& options) {
+c10::SymInt check_scan(const SequenceLayout& layout, const ScanInputs& inputs,
+                       const ScanOptions& options) {
   const at::Tensor& x = inputs.x;
-  check_sequence(is_pooling(options.rule) ? "gates" : "x", x);
+  const Rule& rule = options.rule;
+  check_sequence(rule.is_pooling ? "gates" : "x", x);
   check_probability("gate_scale", options.gate_scale);
+  layout.check(x);
+  TORCH_CHECK(rule.has_kernel(static_cast<int>(x.element_size()), false), "the ", rule.name,
+              " rule takes float32 or float64");
+  TORCH_CHECK(rule.takes_cuts || !layout.has_resets(), "the ", rule.name, " rule takes no resets");
   c10::SymInt units = x.sym_size(2);
-  if (is_pooling(options.rule)) {
-    const std::int64_t gates = gate_count(options.rule);
+  if (rule.is_pooling) {
     TORCH_CHECK(!is_given(inputs.f), "pooling takes no f: it is one of the gates");
-    TORCH_CHECK(units % gates == 0, "gates must have a multiple of ", gates, " features, got ",
-                units);
-    units = units / gates;
-    check_kernel_lengths(inputs.lengths, x, options.batch_first);
+    TORCH_CHECK(units % rule.gates == 0, "gates must have a multiple of ", rule.gates,
+                " features, got ", units);
+    units = units / rule.gates;
     if (is_given(inputs.mask)) {
       check_tensor("mask", *inputs.mask, {x.sym_size(0), x.sym_size(1), units}, at::kBool, x);
     }
   } else {
-    TORCH_CHECK(!is_given(inputs.lengths) && !is_given(inputs.mask) && options.gate_scale == 1,
+    TORCH_CHECK(!layout.has_padding() && !layout.is_ragged() && !is_given(inputs.mask) &&
+                    options.gate_scale == 1,
                 "only pooling takes lengths, a mask or a gate_scale");
-    TORCH_CHECK(has_kernel(options.rule, static_cast<int>(x.element_size()), false),
-                "the additive rule takes float32 or float64");
     check_tensor("f", inputs.f.value_or(at::Tensor()), x.sym_sizes(), x.scalar_type(), x);
   }
   if (is_given(inputs.cell)) {
-    check_cell("cell", inputs.cell, x.sym_size(batch_dim(options.batch_first)), units, x);
+    check_cell("cell", inputs.cell, layout.sequences(x), units, x);
     check_dtype("cell", *inputs.cell, at::toOpMathType(x.scalar_type()));
   }
   return units;
 }
 
-c10::SymInt checkpoint_size(const ScanInputs& inputs, const ScanOptions& options) {
+c10::SymInt checkpoint_size(const SequenceLayout& layout, const at::Tensor& x,
+                            const c10::SymInt& units) {
   // The tensor is flat: a dimension that is 1 for some T would make torch.compile specialise.
-  const at::Tensor& x = inputs.x;
-  const c10::SymInt steps = x.sym_size(time_dim(options.batch_first));
-  const c10::SymInt units =
-      x.sym_size(2) / (is_pooling(options.rule) ? gate_count(options.rule) : 1);
-  return (steps + (kCheckpointSteps - 1)) / kCheckpointSteps *
-         x.sym_size(batch_dim(options.batch_first)) * units;
+  return (layout.steps(x) + (kernels::kCheckpointSteps - 1)) / kernels::kCheckpointSteps *
+         layout.rows(x) * units;
 }
 
-ScanOutputs scan(const ScanInputs& inputs, const ScanOptions& options, bool keep_checkpoints) {
-  static const auto op =
-      find_operator<decltype(scan_operator<decomposed_scan>)>("torchqrnn::_scan");
-  return op.call(inputs.x, inputs.f, inputs.cell, inputs.lengths, inputs.mask,
-                 static_cast<std::int64_t>(options.rule), options.reverse, options.batch_first,
-                 options.gate_scale, options.lstm_sign, keep_checkpoints);
+ScanOutputs call_scan(const SequenceLayout& layout, const ScanInputs& inputs,
+                      const ScanOptions& options, bool keep_checkpoints) {
+  using Operator = ScanOperator<call_scan>;
+  static const auto op = find_operator<Operator::Signature>("torchqrnn::_sequence_scan");
+  return Operator::call(op, layout, inputs.x, inputs.f, inputs.cell, inputs.mask,
+                        options.rule.number, options.lstm_sign, options.gate_scale,
+                        keep_checkpoints);
 }
 
-ScanOutputs scan(const ScanInputs& inputs, const ScanOptions& options) {
-  return scan(inputs, options, needs_grad({inputs.x, inputs.f, inputs.cell}));
+ScanOutputs scan(const SequenceLayout& layout, const ScanInputs& inputs,
+                 const ScanOptions& options) {
+  return call_scan(layout, inputs, options, needs_grad({inputs.x, inputs.f, inputs.cell}));
 }
 
-ScanGrads scan_backward(const ScanOutputGrads& grads, const ScanInputs& inputs,
-                        const at::Tensor& checkpoints, const ScanOptions& options) {
-  static const auto op =
-      find_operator<decltype(backend_scan_backward<nullptr>)>("torchqrnn::_scan_backward");
-  return op.call(grads.output, grads.last_cell, grads.last_output, checkpoints, inputs.x, inputs.f,
-                 inputs.lengths, inputs.mask, static_cast<std::int64_t>(options.rule),
-                 options.reverse, options.batch_first, options.gate_scale, options.lstm_sign);
+ScanGrads scan_backward(const SequenceLayout& layout, const ScanOutputGrads& grads,
+                        const ScanInputs& inputs, const at::Tensor& checkpoints,
+                        const ScanOptions& options) {
+  using Operator = ScanBackwardOperator<scan_backward>;
+  static const auto op = find_operator<Operator::Signature>("torchqrnn::_sequence_scan_backward");
+  return Operator::call(op, layout, grads.output, grads.last_cell, grads.last_output, checkpoints,
+                        inputs.x, inputs.f, layout.is_ragged() ? inputs.cell : std::nullopt,
+                        inputs.mask, options.rule.number, options.lstm_sign, options.gate_scale);
 }
 
-TORCH_LIBRARY(torchqrnn, library) {
-  const std::string options =
-      "int rule, bool reverse, bool batch_first, float gate_scale, bool lstm_sign";
-  const std::string signature =
-      "(Tensor x, Tensor? f, Tensor? cell, Tensor? lengths, Tensor? mask, " + options +
-      ", bool keep_checkpoints) -> (Tensor, Tensor, Tensor, Tensor)";
-  define(library, ("_scan" + signature).c_str());
-  library.impl("_scan", c10::DispatchKey::FuncTorchBatchedDecomposition,
-               TORCH_FN(scan_operator<decomposed_scan>));
-  define_composite(library, ("_decomposed_scan" + signature).c_str(),
-                   TORCH_FN(scan_operator<decomposed_scan>));
-  define(library,
-         ("_scan_backward(Tensor grad_output, Tensor? grad_last_cell, Tensor? grad_last_output, "
-          "Tensor checkpoints, Tensor x, Tensor? f, Tensor? lengths, Tensor? mask, " +
-          options + ") -> (Tensor, Tensor, Tensor)")
-             .c_str());
+TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
+  library.impl("_sequence_scan", c10::DispatchKey::FuncTorchBatchedDecomposition,
+               TORCH_FN(ScanOperator<decomposed_scan>::kernel));
+  implement_composite(library, "_decomposed_sequence_scan",
+                      TORCH_FN(ScanOperator<decomposed_scan>::kernel));
 }
 
 }  // namespace torchqrnn::ops

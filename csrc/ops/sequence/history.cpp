@@ -6,27 +6,56 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/where.h>
 
+#include <limits>
+
 #include "ops/common/dispatch.h"
-#include "ops/sequence/lengths.h"
-#include "ops/window/window.h"
+#include "ops/sequence/steps.h"
 
 namespace torchqrnn::ops {
+namespace {
 
-at::Tensor latest_inputs(const at::Tensor& input, const OptionalTensor& history,
-                         const OptionalTensor& lengths, std::int64_t width, bool reverse,
-                         bool batch_first) {
+/// (n, B, 1): whether a reset lies between each row of a history and the newest one. A row is step
+/// `times` of its sequence, which is the scan's step `positions`.
+at::Tensor behind_resets(const SequenceLayout& layout, const at::Tensor& times,
+                         const at::Tensor& positions) {
+  // Going backwards, a piece ends at its reset, so the step after it starts anew.
+  const int behind = layout.reverse ? 1 : 0;
+  const at::Tensor resets = layout.swap(*layout.resets).unsqueeze(2);
+  const at::Tensor starts = steps_of_sequences(layout, resets, times + behind)
+                                .logical_and((positions >= behind).unsqueeze(2))
+                                .to(at::kLong);
+  return starts.cumsum(0) < starts.sum(0, /*keepdim=*/true);
+}
+
+}  // namespace
+
+void check_history(const SequenceLayout& layout, const at::Tensor& input,
+                   const OptionalTensor& history, std::int64_t width) {
   check_sequence("input", input);
-  const OptionalTensor cast =
-      is_given(history) ? OptionalTensor(history->to(input.scalar_type())) : std::nullopt;
-  check_window(input, cast, lengths, width, batch_first);
-  const at::Tensor x = transpose_if(batch_first, input);
+  check_positive("window", width);
+  TORCH_CHECK_VALUE(width <= std::numeric_limits<int>::max(), "window is too large, got ", width);
+  layout.check(input);
+  if (is_given(history)) {
+    check_tensor("history", *history, {width - 1, layout.sequences(input), input.sym_size(2)},
+                 input.scalar_type(), input);
+  }
+}
+
+at::Tensor latest_inputs(const SequenceLayout& layout, const at::Tensor& input,
+                         const OptionalTensor& history, std::int64_t width) {
+  const at::Tensor x = layout.swap(input);
   const std::int64_t kept = width - 1;
   const std::optional<std::int64_t> steps = x.sym_size(0).maybe_as_int();
-  const bool by_slicing = !is_given(lengths) && !reverse && steps.has_value();
+  // The last input always belongs to the last piece.
+  const bool meets_resets = layout.has_resets() && kept > 1;
+  const bool by_slicing = !layout.has_padding() && !layout.is_ragged() && !layout.reverse &&
+                          !meets_resets && steps.has_value();
   if (by_slicing && *steps >= kept) {
     return x.narrow(0, *steps - kept, kept);
   }
-  at::Tensor earlier = cast ? *cast : x.new_zeros_symint({kept, x.sym_size(1), x.sym_size(2)});
+  at::Tensor earlier = is_given(history)
+                           ? history->to(input.scalar_type())
+                           : x.new_zeros_symint({kept, layout.sequences(input), x.sym_size(2)});
   if (kept == 0 || has_no_steps(x)) {
     return earlier;
   }
@@ -35,16 +64,19 @@ at::Tensor latest_inputs(const at::Tensor& input, const OptionalTensor& history,
   }
   // How many steps each row lies before the end of its sequence, and so at which step.
   const at::Tensor age = at::arange(kept, 0, -1, x.options().dtype(at::kLong)).unsqueeze(1);
-  const at::Tensor position = sequence_ends(x, lengths) - age;
-  return at::where((position >= 0).unsqueeze(2), gather_steps(x, reverse ? age - 1 : position),
-                   gather_steps(earlier, position + kept));
+  const at::Tensor positions = sequence_lengths(layout, x) - age;
+  const at::Tensor times = layout.reverse ? age - 1 : positions;
+  at::Tensor rows = at::where((positions >= 0).unsqueeze(2), steps_of_sequences(layout, x, times),
+                              gather_steps(earlier, positions + kept));
+  return meets_resets ? rows.masked_fill(behind_resets(layout, times, positions), 0) : rows;
 }
 
-at::Tensor next_history(const at::Tensor& input, const OptionalTensor& history,
-                        const OptionalTensor& lengths, std::int64_t width, bool reverse,
-                        bool batch_first) {
-  return latest_inputs(input, history, lengths, width, reverse, batch_first)
-      .clone(at::MemoryFormat::Contiguous);
+at::Tensor next_history(const SequenceLayout& layout, const at::Tensor& input,
+                        const OptionalTensor& history, std::int64_t width) {
+  check_sequence("input", input);
+  const OptionalTensor cast = cast_if_given(history, input.scalar_type());
+  check_history(layout, input, cast, width);
+  return latest_inputs(layout, input, cast, width).clone(at::MemoryFormat::Contiguous);
 }
 
 at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int64_t width,
@@ -59,11 +91,13 @@ at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int6
       .transpose(0, 1);
 }
 
+at::Tensor as_state_row(const at::Tensor& history) {
+  return history.sym_size(0) == 1 ? history : history.transpose(0, 1).flatten(1).unsqueeze(0);
+}
+
 at::Tensor flatten_history(const at::Tensor& history) {
   check_sequence("history", history);
-  const at::Tensor flat =
-      history.sym_size(0) == 1 ? history : history.transpose(0, 1).flatten(1).unsqueeze(0);
-  return flat.clone(at::MemoryFormat::Contiguous);
+  return as_state_row(history).clone(at::MemoryFormat::Contiguous);
 }
 
 at::Tensor join_histories(at::TensorList histories) {
@@ -81,18 +115,13 @@ at::Tensor join_histories(at::TensorList histories) {
       row = at::constant_pad_nd_symint(row, {0, longest - row.sym_size(2)});
     }
   }
-  return at::cat(rows);
+  return rows.size() == 1 ? rows[0].clone(at::MemoryFormat::Contiguous) : at::cat(rows);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
-  define_composite(library,
-                   "_next_history(Tensor input, Tensor? history, Tensor? lengths, int width, "
-                   "bool reverse, bool batch_first) -> Tensor",
-                   TORCH_FN(next_history));
-  define_composite(library, "_flatten_history(Tensor history) -> Tensor",
-                   TORCH_FN(flatten_history));
-  define_composite(library, "_join_histories(Tensor[] histories) -> Tensor",
-                   TORCH_FN(join_histories));
+  implement_composite(library, "_sequence_history", TORCH_FN(WithLayout<next_history>::kernel));
+  implement_composite(library, "_flatten_history", TORCH_FN(flatten_history));
+  implement_composite(library, "_join_histories", TORCH_FN(join_histories));
 }
 
 }  // namespace torchqrnn::ops

@@ -3,25 +3,29 @@
 
 #include <vector>
 
-#include "ops/common/checks.h"
+#include "ops/sequence/layout.h"
 
 namespace torchqrnn::ops {
 
-/// Each sequence's last valid inputs, oldest first, as (width − 1, B, I). It may be a view.
-at::Tensor latest_inputs(const at::Tensor& input, const OptionalTensor& history,
-                         const OptionalTensor& lengths, std::int64_t width, bool reverse,
-                         bool batch_first);
+/// Checks a layer's input and the (width − 1, B, I) history that stands before its first step.
+void check_history(const SequenceLayout& layout, const at::Tensor& input,
+                   const OptionalTensor& history, std::int64_t width);
 
-/// A copy of them.
-at::Tensor next_history(const at::Tensor& input, const OptionalTensor& history,
-                        const OptionalTensor& lengths, std::int64_t width, bool reverse,
-                        bool batch_first);
+/// The last inputs of each sequence's last piece, oldest first, as (width − 1, B, I). It may be a
+/// view.
+at::Tensor latest_inputs(const SequenceLayout& layout, const at::Tensor& input,
+                         const OptionalTensor& history, std::int64_t width);
+
+/// A checked copy of them.
+at::Tensor next_history(const SequenceLayout& layout, const at::Tensor& input,
+                        const OptionalTensor& history, std::int64_t width);
 
 /// One layer's (width − 1, B, I) history out of a state's (L, B, n).
 at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int64_t width,
                          const c10::SymInt& features);
 
-/// The inverse, for one layer: (1, B, n).
+/// The inverse, for one layer: (1, B, n). The first may be a view, and the second is a copy.
+at::Tensor as_state_row(const at::Tensor& history);
 at::Tensor flatten_history(const at::Tensor& history);
 
 /// Stacks flattened histories, padded on the right to the longest.

@@ -1,93 +1,85 @@
 #include "ops/sequence/lengths.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/full.h>
-
 #include "ops/common/dispatch.h"
-
-#ifdef TORCHQRNN_WITH_CUDA
-#include <c10/cuda/CUDAGraphsC10Utils.h>
-#include <c10/cuda/CUDAGuard.h>
-#endif
+#include "ops/common/modes.h"
 
 namespace torchqrnn::ops {
 namespace {
 
-bool can_read_values(const at::Tensor& tensor) {
-  if (at::isTensorSubclassLike(tensor) || tensor.is_meta()) {
-    return false;
-  }
-#ifdef TORCHQRNN_WITH_CUDA
-  if (tensor.is_cuda()) {
-    const c10::cuda::CUDAGuard guard(tensor.device());
-    return c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None;
-  }
-#endif
-  return true;
+/// A graph would replay the upload from memory that has long been reused.
+void check_capturable(std::string_view name, const at::Tensor& tensor, const at::Tensor& input) {
+  TORCH_CHECK(!tensor.is_cpu() || !is_capturing(input), name, " must be on the input's device, ",
+              input.device(), ", while a CUDA graph is captured, got cpu");
+}
+
+at::Tensor inspected_lengths_operator(const at::Tensor& lengths, const at::Tensor& input,
+                                      bool batch_first) {
+  return inspected_lengths(lengths, input, batch_first, "lengths").clone();
 }
 
 }  // namespace
 
-at::Tensor checked_lengths(const at::Tensor& lengths, const at::Tensor& input, bool batch_first,
-                           std::string_view name) {
+bool are_known(const at::Tensor& lengths, const at::Tensor& input) {
+  return is_concrete(lengths) && !is_capturing(lengths) &&
+         !input.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
+at::Tensor inspected_lengths(const at::Tensor& lengths, const at::Tensor& input, bool batch_first,
+                             std::string_view name) {
   check_sequence("input", input);
-  const c10::SymInt steps = input.sym_size(time_dim(batch_first));
-  const c10::SymInt batch = input.sym_size(batch_dim(batch_first));
-  TORCH_CHECK(lengths.dim() == 1 && lengths.sym_size(0) == batch, name,
-              " must hold one length per sequence, shape [", batch, "], got ", lengths.sym_sizes());
+  const SequenceLayout layout{.batch_first = batch_first};
+  TORCH_CHECK(lengths.dim() == 1 && lengths.sym_size(0) == layout.rows(input), name,
+              " must hold one length per sequence, shape [", layout.rows(input), "], got ",
+              lengths.sym_sizes());
   TORCH_CHECK(c10::isIntegralType(lengths.scalar_type(), /*includeBool=*/false), name,
               " must hold integers, got ", dtype_name(lengths.scalar_type()));
-  const at::Tensor wide = lengths.to(at::kLong);
-  const std::optional<std::int64_t> limit = steps.maybe_as_int();
-  if (limit && can_read_values(wide)) {
-    const at::Tensor values = wide.cpu().contiguous();
+  check_capturable(name, lengths, input);
+  at::Tensor wide = lengths.to(at::kLong);
+  if (are_known(wide, input)) {
+    wide = wide.cpu().contiguous();
+  }
+  // Under torch.func, even that copy hides its values.
+  if (are_known(wide, input)) {
+    const std::int64_t steps = input.size(layout.time_dim());
     for (const std::int64_t length :
-         at::IntArrayRef(values.const_data_ptr<std::int64_t>(), values.numel())) {
-      TORCH_CHECK(length >= 0 && length <= *limit, name, " must lie in [0, ", *limit, "], got ",
+         at::IntArrayRef(wide.const_data_ptr<std::int64_t>(), wide.numel())) {
+      TORCH_CHECK(length >= 0 && length <= steps, name, " must lie in [0, ", steps, "], got ",
                   length);
     }
   }
+  return wide;
+}
+
+at::Tensor kernel_lengths(const at::Tensor& lengths, const at::Tensor& input, bool batch_first) {
   // The clamp makes a private copy, so the upload need not be waited for.
-  return wide.clamp(0, steps).to(input.device(), at::kLong, /*non_blocking=*/lengths.is_cpu());
+  return lengths.clamp(0, SequenceLayout{.batch_first = batch_first}.steps(input))
+      .to(input.device(), at::kLong, /*non_blocking=*/lengths.is_cpu());
 }
 
-at::Tensor sequence_ends(const at::Tensor& sequence, const OptionalTensor& lengths) {
-  const c10::SymInt steps = sequence.sym_size(0);
-  return is_given(lengths) ? lengths->clamp(0, steps)
-                           : at::full({1}, steps, sequence.options().dtype(at::kLong));
+at::Tensor checked_lengths(const at::Tensor& lengths, const at::Tensor& input, bool batch_first,
+                           std::string_view name) {
+  return kernel_lengths(inspected_lengths(lengths, input, batch_first, name), input, batch_first);
 }
 
-at::Tensor valid_steps(const at::Tensor& sequence, const at::Tensor& lengths) {
-  return (at::arange(sequence.sym_size(0), lengths.options()).unsqueeze(1) < lengths).unsqueeze(2);
-}
-
-at::Tensor zero_padding(const at::Tensor& sequence, const OptionalTensor& lengths) {
-  return is_given(lengths) ? sequence.where(valid_steps(sequence, *lengths), 0) : sequence;
-}
-
-at::Tensor gather_steps(const at::Tensor& sequence, const at::Tensor& steps) {
-  const at::Tensor index = steps.clamp(0, sequence.sym_size(0) - 1).unsqueeze(2);
-  return sequence.gather(0, index.expand_symint({-1, sequence.sym_size(1), sequence.sym_size(2)}));
-}
-
-at::Tensor last_step(const at::Tensor& sequence, const at::Tensor& otherwise,
-                     const OptionalTensor& lengths, bool reverse) {
-  if (has_no_steps(sequence)) {
-    return otherwise.clone(at::MemoryFormat::Contiguous);
+at::Tensor checked_resets(const at::Tensor& resets, const at::Tensor& input) {
+  TORCH_CHECK(resets.scalar_type() == at::kBool,
+              "resets must have dtype bool, true where a new sequence starts, got ",
+              dtype_name(resets.scalar_type()));
+  TORCH_CHECK(input.dim() > 0, "input must have features, got a scalar");
+  check_shape("resets", resets, input.sym_sizes().slice(0, input.dim() - 1));
+  if (resets.device() == input.device()) {
+    return resets;
   }
-  if (is_given(lengths) && !reverse) {
-    return gather_steps(sequence, lengths->unsqueeze(0) - 1);
-  }
-  return sequence.select(0, reverse ? 0 : -1).unsqueeze(0).clone(at::MemoryFormat::Contiguous);
+  check_capturable("resets", resets, input);
+  // With a private copy, the upload need not be waited for.
+  return resets.is_cpu() ? resets.clone().to(input.device(), at::kBool, /*non_blocking=*/true)
+                         : resets.to(input.device());
 }
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
-  define_composite(
-      library,
-      "_checked_lengths(Tensor lengths, Tensor input, bool batch_first, str name) -> Tensor",
-      TORCH_FN(checked_lengths));
+  implement_composite(library, "_checked_lengths", TORCH_FN(checked_lengths));
+  implement_composite(library, "_inspected_lengths", TORCH_FN(inspected_lengths_operator));
+  implement_composite(library, "_checked_resets", TORCH_FN(checked_resets));
 }
 
 }  // namespace torchqrnn::ops

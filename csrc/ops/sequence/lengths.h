@@ -1,34 +1,27 @@
-// Sequences of unequal length. All tensors here have time first.
+// A caller's lengths and resets, checked against a 3-dimensional input.
 #pragma once
 
-#include "ops/common/checks.h"
+#include "ops/sequence/layout.h"
 
 namespace torchqrnn::ops {
 
-/// A caller's lengths as kernels take them. Values outside [0, T] are refused where they can be
-/// read, and clamped while tracing or capturing a CUDA graph.
+/// Returns the lengths as int64. Where their values can be read they are checked too, and come back
+/// contiguous on the CPU; that waits for a GPU that holds them. The result may be the argument.
+at::Tensor inspected_lengths(const at::Tensor& lengths, const at::Tensor& input, bool batch_first,
+                             std::string_view name);
+
+/// Whether `inspected_lengths` could check these values.
+bool are_known(const at::Tensor& lengths, const at::Tensor& input);
+
+/// Inspected lengths as kernels take them: a copy on the input's device, clamped to [0, T].
+at::Tensor kernel_lengths(const at::Tensor& lengths, const at::Tensor& input, bool batch_first);
+
+/// Both steps at once.
 at::Tensor checked_lengths(const at::Tensor& lengths, const at::Tensor& input, bool batch_first,
                            std::string_view name);
 
-/// Where each sequence ends: the lengths within [0, T], or without them one T for all.
-at::Tensor sequence_ends(const at::Tensor& sequence, const OptionalTensor& lengths);
-
-/// (T, B, 1): whether each step lies within its sequence.
-at::Tensor valid_steps(const at::Tensor& sequence, const at::Tensor& lengths);
-
-/// Selects rather than multiplies, since the padding may hold NaN.
-at::Tensor zero_padding(const at::Tensor& sequence, const OptionalTensor& lengths);
-
-/// Row [n, b] of the result is row [steps[n, b], b] of the sequence, with the step clamped.
-at::Tensor gather_steps(const at::Tensor& sequence, const at::Tensor& steps);
-
-/// A copy of the last step that each sequence processed, or of `otherwise` if T is 0. An empty
-/// sequence gets a step of padding.
-at::Tensor last_step(const at::Tensor& sequence, const at::Tensor& otherwise,
-                     const OptionalTensor& lengths, bool reverse);
-
-inline bool has_no_steps(const at::Tensor& sequence) {
-  return TORCH_GUARD_OR_FALSE(sequence.sym_size(0).sym_eq(0));
-}
+/// The input may also be unbatched. Returns the resets on its device, and never waits for a GPU
+/// unless they must leave it.
+at::Tensor checked_resets(const at::Tensor& resets, const at::Tensor& input);
 
 }  // namespace torchqrnn::ops

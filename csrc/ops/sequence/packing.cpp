@@ -1,88 +1,147 @@
 #include "ops/sequence/packing.h"
 
-#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 
+#include <algorithm>
+#include <numeric>
+
 #include "ops/common/dispatch.h"
+#include "ops/common/modes.h"
+#include "ops/sequence/tokens.h"
 
 namespace torchqrnn::ops {
 namespace {
 
-/// Where each packed row belongs. All of it is on the CPU.
-struct PackedLayout {
-  at::Tensor order;      ///< The original sequences, longest first.
-  at::Tensor present;    ///< (T, B) in that order: whether the sequence has the step.
-  at::Tensor steps;      ///< Per row.
-  at::Tensor sequences;  ///< Per row, in the original numbering.
-
-  PackedLayout(const at::Tensor& batch_sizes, const OptionalTensor& sorted_indices) {
-    TORCH_CHECK(batch_sizes.dim() == 1 && batch_sizes.scalar_type() == at::kLong &&
-                    batch_sizes.is_cpu() && batch_sizes.sym_size(0) > 0,
-                "batch_sizes must be a non-empty int64 vector on the CPU");
-    const auto batch = batch_sizes[0].item<std::int64_t>();
-    TORCH_CHECK(
-        batch_sizes[-1].item<std::int64_t>() > 0 && (batch_sizes.diff() <= 0).all().item<bool>(),
-        "batch_sizes must be positive and must not grow");
-    const at::Tensor ranks = at::arange(batch, batch_sizes.options());
-    order = ranks;
-    if (is_given(sorted_indices)) {
-      order = sorted_indices->cpu();
-      TORCH_CHECK(
-          order.scalar_type() == at::kLong && order.dim() == 1 && order.msort().equal(ranks),
-          "sorted_indices must be an int64 permutation of the ", batch, " sequences");
-    }
-    present = ranks < batch_sizes.unsqueeze(1);
-    const at::Tensor positions = present.nonzero();
-    steps = positions.select(1, 0);
-    sequences = order.index_select(0, positions.select(1, 1));
+std::vector<std::int64_t> read_vector(const at::Tensor& tensor) {
+  const at::Tensor dense = tensor.contiguous();
+  if (is_concrete(dense)) {
+    const auto* first = dense.const_data_ptr<std::int64_t>();
+    return {first, first + dense.numel()};
   }
-};
+  // torch.func hands them out one by one. A compiler cannot, and breaks its graph here.
+  std::vector<std::int64_t> values;
+  for (std::int64_t index = 0; index < dense.sym_size(0); ++index) {
+    values.push_back(dense[index].item<std::int64_t>());
+  }
+  return values;
+}
 
-}  // namespace
+std::vector<std::int64_t> read_batch_sizes(const at::Tensor& batch_sizes) {
+  TORCH_CHECK(batch_sizes.dim() == 1 && batch_sizes.scalar_type() == at::kLong &&
+                  batch_sizes.is_cpu() && batch_sizes.sym_size(0) > 0,
+              "batch_sizes must be a non-empty int64 vector on the CPU");
+  std::vector<std::int64_t> sizes = read_vector(batch_sizes);
+  TORCH_CHECK(sizes.back() > 0 && std::ranges::is_sorted(sizes, std::greater()),
+              "batch_sizes must be positive and must not grow");
+  return sizes;
+}
 
+bool are_inverse(const std::vector<std::int64_t>& sorted,
+                 const std::vector<std::int64_t>& unsorted) {
+  std::int64_t rank = 0;
+  return std::ranges::all_of(sorted, [&](std::int64_t sequence) {
+    return sequence >= 0 && sequence < std::ssize(unsorted) && unsorted[sequence] == rank++;
+  });
+}
+
+at::Tensor as_tensor(const std::vector<std::int64_t>& values, const at::Tensor& like) {
+  const at::Tensor staged = staging_vector(std::ssize(values), at::kLong, like);
+  std::ranges::copy(values, staged.data_ptr<std::int64_t>());
+  return upload(staged, like);
+}
+
+/// The original number of each sequence, longest first.
+std::vector<std::int64_t> read_order(const OptionalTensor& sorted_indices, std::int64_t batch) {
+  if (is_given(sorted_indices)) {
+    const at::Tensor order = sorted_indices->cpu();
+    TORCH_CHECK(order.scalar_type() == at::kLong && order.dim() == 1 &&
+                    order.msort().equal(at::arange(batch, order.options())),
+                "sorted_indices must be an int64 permutation of the ", batch, " sequences");
+    return read_vector(order);
+  }
+  std::vector<std::int64_t> ranks(batch);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+/// The padded batch in its original order, its lengths, and the row of the flattened batch that
+/// each packed row went to. Only layers that a user replaced or hooked need it.
 std::tuple<at::Tensor, at::Tensor, at::Tensor> unpack(const at::Tensor& data,
                                                       const at::Tensor& batch_sizes,
                                                       const OptionalTensor& sorted_indices,
                                                       bool batch_first) {
-  check_floating("input", data);
-  TORCH_CHECK(data.dim() == 2, "a packed input must have 2 dimensions, got ", data.dim());
-  const PackedLayout layout(batch_sizes, sorted_indices);
-  check_shape("a packed input", data, {layout.steps.size(0), data.sym_size(1)});
-  const std::int64_t steps = layout.present.size(0);
-  const std::int64_t batch = layout.present.size(1);
-  const auto upload = [&](const at::Tensor& tensor) {
-    return tensor.to(data.device(), at::kLong, /*non_blocking=*/true);
-  };
-  const at::Tensor rows = upload(batch_first ? layout.sequences * steps + layout.steps
-                                             : layout.steps * batch + layout.sequences);
+  const std::vector<std::int64_t> sizes = checked_batch_sizes({batch_sizes}, data);
+  const std::int64_t steps = std::ssize(sizes);
+  const std::int64_t batch = sizes.front();
+  const std::vector<std::int64_t> order = read_order(sorted_indices, batch);
+  std::vector<std::int64_t> lengths(batch);
+  std::vector<std::int64_t> places;
+  for (std::int64_t t = 0; t < steps; ++t) {
+    for (const std::int64_t sequence : at::IntArrayRef(order).slice(0, sizes[t])) {
+      places.push_back(batch_first ? sequence * steps + t : t * batch + sequence);
+      ++lengths[sequence];
+    }
+  }
+  const at::Tensor rows = as_tensor(places, data);
   const at::Tensor padded =
       data.new_zeros({steps * batch, data.size(1)}).index_copy_(0, rows, data);
   return {padded.view({batch_first ? batch : steps, batch_first ? steps : batch, data.size(1)}),
-          upload(layout.order.scatter(0, layout.order, layout.present.sum(0))), rows};
+          as_tensor(lengths, data), rows};
+}
+
+}  // namespace
+
+std::vector<std::int64_t> checked_batch_sizes(const Packing& packing, const at::Tensor& data) {
+  std::vector<std::int64_t> sizes = read_batch_sizes(packing.batch_sizes);
+  check_floating("input", data);
+  TORCH_CHECK(data.dim() == 2, "a packed input must have 2 dimensions, got ", data.dim());
+  check_shape("a packed input", data,
+              {std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}), data.sym_size(1)});
+  if (is_given(packing.sorted_indices)) {
+    const at::Tensor& sorted = *packing.sorted_indices;
+    const at::Tensor unsorted = packing.unsorted_indices.value_or(at::Tensor());
+    check_tensor("sorted_indices", sorted, {sizes.front()}, at::kLong, sorted);
+    check_tensor("unsorted_indices", unsorted, {sizes.front()}, at::kLong, sorted);
+    TORCH_CHECK(!sorted.is_cpu() || are_inverse(read_vector(sorted), read_vector(unsorted)),
+                "sorted_indices must be an int64 permutation of the ", sizes.front(),
+                " sequences, and unsorted_indices its inverse");
+  }
+  return sizes;
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor> packed_range(const at::Tensor& batch_sizes,
                                                             const OptionalTensor& sorted_indices,
                                                             std::int64_t begin, std::int64_t end) {
-  const PackedLayout layout(batch_sizes, sorted_indices);
-  const auto inside = [&](const at::Tensor& sequences) {
-    return (sequences >= begin).logical_and(sequences < end);
-  };
-  const at::Tensor sizes = layout.present.logical_and(inside(layout.order)).sum(1);
-  return {inside(layout.sequences).nonzero().squeeze(1), sizes.masked_select(sizes > 0),
-          layout.order.masked_select(inside(layout.order)) - begin};
+  const std::vector<std::int64_t> sizes = read_batch_sizes(batch_sizes);
+  const std::vector<std::int64_t> order = read_order(sorted_indices, sizes.front());
+  std::vector<std::int64_t> ranks;
+  std::vector<std::int64_t> own_order;
+  for (std::int64_t rank = 0; rank < std::ssize(order); ++rank) {
+    if (begin <= order[rank] && order[rank] < end) {
+      ranks.push_back(rank);
+      own_order.push_back(order[rank] - begin);
+    }
+  }
+  std::vector<std::int64_t> rows;
+  std::vector<std::int64_t> own_sizes;
+  std::int64_t first_row = 0;
+  for (const std::int64_t size : sizes) {
+    ranks.erase(std::ranges::lower_bound(ranks, size), ranks.end());
+    for (const std::int64_t rank : ranks) {
+      rows.push_back(first_row + rank);
+    }
+    if (!ranks.empty()) {
+      own_sizes.push_back(std::ssize(ranks));
+    }
+    first_row += size;
+  }
+  return {as_tensor(rows, batch_sizes), as_tensor(own_sizes, batch_sizes),
+          as_tensor(own_order, batch_sizes)};
 }
 
-// Their sizes depend on data, so the compiler breaks its graph here, as it does for nn.LSTM.
-TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
-  library.def(
-      "_unpack(Tensor data, Tensor batch_sizes, Tensor? sorted_indices, bool batch_first) -> "
-      "(Tensor, Tensor, Tensor)",
-      TORCH_FN(unpack));
-  library.def(
-      "_packed_range(Tensor batch_sizes, Tensor? sorted_indices, int begin, int end) -> "
-      "(Tensor, Tensor, Tensor)",
-      TORCH_FN(packed_range));
+TORCH_LIBRARY_IMPL(torchqrnn, CompositeImplicitAutograd, library) {
+  library.impl("_unpack", TORCH_FN(unpack));
+  library.impl("_packed_range", TORCH_FN(packed_range));
 }
 
 }  // namespace torchqrnn::ops

@@ -1,22 +1,23 @@
-// Moves between a PackedSequence and a padded batch by indexing, with no loop over sequences.
+// A PackedSequence: checking it, padding it and cutting it by sequence.
 #pragma once
 
 #include <tuple>
+#include <vector>
 
-#include "ops/common/checks.h"
+#include "ops/sequence/layout.h"
 
 namespace torchqrnn::ops {
 
-/// The padded batch in its original order, its lengths, and the row of the flattened batch that
-/// each packed row went to.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> unpack(const at::Tensor& data,
-                                                      const at::Tensor& batch_sizes,
-                                                      const OptionalTensor& sorted_indices,
-                                                      bool batch_first);
+/// All of a PackedSequence but its data.
+struct Packing {
+  at::Tensor batch_sizes;
+  OptionalTensor sorted_indices{};
+  OptionalTensor unsorted_indices{};
+};
 
-inline at::Tensor repack(const at::Tensor& padded, const at::Tensor& rows) {
-  return padded.flatten(0, 1).index_select(0, rows);
-}
+/// Checks the packing against the data. As nn.LSTM does, it trusts the values of indices on a GPU,
+/// rather than wait for them.
+std::vector<std::int64_t> checked_batch_sizes(const Packing& packing, const at::Tensor& data);
 
 /// The packed rows, batch sizes and sorted indices of the original sequences [begin, end), on the
 /// CPU.

@@ -12,30 +12,31 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 struct WindowSettings {
-  OptionalTensor lengths;
+  SequenceLayout layout;
   std::int64_t width;
-  bool reverse;
-  bool batch_first;
   bool with_history;
 
   void save(AutogradContext* context) const {
-    context->save_for_backward({lengths.value_or(at::Tensor())});
-    context->saved_data["settings"] = std::make_tuple(width, reverse, batch_first, with_history);
+    variable_list saved;
+    layout.append_to(saved);
+    context->save_for_backward(std::move(saved));
+    context->saved_data["settings"] =
+        std::make_tuple(layout.batch_first, layout.reverse, width, with_history);
   }
 
   static WindowSettings load(AutogradContext* context) {
     const auto& stored = context->saved_data["settings"].toTupleRef().elements();
-    return {if_defined(context->get_saved_variables()[0]), stored[0].toInt(), stored[1].toBool(),
-            stored[2].toBool(), stored[3].toBool()};
+    return {SequenceLayout::from_end_of(context->get_saved_variables(), stored[0].toBool(),
+                                        stored[1].toBool()),
+            stored[2].toInt(), stored[3].toBool()};
   }
 
   at::Tensor apply(const at::Tensor& input, const OptionalTensor& history) const {
-    return window(input, history, lengths, width, reverse, batch_first);
+    return window(layout, input, history, width);
   }
 
   variable_list transpose(const at::Tensor& grad) const {
-    auto [input, history] =
-        window_backward(grad, lengths, width, reverse, batch_first, with_history);
+    auto [input, history] = window_backward(layout, grad, with_history, width);
     return {input, history};
   }
 };
@@ -74,38 +75,35 @@ struct WindowBackwardFunction : torch::autograd::Function<WindowBackwardFunction
   }
 };
 
-at::Tensor autograd_window(const at::Tensor& input, const OptionalTensor& history,
-                           const OptionalTensor& lengths, std::int64_t width, bool reverse,
-                           bool batch_first) {
+at::Tensor autograd_window(const SequenceLayout& layout, const at::Tensor& input,
+                           const OptionalTensor& history, std::int64_t width) {
   if (is_transformed({input, history})) {
-    return decomposed_window(input, history, lengths, width, reverse, batch_first);
+    return decomposed_window(layout, input, history, width);
   }
-  const WindowSettings settings{lengths, width, reverse, batch_first, is_given(history)};
   if (needs_grad({input, history})) {
-    return WindowFunction::apply(input, history, settings);
+    return WindowFunction::apply(input, history, WindowSettings{layout, width, is_given(history)});
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return settings.apply(input, history);
+  return window(layout, input, history, width);
 }
 
-std::tuple<at::Tensor, at::Tensor> autograd_window_backward(const at::Tensor& grad,
-                                                            const OptionalTensor& lengths,
-                                                            std::int64_t width, bool reverse,
-                                                            bool batch_first, bool with_history) {
+std::tuple<at::Tensor, at::Tensor> autograd_window_backward(const SequenceLayout& layout,
+                                                            const at::Tensor& grad,
+                                                            bool with_history, std::int64_t width) {
   if (needs_grad({grad}) || grad._fw_grad(/*level=*/0).defined()) {
-    const variable_list results = WindowBackwardFunction::apply(
-        grad, WindowSettings{lengths, width, reverse, batch_first, with_history});
+    const variable_list results =
+        WindowBackwardFunction::apply(grad, WindowSettings{layout, width, with_history});
     return {results[0], results[1]};
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return window_backward(grad, lengths, width, reverse, batch_first, with_history);
+  return window_backward(layout, grad, with_history, width);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torchqrnn, Autograd, library) {
-  library.impl("window", TORCH_FN(autograd_window));
-  library.impl("_window_backward", TORCH_FN(autograd_window_backward));
+  library.impl("_sequence_window", TORCH_FN(WithLayout<autograd_window>::kernel));
+  library.impl("_sequence_window_backward", TORCH_FN(WithLayout<autograd_window_backward>::kernel));
 }
 
 }  // namespace torchqrnn::ops

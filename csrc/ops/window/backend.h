@@ -4,13 +4,16 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include "kernels/args.h"
+#include "ops/sequence/history.h"
 #include "ops/sequence/strided.h"
 #include "ops/window/window.h"
 
 namespace torchqrnn::ops {
 
 /// `like` gives the device and the dtype. The Meta back end has no kernel.
-using WindowKernel = void (*)(const WindowArgs& args, bool backward, const at::Tensor& like);
+using WindowKernel = void (*)(const kernels::WindowArgs& args, bool backward,
+                              const at::Tensor& like);
 
 struct WindowTensors {
   at::Tensor input;
@@ -18,56 +21,50 @@ struct WindowTensors {
   at::Tensor windows;
 };
 
-inline void launch_window_kernel(WindowKernel kernel, const WindowTensors& tensors,
-                                 const OptionalTensor& lengths, std::int64_t width, bool reverse,
-                                 bool batch_first, bool backward) {
+inline void launch_window_kernel(WindowKernel kernel, const SequenceLayout& layout,
+                                 const WindowTensors& tensors, std::int64_t width, bool backward) {
   if (kernel == nullptr) {
     return;
   }
-  const at::Tensor dense_lengths = contiguous_if_given(lengths);
-  const WindowArgs args{
-      sequences(tensors.input, tensors.input.size(2), dense_lengths, batch_first, reverse), width,
-      strided(tensors.input, batch_first, reverse), strided(tensors.history, false, false),
-      strided(tensors.windows, batch_first, reverse)};
+  const KernelLayout steps(layout, tensors.input);
+  const kernels::WindowArgs args{steps.sequences, width, strided(tensors.input, layout),
+                                 strided(tensors.history, {}), strided(tensors.windows, layout)};
   if (args.channels() > 0) {
     kernel(args, backward, tensors.input);
   }
 }
 
 template <WindowKernel Kernel>
-at::Tensor backend_window(const at::Tensor& input, const OptionalTensor& history,
-                          const OptionalTensor& lengths, std::int64_t width, bool reverse,
-                          bool batch_first) {
-  check_window(input, history, lengths, width, batch_first);
-  at::Tensor windows = at::empty_symint(
-      {input.sym_size(0), input.sym_size(1), input.sym_size(2) * width}, input.options());
-  launch_window_kernel(Kernel, {input, history.value_or(at::Tensor()), windows}, lengths, width,
-                       reverse, batch_first, false);
-  return windows;
-}
+struct WindowBackend {
+  static at::Tensor forward(const SequenceLayout& layout, const at::Tensor& input,
+                            const OptionalTensor& history, std::int64_t width) {
+    check_history(layout, input, history, width);
+    at::Tensor windows = at::empty_symint(
+        {input.sym_size(0), input.sym_size(1), input.sym_size(2) * width}, input.options());
+    launch_window_kernel(Kernel, layout, {input, history.value_or(at::Tensor()), windows}, width,
+                         false);
+    return windows;
+  }
 
-template <WindowKernel Kernel>
-std::tuple<at::Tensor, at::Tensor> backend_window_backward(const at::Tensor& grad,
-                                                           const OptionalTensor& lengths,
-                                                           std::int64_t width, bool reverse,
-                                                           bool batch_first, bool with_history) {
-  check_window(grad, std::nullopt, lengths, width, batch_first);
-  TORCH_CHECK(grad.sym_size(2) % width == 0, "grad must have a multiple of ", width,
-              " features, got ", grad.sym_size(2));
-  const c10::SymInt features = grad.sym_size(2) / width;
-  at::Tensor input =
-      at::empty_symint({grad.sym_size(0), grad.sym_size(1), features}, grad.options());
-  at::Tensor history = at::empty_symint(
-      {with_history ? width - 1 : 0, grad.sym_size(batch_dim(batch_first)), features},
-      grad.options());
-  launch_window_kernel(Kernel, {input, history, grad}, lengths, width, reverse, batch_first, true);
-  return {std::move(input), std::move(history)};
-}
+  static std::tuple<at::Tensor, at::Tensor> backward(const SequenceLayout& layout,
+                                                     const at::Tensor& grad, bool with_history,
+                                                     std::int64_t width) {
+    check_history(layout, grad, std::nullopt, width);
+    TORCH_CHECK(grad.sym_size(2) % width == 0, "grad must have a multiple of ", width,
+                " features, got ", grad.sym_size(2));
+    const c10::SymInt features = grad.sym_size(2) / width;
+    at::Tensor input =
+        at::empty_symint({grad.sym_size(0), grad.sym_size(1), features}, grad.options());
+    at::Tensor history = at::empty_symint(
+        {with_history ? width - 1 : 0, layout.sequences(grad), features}, grad.options());
+    launch_window_kernel(Kernel, layout, {input, history, grad}, width, true);
+    return {std::move(input), std::move(history)};
+  }
 
-template <WindowKernel Kernel>
-void register_window(torch::Library& library) {
-  library.impl("window", TORCH_FN(backend_window<Kernel>));
-  library.impl("_window_backward", TORCH_FN(backend_window_backward<Kernel>));
-}
+  static void implement(torch::Library& library) {
+    library.impl("_sequence_window", TORCH_FN(WithLayout<forward>::kernel));
+    library.impl("_sequence_window_backward", TORCH_FN(WithLayout<backward>::kernel));
+  }
+};
 
 }  // namespace torchqrnn::ops

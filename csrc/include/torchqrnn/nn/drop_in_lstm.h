@@ -9,6 +9,9 @@
 #include <tuple>
 
 namespace torchqrnn {
+namespace ops {
+struct Batch;
+}
 
 using torch::nn::utils::rnn::PackedSequence;
 
@@ -52,21 +55,27 @@ class DropInLSTMImpl : public detail::Module<DropInLSTMImpl> {
   void flatten_parameters() {}
   std::vector<at::Tensor> all_weights() const { return parameters_.values(); }
 
+  /// `lengths` and `resets` mean what `QRNN`'s do.
   std::tuple<at::Tensor, State> forward(const at::Tensor& input,
-                                        const std::optional<State>& hx = {});
+                                        const std::optional<State>& hx = {},
+                                        const at::Tensor& lengths = {},
+                                        const at::Tensor& resets = {});
 
   std::tuple<PackedSequence, State> forward_with_packed_input(const PackedSequence& input,
                                                               const std::optional<State>& hx = {});
 
   /// Also carries the inputs that a window above 1 needs. An undefined history stands for zeros.
   std::tuple<at::Tensor, StateWithHistory> forward_with_history(
-      const at::Tensor& input, const std::optional<StateWithHistory>& hx = {});
+      const at::Tensor& input, const std::optional<StateWithHistory>& hx = {},
+      const at::Tensor& lengths = {}, const at::Tensor& resets = {});
 
   DropInLSTMOptions options;
   torch::nn::detail::RNNOptionsBase options_base;
 
  protected:
-  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(std::optional<State>())})
+  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(std::optional<State>())},
+                           {2, torch::nn::AnyValue(at::Tensor())},
+                           {3, torch::nn::AnyValue(at::Tensor())})
 
  private:
   struct Warnings {
@@ -74,8 +83,8 @@ class DropInLSTMImpl : public detail::Module<DropInLSTMImpl> {
     std::once_flag lost_history;
   };
 
-  std::vector<at::Tensor> run(const at::Tensor& input, const State& hx, const at::Tensor& history,
-                              const at::Tensor& lengths, bool carry_history) const;
+  std::vector<at::Tensor> run(const ops::Batch& batch, const State& hx, const at::Tensor& history,
+                              bool carry_history) const;
 
   /// Shared with clones, so that replicas do not repeat them.
   std::shared_ptr<Warnings> warnings_ = std::make_shared<Warnings>();

@@ -46,16 +46,19 @@ class QRNNImpl : public detail::Module<QRNNImpl> {
   void reset_state();
   void pretty_print(std::ostream& stream) const override;
 
-  /// Returns the last layer's output and every layer's last cell, (L·D, B, H).
+  /// Returns the last layer's output and every layer's last cell, (L·D, B, H). `resets` is a bool
+  /// per step, true where a new sequence starts.
   std::tuple<at::Tensor, at::Tensor> forward(const at::Tensor& input, const at::Tensor& hidden = {},
-                                             const at::Tensor& lengths = {});
+                                             const at::Tensor& lengths = {},
+                                             const at::Tensor& resets = {});
 
   std::tuple<PackedSequence, at::Tensor> forward_with_packed_input(const PackedSequence& input,
                                                                    const at::Tensor& hidden = {});
 
   /// Runs one piece of a sequence, and returns the state that the next piece needs.
   std::tuple<at::Tensor, QRNNState> stream(const at::Tensor& input, const QRNNState& state = {},
-                                           const at::Tensor& lengths = {});
+                                           const at::Tensor& lengths = {},
+                                           const at::Tensor& resets = {});
 
   QRNNOptions options;
   torch::nn::ModuleList layers = nullptr;
@@ -63,21 +66,12 @@ class QRNNImpl : public detail::Module<QRNNImpl> {
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())},
-                           {2, torch::nn::AnyValue(at::Tensor())})
+                           {2, torch::nn::AnyValue(at::Tensor())},
+                           {3, torch::nn::AnyValue(at::Tensor())})
 
  private:
   /// In the order of the rows of the state.
   std::vector<QRNNLayerImpl*> all_layers();
-
-  /// Returns the batch size.
-  std::int64_t check_input(const at::Tensor& input);
-
-  std::tuple<at::Tensor, at::Tensor> run(const at::Tensor& input, const at::Tensor& hidden,
-                                         const at::Tensor& lengths);
-
-  /// Replaces each of `states` with its layer's new one.
-  template <typename State>
-  at::Tensor run_layers(at::Tensor features, std::vector<State>& states, const at::Tensor& lengths);
 
   std::vector<QRNNLayerOptions> layer_options_;
 };

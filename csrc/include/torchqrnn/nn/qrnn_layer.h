@@ -44,13 +44,16 @@ class QRNNLayerImpl : public detail::Module<QRNNLayerImpl> {
   void reset_state() { prev_x.reset(); }
   void pretty_print(std::ostream& stream) const override;
 
-  /// Returns the output and the last cell, (1, B, H). `hidden` is (B, H) or (1, B, H).
+  /// Returns the output and the last cell, (1, B, H). `hidden` is (B, H) or (1, B, H). `resets` is
+  /// a bool per step, true where a new sequence starts.
   std::tuple<at::Tensor, at::Tensor> forward(const at::Tensor& input, const at::Tensor& hidden = {},
-                                             const at::Tensor& lengths = {});
+                                             const at::Tensor& lengths = {},
+                                             const at::Tensor& resets = {});
 
   /// Runs one piece of a sequence, and leaves `prev_x` alone.
   std::tuple<at::Tensor, QRNNState> stream(const at::Tensor& input, const QRNNState& state = {},
-                                           const at::Tensor& lengths = {}) const;
+                                           const at::Tensor& lengths = {},
+                                           const at::Tensor& resets = {}) const;
 
   std::shared_ptr<torch::nn::Module> clone(
       const std::optional<at::Device>& device = std::nullopt) const override;
@@ -67,19 +70,10 @@ class QRNNLayerImpl : public detail::Module<QRNNLayerImpl> {
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())},
-                           {2, torch::nn::AnyValue(at::Tensor())})
+                           {2, torch::nn::AnyValue(at::Tensor())},
+                           {3, torch::nn::AnyValue(at::Tensor())})
 
  private:
-  // A stack checks the lengths once for all its layers, and calls these.
-  friend class QRNNImpl;
-  std::tuple<at::Tensor, at::Tensor> run(const at::Tensor& input, const at::Tensor& hidden,
-                                         const at::Tensor& lengths);
-  std::tuple<at::Tensor, QRNNState> run(const at::Tensor& input, const QRNNState& state,
-                                        const at::Tensor& lengths) const;
-  void check_input(const at::Tensor& input) const;
-  void check_saved_history(std::int64_t batch) const;
-  std::int64_t history_size() const { return (options.window() - 1) * options.input_size(); }
-
   void match_history_to_weight();
 };
 

@@ -27,8 +27,8 @@ auto call(Module& module, const Input& input, const Rest&... rest) {
 /// Runs a cloneable module on a share of the batch per device, and joins the results.
 ///
 /// The arguments are those of `forward`, `forward_with_packed_input`, `stream` or
-/// `forward_with_history`; tuples, optionals and `QRNNState` are split part by part. The input is
-/// split on its batch dimension, states on dimension 1 and lengths by sequence.
+/// `forward_with_history`; tuples, optionals and `QRNNState` are split part by part. The input and
+/// resets are split on their batch dimension, states on dimension 1 and lengths by sequence.
 template <typename Holder, typename Input, typename... Rest>
 auto data_parallel(const Holder& module, const DataParallelOptions& options, const Input& input,
                    const Rest&... rest) {

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
-namespace torchqrnn::ops::cuda {
+namespace torchqrnn::kernels::cuda {
 
 template <int Bytes>
 using Bits =
@@ -71,4 +71,4 @@ __device__ __forceinline__ void store_if(void* target, Bits<Bytes> bits, int wan
 
 #undef TORCHQRNN_IF
 
-}  // namespace torchqrnn::ops::cuda
+}  // namespace torchqrnn::kernels::cuda

@@ -11,7 +11,7 @@
 #include "kernels/cuda/common/access.cuh"
 #include "kernels/step.h"
 
-namespace torchqrnn::ops::cuda {
+namespace torchqrnn::kernels::cuda {
 
 template <typename T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
@@ -110,6 +110,8 @@ template <typename T>
 struct Math {
   using Value = Accumulator<T>;
 
+  static __device__ __forceinline__ Value one() { return 1; }
+
   static __device__ __forceinline__ Value fma(Value a, Value b, Value c) { return ::fma(a, b, c); }
 
   static __device__ __forceinline__ Value negated_fma(Value a, Value b, Value c) {
@@ -117,7 +119,7 @@ struct Math {
   }
 
   /// σ(factor·x). Not through the hardware's tanh, whose absolute error would swamp a small gate.
-  static __device__ __forceinline__ Value sigmoid(Value x, Value factor) {
+  static __device__ __forceinline__ Value sigmoid(Value x, Value factor = 1) {
     if constexpr (std::is_same_v<T, double>) {
       return 1 / (1 + exp(-factor * x));
     } else {
@@ -149,4 +151,4 @@ void with_element(Element element, const Function& function) {
   with_element_of<__half, __nv_bfloat16>(element, function);
 }
 
-}  // namespace torchqrnn::ops::cuda
+}  // namespace torchqrnn::kernels::cuda

@@ -5,31 +5,46 @@
 #include "kernels/cuda/scan/segment.cuh"
 #include "kernels/cuda/scan/tile_scan.cuh"
 
-namespace torchqrnn::ops::cuda {
+namespace torchqrnn::kernels::cuda {
 
-template <typename T, int Width, int Steps>
-__device__ __forceinline__ void add_to_step(Packed<T, Width> (&packs)[Steps], int step,
-                                            const T* addends) {
+/// Adds the gradient of each sequence's last output to that of its last step.
+template <typename T, typename Work, int Width, int Steps>
+__device__ __forceinline__ void add_last_output_grads(const ScanArgs& args, const Work& segment,
+                                                      const Channels& channels, bool is_ragged,
+                                                      Packed<T, Width> (&grads)[Steps]) {
+  const auto* addends = static_cast<const T*>(args.last_output);
+  if (!is_ragged && segment.last_step() >= 0) {
 #pragma unroll
-  for (int lane = 0; lane < Width; ++lane) {
-    const auto addend = static_cast<Accumulator<T>>(addends[lane]);
-    // A run-time index would move the array out of registers.
+    for (int lane = 0; lane < Width; ++lane) {
+      const auto addend = static_cast<Accumulator<T>>(addends[channels.first + lane]);
+      // A run-time index would move the array out of registers.
 #pragma unroll
-    for (int s = 0; s < Steps; ++s) {
-      packs[s].set(lane, packs[s][lane] + (s == step ? addend : 0));
+      for (int s = 0; s < Steps; ++s) {
+        grads[s].set(lane, grads[s][lane] + (s == segment.last_step() ? addend : 0));
+      }
+    }
+  }
+#pragma unroll
+  for (int s = 0; s < Steps; ++s) {
+    if (segment.cuts.closes(s)) {
+      const T* own = addends + segment.state_offset(s);
+#pragma unroll
+      for (int lane = 0; lane < Width; ++lane) {
+        grads[s].set(lane, grads[s][lane] + static_cast<Accumulator<T>>(own[lane]));
+      }
     }
   }
 }
 
-template <typename T, Rule R, int Width, int Steps, int MinBlocks>
+template <typename T, typename R, int Width, int Steps, int MinBlocks, bool Cuts>
 __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
     scan_backward(const __grid_constant__ ScanArgs args, const __grid_constant__ Tiling tiling) {
   using Value = Accumulator<T>;
   using Vector = Lanes<Value, Width>;
-  using Work = Segment<T, R, Width, Steps>;
-  using Gates = typename Work::Gates;
-  constexpr int kOutputGate = 2;
-  TileScan<Value, Width, true> scan(args, tiling);
+  using Work = Segment<T, R, Width, Steps, Cuts>;
+  using Activated = typename Work::Activated;
+  using Scan = TileScan<Value, Width, true, Cuts>;
+  Scan scan(args, tiling);
   const Channels channels(args, scan.first_channel());
   Vector* const cell_gains = scan.shared(2);
 
@@ -40,29 +55,40 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
     Vector cell = segment.is_stored(0) ? segment.checkpoint() : Vector{};
     segment.template load<true>(args.output.data, args.output, output_grads);
     segment.load_gates();
-    if (is_pooling(R) && args.last_output != nullptr && segment.last_step() >= 0) {
-      add_to_step(output_grads, segment.last_step(),
-                  static_cast<const T*>(args.last_output) + channels.first);
+    if (R::kPooling && args.last_output != nullptr) {
+      add_last_output_grads(args, segment, channels, Cuts && args.is_ragged(), output_grads);
     }
 
     // Summarise what the segment does to the cell, and to the gradient that comes back through it.
-    Gates gates[Steps][Width];
+    // Only the steps before the first cut send a gradient to earlier segments.
+    Activated gates[Steps][Width];
     Vector decay;
-    Vector cell_gain;
-    Vector grad_gain;
+    Vector cell_gain{};
+    Vector grad_gain{};
 #pragma unroll
     for (int s = 0; s < Steps; ++s) {
+      segment.restart(s, cell_gain);
+      const bool reaches_back = !segment.cuts.up_to(s);
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
-        const Gates& step = gates[s][lane] = segment.activate(s, lane);
+        const Activated& step = gates[s][lane] = segment.activate(s, lane);
         decay.of[lane] = step.decay(s == 0 ? 1 : decay.of[lane]);
-        cell_gain.of[lane] = step.advance(s == 0 ? 0 : cell_gain.of[lane]);
-        grad_gain.of[lane] = fma(decay.of[lane], step.gate_output(output_grads[s][lane]),
-                                 s == 0 ? 0 : grad_gain.of[lane]);
+        cell_gain.of[lane] = step.advance(cell_gain.of[lane]);
+        if (reaches_back) {
+          grad_gain.of[lane] =
+              fma(decay.of[lane], step.gate_output(output_grads[s][lane]), grad_gain.of[lane]);
+        }
+      }
+      if (reaches_back && segment.cuts.closes(s)) {
+        const Vector last_cell_grad = segment.load_state(args.carry_in, s);
+#pragma unroll
+        for (int lane = 0; lane < Width; ++lane) {
+          grad_gain.of[lane] = fma(decay.of[lane], last_cell_grad.of[lane], grad_gain.of[lane]);
+        }
       }
     }
     cell_gains[scan.thread()] = cell_gain;
-    scan.put(decay, grad_gain);
+    scan.put(decay, grad_gain, segment.cuts.any());
 
     // Bring the cell from the checkpoint to this segment.
     for (int back = segment.segments_since_checkpoint(); back > 0; --back) {
@@ -70,7 +96,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
       cell_gain = cell_gains[scan.thread() - back * blockDim.x];
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
-        cell.of[lane] = fma(decay.of[lane], cell.of[lane], cell_gain.of[lane]);
+        cell.of[lane] = Scan::Map::apply(decay.of[lane], cell_gain.of[lane], cell.of[lane]);
       }
     }
     Vector grad = scan.entering(tile);
@@ -81,47 +107,59 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
     const auto target = [&](int gate) {
       return static_cast<T*>(args.gate_grads[gate].data) + offset;
     };
-    typename Gates::Slopes slopes[Steps][Width];
+    typename Activated::Slopes slopes[Steps][Width];
 #pragma unroll
-    for (int s = 0; s < Steps; ++s, offset += layout.step) {
-      Value output_gate_grad[Width];
+    for (int s = 0; s < Steps; offset += segment.stride(layout, s++)) {
+      segment.restart(s, cell);
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
         const Value before = cell.of[lane];
         cell.of[lane] = gates[s][lane].advance(before);
-        slopes[s][lane] = gates[s][lane].slopes(before, cell.of[lane],
-                                                static_cast<Value>(args.inverse_gate_scale),
-                                                static_cast<Value>(args.forget_sign));
-        output_gate_grad[lane] = output_grads[s][lane] * slopes[s][lane].of[kOutputGate];
+        slopes[s][lane] = gates[s][lane].slopes({before, cell.of[lane],
+                                                 static_cast<Value>(args.inverse_gate_scale),
+                                                 static_cast<Value>(args.forget_sign)});
       }
-      if constexpr (Gates::kHasOutputGate) {
-        segment.store(target(kOutputGate), s, output_gate_grad);
+      if constexpr (R::kOutputGate != kNoGate) {
+        Value output_gate_grad[Width];
+#pragma unroll
+        for (int lane = 0; lane < Width; ++lane) {
+          output_gate_grad[lane] = output_grads[s][lane] * slopes[s][lane].of[R::kOutputGate];
+        }
+        segment.store(target(R::kOutputGate), s, output_gate_grad);
       }
     }
 
     // Replay backwards for the other gates.
 #pragma unroll
     for (int s = Steps - 1; s >= 0; --s) {
-      offset -= layout.step;
-      Value gate_grads[Gates::kGates][Width];
+      offset -= segment.stride(layout, s);
+      if (segment.cuts.closes(s)) {
+        grad = segment.load_state(args.carry_in, s);
+      }
+      Value gate_grads[R::kGates][Width];
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
         const Value total = grad.of[lane] + gates[s][lane].gate_output(output_grads[s][lane]);
-        grad.of[lane] = gates[s][lane].decay(total);
+        grad.of[lane] = segment.cuts.is_reset(s) ? 0 : gates[s][lane].decay(total);
 #pragma unroll
-        for (int g = 0; g < Gates::kGates; ++g) {
+        for (int g = 0; g < R::kGates; ++g) {
           gate_grads[g][lane] = total * slopes[s][lane].of[g];
         }
       }
 #pragma unroll
-      for (int g = 0; g < Gates::kGates; ++g) {
-        if (g != kOutputGate) {
+      for (int g = 0; g < R::kGates; ++g) {
+        if (g != R::kOutputGate) {
           segment.store(target(g), s, gate_grads[g]);
         }
+      }
+      // The step before this one closes another sequence, and so takes a gradient of its own.
+      if (segment.cuts.opens(s)) {
+        *reinterpret_cast<Vector*>(static_cast<Value*>(args.carry_out) + segment.state_offset(s)) =
+            grad;
       }
     }
   }
   scan.store_carry();
 }
 
-}  // namespace torchqrnn::ops::cuda
+}  // namespace torchqrnn::kernels::cuda

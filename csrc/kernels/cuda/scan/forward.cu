@@ -1,14 +1,14 @@
 #include "kernels/cuda/scan/forward.cuh"
 #include "kernels/cuda/scan/instances.cuh"
 
-namespace torchqrnn::ops::cuda {
+namespace torchqrnn::kernels::cuda {
 
-void launch_scan_forward(const ScanArgs& args, Rule rule, Element element, const ScanPlan& plan,
-                         cudaStream_t stream) {
+void launch_scan_forward(const ScanArgs& args, const Rule& rule, Element element,
+                         const ScanPlan& plan, cudaStream_t stream) {
   launch_scan<false>(args, rule, element, plan, stream,
-                     [&]<typename T, Rule R, SegmentShape S>() -> ScanKernel {
-                       return scan_forward<T, R, S.width, S.steps, S.blocks_per_sm>;
+                     [&]<typename T, typename R, SegmentShape S, bool Cuts>() -> ScanKernel {
+                       return scan_forward<T, R, S.width, S.steps, S.blocks_per_sm, Cuts>;
                      });
 }
 
-}  // namespace torchqrnn::ops::cuda
+}  // namespace torchqrnn::kernels::cuda

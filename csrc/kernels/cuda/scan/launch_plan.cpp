@@ -2,16 +2,12 @@
 
 #include <algorithm>
 
-namespace torchqrnn::ops::cuda {
+namespace torchqrnn::kernels::cuda {
 namespace {
 
 constexpr int kWarp = 32;
 constexpr int kCacheLine = 128;
 constexpr int kSector = 32;
-
-bool is_aligned(const void* pointer, int bytes) {
-  return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
-}
 
 bool scan_is_vectorizable(const ScanArgs& args, ScanKind kind) {
   const int width = segment_shape(kind, Access::Vector).width;
@@ -20,8 +16,8 @@ bool scan_is_vectorizable(const ScanArgs& args, ScanKind kind) {
   };
   bool all = args.units % width == 0 && is_aligned(args.checkpoints, 16) &&
              is_vectorizable(args.mask, width, 1) && fits(args.output, kind.backward);
-  for (int gate = 0; gate < gate_count(kind.rule); ++gate) {
-    all = all && fits(args.gates[gate], gate > 0 && !is_pooling(kind.rule)) &&
+  for (int gate = 0; gate < kind.rule.gates; ++gate) {
+    all = all && fits(args.gates[gate], gate > 0 && !kind.rule.is_pooling) &&
           fits(args.gate_grads[gate], false);
   }
   return all;
@@ -86,7 +82,7 @@ Block choose_block(const ScanArgs& args, ScanKind kind, SegmentShape shape, int 
   // leaves the cache half used; chained blocks keep in step. Half pooling forward is bound by its
   // arithmetic instead.
   const bool unaligned = scalar || args.units * kind.element_bytes % kSector != 0;
-  const bool by_arithmetic = is_pooling(kind.rule) && kind.element_bytes == 2 && !kind.backward;
+  const bool by_arithmetic = kind.rule.is_pooling && kind.element_bytes == 2 && !kind.backward;
   if (unaligned && !by_arithmetic && args.steps >= std::int64_t{16} * shape.steps) {
     return chained_block(scalar ? 2 * kWarp : kWarp, vectors, shape.width);
   }
@@ -94,7 +90,7 @@ Block choose_block(const ScanArgs& args, ScanKind kind, SegmentShape shape, int 
     return chained_block(scalar ? kWarp : 16, vectors, shape.width);
   }
   // With one or two waves and a bit, the bit runs alone. More and shorter waves hide it.
-  if (!scalar && is_pooling(kind.rule) && vectors * segments > resident &&
+  if (!scalar && kind.rule.is_pooling && vectors * segments > resident &&
       vectors * segments < 3 * resident && segments_in_all >= 64) {
     return {16, 16, false};
   }
@@ -111,12 +107,6 @@ int choose_reach(int columns, int segments, int multiprocessors) {
 }
 
 }  // namespace
-
-bool is_vectorizable(const Strided& array, int width, int element_bytes) {
-  return array.data == nullptr ||
-         (array.unit == 1 && array.step % width == 0 && array.batch % width == 0 &&
-          is_aligned(array.data, width * element_bytes));
-}
 
 ScanPlan plan_scan(const ScanArgs& args, ScanKind kind, int multiprocessors) {
   ScanPlan plan;
@@ -145,4 +135,4 @@ ScanPlan plan_scan(const ScanArgs& args, ScanKind kind, int multiprocessors) {
   return plan;
 }
 
-}  // namespace torchqrnn::ops::cuda
+}  // namespace torchqrnn::kernels::cuda

@@ -7,10 +7,9 @@
 #include <cstddef>
 
 #include "kernels/args.h"
+#include "kernels/cuda/common/geometry.h"
 
-namespace torchqrnn::ops::cuda {
-
-inline constexpr int kMaxThreads = 256;
+namespace torchqrnn::kernels::cuda {
 
 /// A tile has a multiple of this, and so a thread for each of its channels to carry the value.
 inline constexpr int kMinSegments = 4;
@@ -27,6 +26,7 @@ struct ScanKind {
   Rule rule;
   int element_bytes;
   bool backward;
+  bool cuts = false;  ///< Resets and ragged batches have kernels of their own.
 };
 
 enum class Access : std::uint8_t {
@@ -47,13 +47,17 @@ struct SegmentShape {
 constexpr SegmentShape segment_shape(ScanKind kind, Access access) {
   const bool vectorized = access != Access::Scalar;
   const bool half = kind.element_bytes == 2;
-  const bool pooling = is_pooling(kind.rule);
+  const bool pooling = kind.rule.is_pooling;
   if (kind.element_bytes == 8) {
     return {vectorized ? 2 : 1, 4, 2};
   }
   const int blocks = pooling || kind.backward || (vectorized && !half) ? 2 : 3;
+  // Cuts take registers of their own for each step.
+  if (kind.cuts && !vectorized) {
+    return {1, 8, 2};
+  }
   if (!vectorized) {
-    const bool heavy = (pooling && kind.backward) || kind.rule == Rule::IFO;
+    const bool heavy = (pooling && kind.backward) || kind.rule.gates > 3;
     return heavy ? SegmentShape{1, 8, 3} : SegmentShape{1, 16, blocks};
   }
   // The other kinds have long segments already, or no registers for them.
@@ -63,7 +67,8 @@ constexpr SegmentShape segment_shape(ScanKind kind, Access access) {
   // Halves also go four at a time. Eight would fill 16 bytes, but their float32 working values
   // leave room for half the steps, and that runs slower.
   const int burdens = static_cast<int>(!half) + static_cast<int>(pooling) +
-                      static_cast<int>(kind.backward) + static_cast<int>(kind.rule == Rule::IFO);
+                      static_cast<int>(kind.backward) + static_cast<int>(kind.rule.gates > 3) +
+                      static_cast<int>(kind.cuts);
   return {4, burdens >= 2 ? 4 : 8, blocks};
 }
 
@@ -87,9 +92,6 @@ struct ScanPlan {
   std::size_t mailbox_bytes = 0;
 };
 
-/// Whether `width` neighbouring units of the array can always be moved by one aligned access.
-bool is_vectorizable(const Strided& array, int width, int element_bytes);
-
 ScanPlan plan_scan(const ScanArgs& args, ScanKind kind, int multiprocessors);
 
-}  // namespace torchqrnn::ops::cuda
+}  // namespace torchqrnn::kernels::cuda

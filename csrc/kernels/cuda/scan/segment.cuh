@@ -2,11 +2,12 @@
 #pragma once
 
 #include "kernels/cuda/common/packed.cuh"
+#include "kernels/cuda/scan/cuts.cuh"
 #include "kernels/step.h"
 
-namespace torchqrnn::ops::cuda {
+namespace torchqrnn::kernels::cuda {
 
-/// The channels of one thread. They all belong to one sequence.
+/// The channels of one thread. They all belong to one row.
 struct Channels {
   std::int64_t first;
   std::int64_t b = 0;
@@ -19,17 +20,31 @@ struct Channels {
     if (exist) {
       b = first / sequences.units;
       h = first - b * sequences.units;
-      span = sequences.span(b);
+      span = sequences.row_span(b);
     }
   }
 };
 
-template <typename T, Rule R, int Width, int Steps>
+/// One at a time, since a caller's cells need not be aligned.
+template <typename Value, int Width>
+__device__ __forceinline__ Lanes<Value, Width> load_cells(const void* cells, std::int64_t first) {
+  Lanes<Value, Width> loaded;
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) {
+    loaded.of[lane] = static_cast<const Value*>(cells)[first + lane];
+  }
+  return loaded;
+}
+
+template <typename T, typename R, int Width, int Steps, bool Cuts>
 class Segment {
  public:
   using Value = Accumulator<T>;
   using Pack = Packed<T, Width>;
-  using Gates = Step<R, Math<T>>;
+  using Vector = Lanes<Value, Width>;
+  using Activated = Step<R, Math<T>>;
+
+  std::conditional_t<Cuts, SegmentCuts<Steps>, NoCuts> cuts;
 
   __device__ __forceinline__ Segment(const ScanArgs& args, const Channels& channels,
                                      std::int64_t first_step)
@@ -38,19 +53,26 @@ class Segment {
         first_step_(first_step),
         begin_(within(channels.span.begin)),
         end_(within(channels.span.end)),
-        stored_(channels.exist ? within(args.steps) : 0) {}
+        stored_(channels.exist ? within(args.steps) : 0) {
+    cuts.locate(args, first_step, stored_);
+  }
 
   __device__ __forceinline__ bool is_valid(int s) const { return begin_ <= s && s < end_; }
   __device__ __forceinline__ bool is_stored(int s) const { return s < stored_; }
 
-  /// The index of the sequence's last step, if this segment holds it.
+  /// The index of the row's last step, if this segment holds it.
   __device__ __forceinline__ int last_step() const {
     return begin_ < end_ && first_step_ + end_ == channels_.span.end ? end_ - 1 : -1;
   }
 
   /// Where this segment starts in an array.
   __device__ __forceinline__ std::int64_t offset(const Strided& layout) const {
-    return layout.offset(first_step_, channels_.b, channels_.h);
+    return layout.offset(cuts.first_place(first_step_), channels_.b, channels_.h);
+  }
+
+  /// How far it is from step `s` to the next.
+  __device__ __forceinline__ std::int64_t stride(const Strided& layout, int s) const {
+    return cuts.hop(s) * layout.step;
   }
 
   template <typename U = T>
@@ -65,12 +87,12 @@ class Segment {
     const T* source = start(data, layout);
     if (MayRepeat && Width > 1 && layout.unit == 0) {
 #pragma unroll
-      for (int s = 0; s < Steps; ++s, source += layout.step) {
+      for (int s = 0; s < Steps; source += stride(layout, s++)) {
         packs[s] = Pack::repeat(source, is_valid(s));
       }
     } else {
 #pragma unroll
-      for (int s = 0; s < Steps; ++s, source += layout.step) {
+      for (int s = 0; s < Steps; source += stride(layout, s++)) {
         packs[s] = Pack::load(source, is_valid(s));
       }
     }
@@ -78,36 +100,55 @@ class Segment {
 
   /// Padding gets zeros.
   __device__ __forceinline__ void store(T* target, int s, const Value (&values)[Width]) const {
-    Pack::round(values).store(target, is_stored(s), is_pooling(R) && !is_valid(s));
+    Pack::round(values).store(target, is_stored(s), R::kPooling && !is_valid(s));
   }
 
   /// Issues every load before anything waits for one.
   __device__ __forceinline__ void load_gates() {
     load<false>(args_.gates[0].data, args_.gates[0], raw_[0]);
 #pragma unroll
-    for (int g = 1; g < Gates::kGates; ++g) {
-      load<!is_pooling(R)>(args_.gates[g].data, args_.gates[is_pooling(R) ? 0 : g], raw_[g]);
+    for (int g = 1; g < R::kGates; ++g) {
+      load<!R::kPooling>(args_.gates[g].data, args_.gates[R::kPooling ? 0 : g], raw_[g]);
     }
-    if (is_pooling(R) && args_.mask.data != nullptr) {
+    cuts.find(args_, first_step_, channels_.b,
+              {around(channels_.span.begin), around(channels_.span.end)});
+    if (R::kPooling && args_.mask.data != nullptr) {
       close_masked_gates();
     }
   }
 
-  __device__ __forceinline__ Gates activate(int s, int lane) const {
-    Value raw[Gates::kGates];
+  __device__ __forceinline__ Activated activate(int s, int lane) const {
+    Value raw[R::kGates];
 #pragma unroll
-    for (int g = 0; g < Gates::kGates; ++g) {
+    for (int g = 0; g < R::kGates; ++g) {
       raw[g] = raw_[g][s][lane];
     }
-    return Gates::activate(raw, is_valid(s) ? static_cast<Value>(args_.gate_scale) : 0,
-                           static_cast<Value>(args_.forget_sign));
+    return Activated::activate(raw, is_valid(s) ? static_cast<Value>(args_.gate_scale) : 0,
+                               static_cast<Value>(args_.forget_sign));
+  }
+
+  /// In a ragged batch, where this thread's channels are in the state of step `s`'s sequence.
+  __device__ __forceinline__ std::int64_t state_offset(int s) const {
+    return args_.owner(first_step_ + s, 0) * args_.units + channels_.h;
+  }
+
+  /// Those channels of an optional array of cells, or zeros.
+  __device__ __forceinline__ Vector load_state(const void* cells, int s) const {
+    return cells != nullptr ? load_cells<Value, Width>(cells, state_offset(s)) : Vector{};
+  }
+
+  /// At a cut, puts the cell with which step `s` starts in the place of the one that arrives.
+  __device__ __forceinline__ void restart(int s, Vector& cell) const {
+    if (cuts.at(s)) {
+      cell = load_state(cuts.is_reset(s) ? nullptr : args_.first_cells, s);
+    }
   }
 
   /// The checkpoint at or before this segment's first step.
-  __device__ __forceinline__ Lanes<Value, Width>& checkpoint() const {
+  __device__ __forceinline__ Vector& checkpoint() const {
     const std::int64_t row = static_cast<std::uint64_t>(first_step_) / kCheckpointSteps;
     Value* cells = static_cast<Value*>(args_.checkpoints) + row * args_.channels();
-    return *reinterpret_cast<Lanes<Value, Width>*>(cells + channels_.first);
+    return *reinterpret_cast<Vector*>(cells + channels_.first);
   }
 
   __device__ __forceinline__ int segments_since_checkpoint() const {
@@ -120,13 +161,17 @@ class Segment {
     return static_cast<int>(min(max(step - first_step_, std::int64_t{0}), std::int64_t{Steps}));
   }
 
+  __device__ __forceinline__ std::int64_t around(std::int64_t step) const {
+    return clamped(step - first_step_ + 1, Steps + 2) - 1;
+  }
+
   /// Zoneout as σ(−∞) = 0, so that a scan without a mask pays nothing for it.
   __device__ __forceinline__ void close_masked_gates() {
     const Value closed = -INFINITY;
     const auto* source = start<std::uint8_t>(args_.mask.data, args_.mask);
     Bits<Width> masks[Steps];
 #pragma unroll
-    for (int s = 0; s < Steps; ++s, source += args_.mask.step) {
+    for (int s = 0; s < Steps; source += stride(args_.mask, s++)) {
       masks[s] = load_or_zero<Width>(source, is_valid(s));
     }
 #pragma unroll
@@ -136,9 +181,9 @@ class Segment {
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
         if ((words[lane / 4] & (0xFFU << (lane % 4 * 8))) == 0) {
-          raw_[1][s].set(lane, closed * static_cast<Value>(args_.forget_sign));
-          if constexpr (R == Rule::IFO) {
-            raw_[3][s].set(lane, closed);
+          raw_[kForgetGate][s].set(lane, closed * static_cast<Value>(args_.forget_sign));
+          if constexpr (R::kInputGate != kNoGate) {
+            raw_[R::kInputGate][s].set(lane, closed);
           }
         }
       }
@@ -151,7 +196,7 @@ class Segment {
   int begin_;
   int end_;
   int stored_;
-  Pack raw_[Gates::kGates][Steps];
+  Pack raw_[R::kGates][Steps];
 };
 
-}  // namespace torchqrnn::ops::cuda
+}  // namespace torchqrnn::kernels::cuda

@@ -7,9 +7,10 @@
 #include <cuda/atomic>
 
 #include "kernels/cuda/common/packed.cuh"
+#include "kernels/cuda/scan/affine.cuh"
 #include "kernels/cuda/scan/launch_plan.h"
 
-namespace torchqrnn::ops::cuda {
+namespace torchqrnn::kernels::cuda {
 
 /// A word of the mailbox through which blocks hand values on. It starts as all ones, so the value
 /// is its own flag and needs no fence.
@@ -35,20 +36,18 @@ struct Letter {
   }
 };
 
-template <typename Value, int Width, bool Backward>
+template <typename Value, int Width, bool Backward, bool Cuts>
 class TileScan {
  public:
   using Vector = Lanes<Value, Width>;
+  using Map = Affine<Value, Cuts>;
 
   __device__ __forceinline__ TileScan(const ScanArgs& args, const Tiling& tiling)
       : args_(args), tiling_(tiling) {
     // Blocks start in the order of their index, so whatever a block waits for is under way.
     first_tile_ = chained() ? blockIdx.x / tiling.columns : 0;
     column_ = blockIdx.x - first_tile_ * tiling.columns;
-    carry_ = 0;
-    if (owns_channel() && args.carry_in != nullptr) {
-      carry_ = static_cast<const Value*>(args.carry_in)[channel(thread())];
-    }
+    carry_ = first_carry();
   }
 
   /// This block's tiles, numbered in the order in which the value passes through them.
@@ -70,7 +69,11 @@ class TileScan {
 
   __device__ __forceinline__ int thread() const { return threadIdx.y * blockDim.x + threadIdx.x; }
 
-  __device__ __forceinline__ void put(const Vector& decay, const Vector& gain) const {
+  __device__ __forceinline__ void put(Vector decay, const Vector& gain, bool is_cut) const {
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane) {
+      decay.of[lane] = is_cut ? Map::forgetting() : decay.of[lane];
+    }
     shared(0)[thread()] = decay;
     shared(1)[thread()] = gain;
     __syncthreads();
@@ -84,22 +87,33 @@ class TileScan {
     if (owns_channel()) {
       for_each_map([&](Value decay, Value gain, Value& entering) {
         entering = carry_;
-        carry_ = fma(decay, carry_, gain);
+        carry_ = Map::apply(decay, gain, carry_);
       });
     }
     __syncthreads();
     return shared(1)[thread()];
   }
 
-  /// Stores the value that leaves the last tile.
+  /// Stores the value that leaves the last tile. Padding keeps a finite value but turns an infinite
+  /// one into NaN, so an empty sequence hands on what it was given.
   __device__ __forceinline__ void store_carry() const {
-    if (owns_channel() && args_.carry_out != nullptr && end_tile() == tiling_.tiles) {
-      static_cast<Value*>(args_.carry_out)[channel(thread())] = carry_;
+    if (owns_channel() && carries_state() && end_tile() == tiling_.tiles) {
+      const bool is_empty = (args_.lengths != nullptr || args_.steps == 0) &&
+                            args_.row_span(channel(thread()) / args_.units).is_empty();
+      static_cast<Value*>(args_.carry_out)[channel(thread())] = is_empty ? first_carry() : carry_;
     }
   }
 
  private:
   enum Kind { kDecay, kGain, kLeaving };
+
+  /// A ragged batch's states come and go inside the segments instead.
+  __device__ __forceinline__ bool carries_state() const { return !Cuts || !args_.is_ragged(); }
+
+  __device__ __forceinline__ Value first_carry() const {
+    const bool given = owns_channel() && carries_state() && args_.carry_in != nullptr;
+    return given ? static_cast<const Value*>(args_.carry_in)[channel(thread())] : 0;
+  }
 
   __device__ __forceinline__ bool chained() const { return tiling_.reach > 0; }
   __device__ __forceinline__ int width() const { return blockDim.x * Width; }
@@ -150,8 +164,8 @@ class TileScan {
     Value tile_gain = 0;
     if (owns_channel()) {
       for_each_map([&](Value decay, Value gain, Value& /*entering*/) {
-        tile_gain = fma(decay, tile_gain, gain);
-        tile_decay *= decay;
+        tile_gain = Map::apply(decay, gain, tile_gain);
+        tile_decay = Map::chain(tile_decay, decay);
       });
       letter(tile, kDecay, thread()).post(tile_decay);
       letter(tile, kGain, thread()).post(tile_gain);
@@ -183,9 +197,10 @@ class TileScan {
       }
 #pragma unroll 2
       for (int row = from_start ? 0 : 1; row < count; ++row) {
-        carry_ = fma(decays[row * width() + thread()], carry_, gains[row * width() + thread()]);
+        carry_ =
+            Map::apply(decays[row * width() + thread()], gains[row * width() + thread()], carry_);
       }
-      letter(tile, kLeaving, thread()).post(fma(tile_decay, carry_, tile_gain));
+      letter(tile, kLeaving, thread()).post(Map::apply(tile_decay, tile_gain, carry_));
     }
   }
 
@@ -196,4 +211,4 @@ class TileScan {
   Value carry_;
 };
 
-}  // namespace torchqrnn::ops::cuda
+}  // namespace torchqrnn::kernels::cuda

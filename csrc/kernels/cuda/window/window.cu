@@ -4,21 +4,19 @@
 #include "kernels/cuda/common/packed.cuh"
 #include "kernels/cuda/launch.h"
 
-namespace torchqrnn::ops::cuda {
+namespace torchqrnn::kernels::cuda {
 namespace {
 
 template <typename T, int Width>
 __global__ void window_forward(const __grid_constant__ WindowArgs args) {
   const std::int64_t row = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const std::int64_t t = row / args.batch;
-  const std::int64_t b = row - t * args.batch;
-  if (t >= args.steps) {
+  if (row >= args.rows(false)) {
     return;
   }
-  const Span span = args.span(b);
-  for (std::int64_t back = 0; back < args.width; ++back) {
-    const Strided source = args.source<T>(span, t, b, back);
-    T* target = args.windows.at<T>(t, b, back * args.units);
+  const WindowArgs::Window window = args.window(row);
+  for (std::int64_t lag = 0; lag < args.width; ++lag) {
+    const Strided source = args.source<T>(window, lag);
+    T* target = args.tap<T>(window.t, window.b, lag);
     for (std::int64_t h = threadIdx.x * Width; h < args.units; h += blockDim.x * Width) {
       Packed<T, Width>::load(source.at<T>(0, 0, h), source.data != nullptr).store(target + h, true);
     }
@@ -28,18 +26,15 @@ __global__ void window_forward(const __grid_constant__ WindowArgs args) {
 template <typename T, int Width>
 __global__ void window_backward(const __grid_constant__ WindowArgs args) {
   const std::int64_t row = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const std::int64_t index = row / args.batch;
-  const std::int64_t b = row - index * args.batch;
-  if (index >= args.steps + args.history_steps()) {
+  if (row >= args.rows(true)) {
     return;
   }
-  const WindowArgs::Target target = args.target<T>(index, b);
+  const WindowArgs::Target target = args.target<T>(row);
   for (std::int64_t h = threadIdx.x * Width; h < args.units; h += blockDim.x * Width) {
     Accumulator<T> sums[Width] = {};
-    for (std::int64_t back = 0; back < args.width; ++back) {
-      const std::int64_t t = target.first_step + back;
-      const auto term = Packed<T, Width>::load(args.windows.at<T>(t, b, back * args.units + h),
-                                               target.readers.holds(t));
+    for (std::int64_t t = target.readers.begin; t < target.readers.end; ++t) {
+      const T* terms = args.tap<T>(t, target.b, t - target.t);
+      const auto term = Packed<T, Width>::load(terms + h * args.windows.unit, true);
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
         sums[lane] += term[lane];
@@ -57,7 +52,7 @@ void launch(const WindowArgs& args, bool backward, cudaStream_t stream) {
     lanes *= 2;
   }
   const dim3 block(lanes, kMaxThreads / lanes);
-  const std::int64_t rows = (args.steps + (backward ? args.history_steps() : 0)) * args.batch;
+  const std::int64_t rows = args.rows(backward);
   if (rows > 0) {
     const auto kernel = backward ? window_backward<T, Width> : window_forward<T, Width>;
     kernel<<<ceil_div(rows, block.y), block, 0, stream>>>(args);
@@ -80,4 +75,4 @@ void launch_window(const WindowArgs& args, Element element, bool backward, cudaS
   });
 }
 
-}  // namespace torchqrnn::ops::cuda
+}  // namespace torchqrnn::kernels::cuda

@@ -1,0 +1,21 @@
+// What every CUDA kernel assumes of its blocks and its accesses.
+#pragma once
+
+#include "kernels/arrays.h"
+
+namespace torchqrnn::kernels::cuda {
+
+inline constexpr int kMaxThreads = 256;
+
+inline bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
+}
+
+/// Whether `width` neighbouring units of the array can always be moved by one aligned access.
+inline bool is_vectorizable(const Strided& array, int width, int element_bytes) {
+  return array.data == nullptr ||
+         (array.unit == 1 && array.step % width == 0 && array.batch % width == 0 &&
+          is_aligned(array.data, width * element_bytes));
+}
+
+}  // namespace torchqrnn::kernels::cuda

@@ -1,0 +1,176 @@
+"""A QRNN's layers: in one operator call, or one by one where a user replaced or hooked any."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ._arguments import (
+    Lengths,
+    batch_size,
+    check_is_cell,
+    check_is_tensor,
+    checked_lengths,
+    checked_resets,
+    lengths_tensor,
+)
+from ._native import ops
+from ._packing import unpack
+from ._plain import is_plain, plain_parameters
+from ._stack import run_together
+from .layer import QRNNLayer
+from .state import QRNNState, check_stack_state, join_cells, join_states, state_of_rows
+
+if TYPE_CHECKING:
+    from .qrnn import QRNN
+
+State = Tensor | QRNNState | None
+
+
+def run_layers(
+    qrnn: "QRNN",
+    layers: list[Any],
+    input: Tensor | PackedSequence,
+    hidden: State,
+    lengths: Lengths | None,
+    resets: Tensor | None,
+    *,
+    checked: bool = False,
+    feeds_more: bool = False,
+) -> tuple[Any, Tensor | QRNNState]:
+    """Run some consecutive layers of `qrnn`. With `feeds_more`, return the next layer's input."""
+    are_ours = all(
+        is_plain(layer, QRNNLayer) and layer.training == qrnn.training for layer in layers
+    )
+    parameters = plain_parameters([layer.linear for layer in layers]) if are_ours else None
+    if parameters is not None:
+        return run_together(
+            layers, parameters, input, hidden, lengths, resets, "cells",
+            training=qrnn.training, batch_first=qrnn.batch_first, dropout=qrnn.dropout,
+            bidirectional=qrnn.bidirectional, dense=qrnn.dense, feeds_more=feeds_more,
+        )  # fmt: skip
+    if not checked:
+        lengths, resets = check_call(qrnn, layers, input, hidden, lengths, resets)
+    if not isinstance(input, PackedSequence):
+        return _run_one_by_one(qrnn, layers, input, hidden, lengths, resets, feeds_more)
+    batch = unpack(input, qrnn.batch_first)
+    own_lengths = _inspected(batch.lengths, batch.padded, qrnn.batch_first)
+    output, state = _run_one_by_one(
+        qrnn, layers, batch.padded, hidden, own_lengths, None, feeds_more
+    )
+    return batch.repack(output), state
+
+
+def _inspected(lengths: Lengths, input: Tensor, batch_first: bool) -> Tensor:
+    """On the host if they can be read, so that no layer waits for the GPU again."""
+    inspected: Tensor = ops._inspected_lengths.default(lengths_tensor(lengths), input, batch_first)
+    return inspected
+
+
+def check_call(
+    qrnn: "QRNN",
+    layers: list[Any],
+    input: Tensor | PackedSequence,
+    hidden: State,
+    lengths: Lengths | None,
+    resets: Tensor | None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """Check, before any layer runs, all that a later one could refuse.
+
+    Returns the lengths and the resets for the layers.
+    """
+    if isinstance(input, PackedSequence):
+        for name, value in (("lengths", lengths), ("resets", resets)):
+            if value is not None:
+                raise ValueError(f"{name} must be None with a PackedSequence")
+        _check_state(qrnn, layers, input, hidden)
+        return None, None
+    check_is_tensor("input", input)
+    _check_state(qrnn, layers, input, hidden)
+    inspected = None if lengths is None else _inspected(lengths, input, qrnn.batch_first)
+    return inspected, checked_resets(resets, input)
+
+
+def _check_state(
+    qrnn: "QRNN", layers: list[Any], input: Tensor | PackedSequence, hidden: State
+) -> None:
+    if isinstance(hidden, QRNNState) and not all(
+        hasattr(layer, "history_size") for layer in layers
+    ):
+        raise TypeError("A QRNNState needs every one of layers to be a QRNNLayer")
+    # A user's only layer may take any input.
+    is_foreign = len(layers) == 1 and not isinstance(layers[0], QRNNLayer)
+    if is_foreign and (hidden is None or isinstance(hidden, QRNNState)):
+        return
+    batch = batch_size(input, qrnn.batch_first, getattr(layers[0], "input_size", qrnn.input_size))
+    units = getattr(layers[-1], "hidden_size", qrnn.hidden_size)
+    data = input.data if isinstance(input, PackedSequence) else input
+    if isinstance(hidden, QRNNState):
+        history_size = max([layer.history_size for layer in layers])
+        check_stack_state(hidden, len(layers), units, history_size, data, batch)
+        return
+    for layer in layers:
+        if isinstance(layer, QRNNLayer):
+            layer.check_saved_history(batch)
+    if hidden is not None:
+        check_is_cell(hidden)
+        ops._check_state.default("hidden", hidden, (len(layers), batch, units), data)
+
+
+def _run_one_by_one(
+    qrnn: "QRNN",
+    layers: list[Any],
+    features: Tensor,
+    hidden: State,
+    lengths: Lengths | None,
+    resets: Tensor | None,
+    feeds_more: bool,
+) -> tuple[Tensor, Tensor | QRNNState]:
+    directions = 2 if qrnn.bidirectional else 1
+    states = []
+    for first in range(0, len(layers), directions):
+        outputs = []
+        for row in range(first, first + directions):
+            given = _own_state(hidden, row, layers)
+            output, state = _call_layer(
+                layers[row], features, given, lengths, resets, qrnn.batch_first
+            )
+            outputs.append(output)
+            states.append(state)
+        output = torch.cat(outputs, 2) if qrnn.bidirectional else outputs[0]
+        if feeds_more or first + directions < len(layers):
+            if qrnn.dropout:
+                output = nn.functional.dropout(output, qrnn.dropout, qrnn.training)
+            output = features = torch.cat([features, output], 2) if qrnn.dense else output
+    return output, join_states(states) if isinstance(hidden, QRNNState) else join_cells(states)
+
+
+def _own_state(hidden: State, row: int, layers: list[Any]) -> State:
+    if not isinstance(hidden, QRNNState):
+        return None if hidden is None else hidden[row]
+    return (
+        hidden
+        if len(layers) == 1
+        else state_of_rows(hidden, row, row + 1, layers[row].history_size)
+    )
+
+
+def _call_layer(
+    layer: Any,
+    input: Tensor,
+    state: State,
+    lengths: Lengths | None,
+    resets: Tensor | None,
+    batch_first: bool,
+) -> tuple[Tensor, Any]:
+    transposed = getattr(layer, "batch_first", False) != batch_first
+    # A user's layer gets only what was given, and finds it on the input's device.
+    given: dict[str, Any] = {}
+    if lengths is not None:
+        is_ours = type(layer).forward is QRNNLayer.forward
+        given["lengths"] = lengths if is_ours else checked_lengths(lengths, input, batch_first)
+    if resets is not None:
+        given["resets"] = (resets.t() if transposed else resets).to(input.device)
+    output, state = layer(input.transpose(0, 1) if transposed else input, state, **given)
+    return output.transpose(0, 1) if transposed else output, state
