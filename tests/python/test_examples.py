@@ -171,6 +171,16 @@ def test_seq2seq_learns_from_parallel_files(tmp_path, devices):
     assert float(re.search(r"exactly right: (\S+)%", output)[1]) >= 80
 
 
+@pytest.mark.parametrize(
+    ("flags", "lowest", "highest"), [([], 0.9, 1), (["--memoryless"], 0.15, 0.35)]
+)
+def test_only_a_policy_with_memory_beats_chance(device, flags, lowest, highest):
+    command = [EXAMPLES / "policy.py", "--updates", 120, "--device", device, *flags]
+    returns = re.findall(r"return (\S+) over", run(sys.executable, *command).stdout)
+    assert float(returns[0]) < 0.35
+    assert lowest <= float(returns[-1]) <= highest
+
+
 def test_misaligned_files_are_refused(tmp_path):
     (tmp_path / "a").write_text("one\n\nthree\n")
     (tmp_path / "b").write_text("eins\ndrei\n")
