@@ -11,6 +11,7 @@ import torch
 import layers
 import plots
 import scans
+import sequences
 from timing import Row, geometric_mean
 from torchqrnn_cpp import build_info
 
@@ -21,10 +22,15 @@ SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
     "window": ("cuda", layers.wider_window),
     "step": ("cuda", layers.streamed_step),
     "length": ("cuda", layers.scaling),
+    "ragged": ("cuda", sequences.ragged_batches),
+    "reviews": ("cuda", sequences.reviews_memory),
+    "resets": ("cuda", sequences.resets),
     "cpu-scan": ("cpu", scans.against_a_sum),
     "cpu-layer": ("cpu", layers.on_the_cpu),
     "cpu-step": ("cpu", layers.streamed_step),
     "cpu-length": ("cpu", layers.scaling),
+    "cpu-ragged": ("cpu", sequences.ragged_batches),
+    "cpu-resets": ("cpu", sequences.resets),
 }
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchqrnn_cpp import DropInLSTM
+
 
 def scan(f: Tensor, x: Tensor) -> Tensor:
     """ForgetMult by doubling, in log T passes."""
@@ -23,3 +25,13 @@ def layer(x: Tensor, weight: Tensor, bias: Tensor, lstm_sign: bool) -> Tensor:
     shifted = [torch.cat([torch.zeros_like(x[:back]), x[: len(x) - back]]) for back in backs]
     z, f, o = (torch.cat(shifted, 2).double() @ weight.double().T + bias.double()).chunk(3, 2)
     return fo_pooling(z, -f if lstm_sign else f, o)
+
+
+def drop_in_lstm(module: DropInLSTM, sequence: Tensor) -> Tensor:
+    """The output for one (T, I) sequence."""
+    x, directions = sequence[:, None], 1 + module.bidirectional
+    for first in range(0, len(module.all_weights), directions):
+        (weight, bias), *backwards = module.all_weights[first : first + directions]
+        outputs = [layer(x.flip(0), w, b, True).flip(0) for w, b in backwards]
+        x = torch.cat([layer(x, weight, bias, True), *outputs], 2)
+    return x[:, 0]

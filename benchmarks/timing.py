@@ -1,5 +1,6 @@
-"""Timers, and the record of a comparison."""
+"""Timers, a gauge of memory, and the record of a comparison."""
 
+import itertools
 import math
 import statistics
 import time
@@ -77,6 +78,21 @@ def time_on_device(calls: Sequence[Call], rounds: int = 2, samples: int = 9) -> 
     del graph
     torch.cuda.empty_cache()
     return timing
+
+
+def peak_bytes(call: Call, device: torch.device) -> int:
+    """The most that tensors hold during the call, beyond what they held before it."""
+    call()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events: Any = profile.kineto_results
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events.events() if e.name() == "[memory]")
+    return int(max(itertools.accumulate(change for _, change in changes)))
 
 
 def compare(table: str, case: str, under: Timing, over: Timing, **details: Any) -> Row:
