@@ -80,7 +80,8 @@ TORCHQRNN_CUDA_ARCHITECTURES=\"${TORCHQRNN_CUDA_ARCHITECTURES}\";TORCHQRNN_BACKE
 if(TORCHQRNN_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   python_add_library(_C MODULE WITH_SOABI python/module.cpp)
-  target_link_libraries(_C PRIVATE torchqrnn)
+  target_include_directories(_C PRIVATE .)
+  target_link_libraries(_C PRIVATE torchqrnn "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_python.so")
   set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/lib")
   install(TARGETS _C DESTINATION .)
   # Read before the library is loaded, which under another torch would fail obscurely.

@@ -1,3 +1,6 @@
 from typing import Any
 
+from torch import Tensor
+
+def stack(*arguments: Any) -> list[Tensor]: ...
 def build_info() -> dict[str, Any]: ...

@@ -55,17 +55,19 @@ def run_layers(
     if not isinstance(input, PackedSequence):
         return _run_one_by_one(qrnn, layers, input, hidden, lengths, resets, feeds_more)
     batch = unpack(input, qrnn.batch_first)
-    own_lengths = _inspected(batch.lengths, batch.padded, qrnn.batch_first)
+    own_lengths = _readable_on_host(batch.lengths)
     output, state = _run_one_by_one(
         qrnn, layers, batch.padded, hidden, own_lengths, None, feeds_more
     )
     return batch.repack(output), state
 
 
-def _inspected(lengths: Lengths, input: Tensor, batch_first: bool) -> Tensor:
-    """On the host if they can be read, so that no layer waits for the GPU again."""
-    inspected: Tensor = ops._inspected_lengths.default(lengths_tensor(lengths), input, batch_first)
-    return inspected
+def _readable_on_host(lengths: Tensor) -> Tensor:
+    """Wait for the GPU once, rather than in each layer. A CUDA graph or a compiler cannot."""
+    if lengths.is_cuda and not torch.compiler.is_compiling():
+        with torch.cuda.device(lengths.device):
+            return lengths if torch.cuda.is_current_stream_capturing() else lengths.cpu()
+    return lengths
 
 
 def check_call(
@@ -88,8 +90,12 @@ def check_call(
         return None, None
     check_is_tensor("input", input)
     _check_state(qrnn, layers, input, hidden)
-    inspected = None if lengths is None else _inspected(lengths, input, qrnn.batch_first)
-    return inspected, checked_resets(resets, input)
+    resets = checked_resets(resets, input)
+    if lengths is None:
+        return None, resets
+    lengths = _readable_on_host(lengths_tensor(lengths))
+    checked_lengths(lengths, input, qrnn.batch_first)
+    return lengths.long(), resets
 
 
 def _check_state(

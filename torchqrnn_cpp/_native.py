@@ -30,8 +30,8 @@ def _check_build() -> None:
 
 _check_build()
 
-from ._C import build_info  # noqa: E402
+from ._C import build_info, stack  # noqa: E402
 
 ops = torch.ops.torchqrnn
 
-__all__ = ["build_info", "ops"]
+__all__ = ["build_info", "ops", "stack"]

@@ -124,14 +124,12 @@ class QRNNDecoder(Module):
         """They are an ordinary stack. Return the last layer's input, and their state."""
         depth = len(conditions)
         cell, history = state_of_rows(state, 0, depth, self._history_size(depth))
-        arguments = (
-            *parameters, "stream", self._windows[:depth], [self.zoneout], cell, None, history,
+        output, *new_state = call_stack(
+            input, parameters, "stream", (cell, None, history), None, None,
+            windows=self._windows[:depth], zoneouts=[self.zoneout], training=self.training,
+            batch_first=self.batch_first, dropout=self.dropout, conditions=conditions,
+            feeds_more=True,
         )  # fmt: skip
-        options = {
-            "training": self.training, "batch_first": self.batch_first, "dropout": self.dropout,
-            "conditions": conditions, "feeds_more": True,
-        }  # fmt: skip
-        output, *new_state = call_stack(input, arguments, None, None, options)
         return output, QRNNState(*new_state)
 
     def _call_linear(

@@ -152,20 +152,21 @@ class DropInLSTM(Module):
         # Looked up at each call: weight drop and parametrizations replace them.
         flat = self._flat_weights
         kinds = len(self._all_weights[0])
-        options: dict[str, Any] = {
-            "training": self.training,
-            "batch_first": self.batch_first,
-            "bidirectional": self.bidirectional,
-            "dropout": self.dropout,
-        }
-        if self.proj_size:
-            options["projections"] = flat[kinds - 1 :: kinds]
-        arguments = (
-            flat[::kinds], flat[1::kinds] if self.bias else [],
+        output, *new_state = call_stack(
+            input,
+            (flat[::kinds], flat[1::kinds] if self.bias else []),
             "lstm_with_history" if self.carry_history else "lstm",
-            [self.window], [self.zoneout], c, h, history,
-        )  # fmt: skip
-        output, *new_state = call_stack(input, arguments, lengths, resets, options)
+            (c, h, history),
+            lengths,
+            resets,
+            windows=[self.window],
+            zoneouts=[self.zoneout],
+            training=self.training,
+            batch_first=self.batch_first,
+            bidirectional=self.bidirectional,
+            dropout=self.dropout,
+            projections=flat[kinds - 1 :: kinds] if self.proj_size else None,
+        )
         return output, tuple(new_state)
 
     def _checked_state(self, hx: Sequence[Tensor]) -> Sequence[Tensor | None]:
@@ -176,6 +177,8 @@ class DropInLSTM(Module):
             raise TypeError(f"hx must be a tuple {expected}, got a {type(hx).__name__}{count}")
         check_is_tensor("h_0", hx[0])
         check_is_tensor("c_0", hx[1])
+        if len(hx) == 3 and hx[2] is not None:
+            check_is_tensor("history", hx[2])
         if hx[0].requires_grad and not hx[1].requires_grad:
             self._warn_once(
                 "DropInLSTM ignores h_0, which requires a gradient while c_0 does not. "

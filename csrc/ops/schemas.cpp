@@ -21,7 +21,6 @@ TORCH_LIBRARY(torchqrnn, library) {
 
   // sequence/
   define("_checked_lengths(Tensor lengths, Tensor input, bool batch_first, str name) -> Tensor");
-  define("_inspected_lengths(Tensor lengths, Tensor input, bool batch_first) -> Tensor");
   define("_checked_resets(Tensor(a) resets, Tensor input) -> Tensor(a)");
   define("_sequence_history(Tensor input, Tensor? history, int width, " + layout + " -> Tensor");
   define("_flatten_history(Tensor history) -> Tensor");

@@ -39,9 +39,9 @@ std::pair<bool, int> kind_of(const gpu::ScanPlan& plan) {
 
 TEST(LaunchPlan, TheTestedShapesReachEveryKind) {
   const kernels::Rule pooling = Rules::of<kernels::FoPooling>();
-  for (const auto& [rule, cuts] : {std::pair(Rules::of<kernels::ForgetMultRule>(), false),
-                                   {pooling, false},
-                                   {pooling, true}}) {
+  for (const auto& [rule, cuts] : {std::pair(Rules::of<kernels::ForgetMultRule>(), gpu::Cuts::None),
+                                   {pooling, gpu::Cuts::None},
+                                   {pooling, gpu::Cuts::Resets}}) {
     for (const bool backward : {false, true}) {
       std::set<std::pair<bool, int>> kinds;
       bool narrow = false;
@@ -51,7 +51,7 @@ TEST(LaunchPlan, TheTestedShapesReachEveryKind) {
         narrow = narrow || plan.access == gpu::Access::Narrow;
       }
       EXPECT_TRUE(narrow);
-      EXPECT_EQ(kinds.size(), 8) << rule.name << " " << backward << " " << cuts;
+      EXPECT_EQ(kinds.size(), 8) << rule.name << " " << backward << " " << static_cast<int>(cuts);
     }
   }
 }
@@ -64,7 +64,7 @@ TEST(LaunchPlan, EveryPlanMeetsTheKernelsNeeds) {
   for (int trial = 0; trial < 20000; ++trial) {
     const Shape shape{size(21) - 1, size(11), size(13)};
     const gpu::ScanKind kind{Rules::all().at(random() % 5), 2 << random() % 3, random() % 2 == 0,
-                             random() % 2 == 0};
+                             static_cast<gpu::Cuts>(random() % 3)};
     const gpu::ScanPlan plan = plan_for(shape, kind, static_cast<int>(size(9)));
     const gpu::SegmentShape segment = gpu::segment_shape(kind, plan.access);
     const std::int64_t tile_steps = std::int64_t{plan.segments} * segment.steps;
@@ -111,8 +111,13 @@ TEST_P(Plans, EqualTheLoopAndRepeat) {
                    loop_fo_pooling(few.flatten(2), few_first, resets.cpu())),
         {gates, first}, 1e-5);
     const auto again = run();
-    expect_close(std::tuple(again, gradients(again, {gates})),
-                 std::tuple(results, gradients(results, {gates})), 0);
+    expect_close(again, results, 0);
+    // One by one, since autograd adds up three gradients in any order.
+    const std::vector<at::Tensor> second = all_tensors(again);
+    for (std::size_t index = 0; index < second.size(); ++index) {
+      expect_close(gradients(second[index], {gates}),
+                   gradients(all_tensors(results)[index], {gates}), 0);
+    }
   }
 }
 

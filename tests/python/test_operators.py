@@ -38,7 +38,6 @@ def valid_arguments(name, device):
         "_checked_resets": (resets, x),
         "_decomposed_sequence_scan": (*sequence_scan, True, *layout),
         "_decomposed_sequence_window": sequence_window,
-        "_inspected_lengths": (lengths, x, False),
         "_reset_recurrence": (real(18, 2, 4), x, cell, resets, True),
         "_sequence_history": sequence_window,
         "_sequence_pool": (gates, cell, "fo", 0.25, False, *layout),

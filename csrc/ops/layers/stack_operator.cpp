@@ -1,4 +1,5 @@
-// `_stack`: the stack's structs as one flat call, since small steps are bound by the host.
+#include "ops/layers/stack_operator.h"
+
 #include <c10/util/StringUtil.h>
 
 #include "ops/common/dispatch.h"
@@ -15,7 +16,6 @@ StateForm form_named(std::string_view name) {
   return static_cast<StateForm>(found - kNames.begin());
 }
 
-/// A list of options has one entry per layer, or one for all. An empty one leaves the default.
 template <typename List, typename Function>
 void set_per_layer(std::vector<Layer>& layers, const char* name, const List& list,
                    const Function& set) {
@@ -25,8 +25,6 @@ void set_per_layer(std::vector<Layer>& layers, const char* name, const List& lis
     set(layers[row], list[list.size() == 1 ? 0 : row]);
   }
 }
-
-using OptionalTensors = std::optional<at::TensorList>;
 
 /// A PackedSequence's batch_sizes, alone or with both of its orders.
 std::optional<Packing> as_packing(OptionalTensors parts) {
@@ -54,7 +52,8 @@ std::vector<OptionalTensor> saved_per_layer(Layers layers, OptionalTensors saved
   return all;
 }
 
-/// `poolings` are names with spaces between them.
+}  // namespace
+
 std::vector<at::Tensor> stack_operator(
     const at::Tensor& input, at::TensorList weights, at::TensorList biases, std::string_view form,
     at::IntArrayRef windows, at::ArrayRef<double> zoneouts, const OptionalTensor& cell,
@@ -90,8 +89,6 @@ std::vector<at::Tensor> stack_operator(
   return stack({input, lengths, resets, as_packing(packing), batch_first}, layers,
                {cell, last_output, history, saved_per_layer(layers, saved_inputs)}, options);
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
   implement_composite(library, "_stack", TORCH_FN(stack_operator));

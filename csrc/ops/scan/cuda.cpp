@@ -18,9 +18,9 @@ void scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, bool backward
   namespace gpu = kernels::cuda;
   const c10::cuda::CUDAGuard guard(like.device());
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-  gpu::ScanPlan plan =
-      gpu::plan_scan(args, {rule, static_cast<int>(like.element_size()), backward, args.has_cuts()},
-                     at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
+  gpu::ScanPlan plan = gpu::plan_scan(
+      args, {rule, static_cast<int>(like.element_size()), backward, gpu::cuts_of(args)},
+      at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
   TORCH_CHECK(plan.blocks <= std::numeric_limits<int>::max(), "torchqrnn: input is too large");
   c10::DataPtr mailbox;
   if (plan.mailbox_bytes > 0) {

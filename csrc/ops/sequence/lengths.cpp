@@ -12,11 +12,6 @@ void check_capturable(std::string_view name, const at::Tensor& tensor, const at:
               input.device(), ", while a CUDA graph is captured, got cpu");
 }
 
-at::Tensor inspected_lengths_operator(const at::Tensor& lengths, const at::Tensor& input,
-                                      bool batch_first) {
-  return inspected_lengths(lengths, input, batch_first, "lengths").clone();
-}
-
 }  // namespace
 
 bool are_known(const at::Tensor& lengths, const at::Tensor& input) {
@@ -78,7 +73,6 @@ at::Tensor checked_resets(const at::Tensor& resets, const at::Tensor& input) {
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
   implement_composite(library, "_checked_lengths", TORCH_FN(checked_lengths));
-  implement_composite(library, "_inspected_lengths", TORCH_FN(inspected_lengths_operator));
   implement_composite(library, "_checked_resets", TORCH_FN(checked_resets));
 }
 

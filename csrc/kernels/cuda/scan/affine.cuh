@@ -6,9 +6,9 @@
 
 namespace torchqrnn::kernels::cuda {
 
-/// With `Cuts`, steps that hold a cut forget c altogether. A decay of zero would let a NaN through,
-/// so theirs is a mark: a signalling NaN, which no arithmetic produces.
-template <typename Value, bool Cuts>
+/// With `HasCuts`, steps that hold a cut forget c altogether. A decay of zero would let a NaN
+/// through, so theirs is a mark: a signalling NaN, which no arithmetic produces.
+template <typename Value, bool HasCuts>
 struct Affine {
   using Word = std::conditional_t<sizeof(Value) == 8, unsigned long long, unsigned>;
   static constexpr auto kMark =
@@ -24,7 +24,7 @@ struct Affine {
   static __device__ __forceinline__ bool forgets(Value decay) {
     Word bits;
     memcpy(&bits, &decay, sizeof bits);
-    return Cuts && bits == kMark;
+    return HasCuts && bits == kMark;
   }
 
   static __device__ __forceinline__ Value apply(Value decay, Value gain, Value value) {

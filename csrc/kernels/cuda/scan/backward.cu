@@ -6,8 +6,8 @@ namespace torchqrnn::kernels::cuda {
 void launch_scan_backward(const ScanArgs& args, const Rule& rule, Element element,
                           const ScanPlan& plan, cudaStream_t stream) {
   launch_scan<true>(args, rule, element, plan, stream,
-                    [&]<typename T, typename R, SegmentShape S, bool Cuts>() -> ScanKernel {
-                      return scan_backward<T, R, S.width, S.steps, S.blocks_per_sm, Cuts>;
+                    [&]<typename T, typename R, SegmentShape S, Cuts C>() -> ScanKernel {
+                      return scan_backward<T, R, S.width, S.steps, S.blocks_per_sm, C>;
                     });
 }
 

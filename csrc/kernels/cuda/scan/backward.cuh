@@ -36,14 +36,14 @@ __device__ __forceinline__ void add_last_output_grads(const ScanArgs& args, cons
   }
 }
 
-template <typename T, typename R, int Width, int Steps, int MinBlocks, bool Cuts>
+template <typename T, typename R, int Width, int Steps, int MinBlocks, Cuts C>
 __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
     scan_backward(const __grid_constant__ ScanArgs args, const __grid_constant__ Tiling tiling) {
   using Value = Accumulator<T>;
   using Vector = Lanes<Value, Width>;
-  using Work = Segment<T, R, Width, Steps, Cuts>;
+  using Work = Segment<T, R, Width, Steps, C>;
   using Activated = typename Work::Activated;
-  using Scan = TileScan<Value, Width, true, Cuts>;
+  using Scan = TileScan<Value, Width, true, C>;
   Scan scan(args, tiling);
   const Channels channels(args, scan.first_channel());
   Vector* const cell_gains = scan.shared(2);
@@ -56,12 +56,14 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
     segment.template load<true>(args.output.data, args.output, output_grads);
     segment.load_gates();
     if (R::kPooling && args.last_output != nullptr) {
-      add_last_output_grads(args, segment, channels, Cuts && args.is_ragged(), output_grads);
+      add_last_output_grads(args, segment, channels, C == Cuts::Any && args.is_ragged(),
+                            output_grads);
     }
 
     // Summarise what the segment does to the cell, and to the gradient that comes back through it.
     // Only the steps before the first cut send a gradient to earlier segments.
     Activated gates[Steps][Width];
+    segment.activate(gates);
     Vector decay;
     Vector cell_gain{};
     Vector grad_gain{};
@@ -71,7 +73,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
       const bool reaches_back = !segment.cuts.up_to(s);
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
-        const Activated& step = gates[s][lane] = segment.activate(s, lane);
+        const Activated& step = gates[s][lane];
         decay.of[lane] = step.decay(s == 0 ? 1 : decay.of[lane]);
         cell_gain.of[lane] = step.advance(cell_gain.of[lane]);
         if (reaches_back) {

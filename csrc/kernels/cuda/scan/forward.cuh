@@ -15,14 +15,14 @@ __device__ __forceinline__ void store_last_state(const ScanArgs& args, std::int6
   *reinterpret_cast<Lanes<T, Width>*>(static_cast<T*>(args.last_output) + channel) = output;
 }
 
-template <typename T, typename R, int Width, int Steps, int MinBlocks, bool Cuts>
+template <typename T, typename R, int Width, int Steps, int MinBlocks, Cuts C>
 __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
     scan_forward(const __grid_constant__ ScanArgs args, const __grid_constant__ Tiling tiling) {
   using Value = Accumulator<T>;
   using Vector = Lanes<Value, Width>;
   using Outputs = Lanes<T, Width>;
-  using Work = Segment<T, R, Width, Steps, Cuts>;
-  TileScan<Value, Width, false, Cuts> scan(args, tiling);
+  using Work = Segment<T, R, Width, Steps, C>;
+  TileScan<Value, Width, false, C> scan(args, tiling);
   const Channels channels(args, scan.first_channel());
 
   for (int tile = scan.first_tile(); tile < scan.end_tile(); ++tile) {
@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
 
     // Summarise: run the segment from a zero cell, and track what is left of any other.
     typename Work::Activated gates[Steps][Width];
+    segment.activate(gates);
     Vector decay;
     Vector gain{};
 #pragma unroll
@@ -38,7 +39,6 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
       segment.restart(s, gain);
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
-        gates[s][lane] = segment.activate(s, lane);
         decay.of[lane] = gates[s][lane].decay(s == 0 ? 1 : decay.of[lane]);
         gain.of[lane] = gates[s][lane].advance(gain.of[lane]);
       }
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
       }
     }
 
-    if (R::kPooling && !(Cuts && args.is_ragged())) {
+    if (R::kPooling && !(C == Cuts::Any && args.is_ragged())) {
       if (segment.last_step() >= 0) {
         target -= (Steps - segment.last_step()) * args.output.step;
         store_last_state(args, channels.first, cell, *reinterpret_cast<const Outputs*>(target));

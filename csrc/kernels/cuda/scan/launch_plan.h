@@ -22,11 +22,25 @@ TORCHQRNN_INLINE constexpr int scan_arrays(bool backward) {
   return backward ? 3 : 2;
 }
 
+/// Where the cell can start anew inside a row. Each has kernels of its own.
+enum class Cuts : std::uint8_t {
+  None,
+  Resets,
+  Any,  ///< A ragged batch, with or without resets.
+};
+
+inline Cuts cuts_of(const Sequences& sequences) {
+  if (sequences.is_ragged()) {
+    return Cuts::Any;
+  }
+  return sequences.has_cuts() ? Cuts::Resets : Cuts::None;
+}
+
 struct ScanKind {
   Rule rule;
   int element_bytes;
   bool backward;
-  bool cuts = false;  ///< Resets and ragged batches have kernels of their own.
+  Cuts cuts = Cuts::None;
 };
 
 enum class Access : std::uint8_t {
@@ -53,7 +67,7 @@ constexpr SegmentShape segment_shape(ScanKind kind, Access access) {
   }
   const int blocks = pooling || kind.backward || (vectorized && !half) ? 2 : 3;
   // Cuts take registers of their own for each step.
-  if (kind.cuts && !vectorized) {
+  if (kind.cuts != Cuts::None && !vectorized) {
     return {1, 8, 2};
   }
   if (!vectorized) {
@@ -68,7 +82,7 @@ constexpr SegmentShape segment_shape(ScanKind kind, Access access) {
   // leave room for half the steps, and that runs slower.
   const int burdens = static_cast<int>(!half) + static_cast<int>(pooling) +
                       static_cast<int>(kind.backward) + static_cast<int>(kind.rule.gates > 3) +
-                      static_cast<int>(kind.cuts);
+                      static_cast<int>(kind.cuts == Cuts::Any);
   return {4, burdens >= 2 ? 4 : 8, blocks};
 }
 

@@ -36,7 +36,7 @@ __device__ __forceinline__ Lanes<Value, Width> load_cells(const void* cells, std
   return loaded;
 }
 
-template <typename T, typename R, int Width, int Steps, bool Cuts>
+template <typename T, typename R, int Width, int Steps, Cuts C>
 class Segment {
  public:
   using Value = Accumulator<T>;
@@ -44,7 +44,7 @@ class Segment {
   using Vector = Lanes<Value, Width>;
   using Activated = Step<R, Math<T>>;
 
-  std::conditional_t<Cuts, SegmentCuts<Steps>, NoCuts> cuts;
+  SegmentCuts<C, Steps> cuts;
 
   __device__ __forceinline__ Segment(const ScanArgs& args, const Channels& channels,
                                      std::int64_t first_step)
@@ -54,7 +54,8 @@ class Segment {
         begin_(within(channels.span.begin)),
         end_(within(channels.span.end)),
         stored_(channels.exist ? within(args.steps) : 0) {
-    cuts.locate(args, first_step, stored_);
+    cuts.request(args, first_step, channels.b, around(channels.span.begin),
+                 around(channels.span.end));
   }
 
   __device__ __forceinline__ bool is_valid(int s) const { return begin_ <= s && s < end_; }
@@ -67,7 +68,7 @@ class Segment {
 
   /// Where this segment starts in an array.
   __device__ __forceinline__ std::int64_t offset(const Strided& layout) const {
-    return layout.offset(cuts.first_place(first_step_), channels_.b, channels_.h);
+    return layout.offset(cuts.first_place(), channels_.b, channels_.h);
   }
 
   /// How far it is from step `s` to the next.
@@ -110,21 +111,28 @@ class Segment {
     for (int g = 1; g < R::kGates; ++g) {
       load<!R::kPooling>(args_.gates[g].data, args_.gates[R::kPooling ? 0 : g], raw_[g]);
     }
-    cuts.find(args_, first_step_, channels_.b,
-              {around(channels_.span.begin), around(channels_.span.end)});
+    cuts.receive(args_);
     if (R::kPooling && args_.mask.data != nullptr) {
       close_masked_gates();
     }
   }
 
-  __device__ __forceinline__ Activated activate(int s, int lane) const {
-    Value raw[R::kGates];
+  /// All steps at once, so that no branch at a cut keeps their latencies from overlapping.
+  __device__ __forceinline__ void activate(Activated (&gates)[Steps][Width]) const {
 #pragma unroll
-    for (int g = 0; g < R::kGates; ++g) {
-      raw[g] = raw_[g][s][lane];
+    for (int s = 0; s < Steps; ++s) {
+#pragma unroll
+      for (int lane = 0; lane < Width; ++lane) {
+        Value raw[R::kGates];
+#pragma unroll
+        for (int g = 0; g < R::kGates; ++g) {
+          raw[g] = raw_[g][s][lane];
+        }
+        gates[s][lane] =
+            Activated::activate(raw, is_valid(s) ? static_cast<Value>(args_.gate_scale) : 0,
+                                static_cast<Value>(args_.forget_sign));
+      }
     }
-    return Activated::activate(raw, is_valid(s) ? static_cast<Value>(args_.gate_scale) : 0,
-                               static_cast<Value>(args_.forget_sign));
   }
 
   /// In a ragged batch, where this thread's channels are in the state of step `s`'s sequence.
@@ -139,8 +147,12 @@ class Segment {
 
   /// At a cut, puts the cell with which step `s` starts in the place of the one that arrives.
   __device__ __forceinline__ void restart(int s, Vector& cell) const {
-    if (cuts.at(s)) {
-      cell = load_state(cuts.is_reset(s) ? nullptr : args_.first_cells, s);
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane) {
+      cell.of[lane] = cuts.at(s) ? 0 : cell.of[lane];
+    }
+    if (args_.first_cells != nullptr && cuts.opens(s) && !cuts.is_reset(s)) {
+      cell = load_state(args_.first_cells, s);
     }
   }
 
@@ -161,8 +173,8 @@ class Segment {
     return static_cast<int>(min(max(step - first_step_, std::int64_t{0}), std::int64_t{Steps}));
   }
 
-  __device__ __forceinline__ std::int64_t around(std::int64_t step) const {
-    return clamped(step - first_step_ + 1, Steps + 2) - 1;
+  __device__ __forceinline__ int around(std::int64_t step) const {
+    return static_cast<int>(clamped(step - first_step_ + 1, Steps + 2)) - 1;
   }
 
   /// Zoneout as σ(−∞) = 0, so that a scan without a mask pays nothing for it.

@@ -36,11 +36,11 @@ struct Letter {
   }
 };
 
-template <typename Value, int Width, bool Backward, bool Cuts>
+template <typename Value, int Width, bool Backward, Cuts C>
 class TileScan {
  public:
   using Vector = Lanes<Value, Width>;
-  using Map = Affine<Value, Cuts>;
+  using Map = Affine<Value, C != Cuts::None>;
 
   __device__ __forceinline__ TileScan(const ScanArgs& args, const Tiling& tiling)
       : args_(args), tiling_(tiling) {
@@ -108,7 +108,9 @@ class TileScan {
   enum Kind { kDecay, kGain, kLeaving };
 
   /// A ragged batch's states come and go inside the segments instead.
-  __device__ __forceinline__ bool carries_state() const { return !Cuts || !args_.is_ragged(); }
+  __device__ __forceinline__ bool carries_state() const {
+    return C != Cuts::Any || !args_.is_ragged();
+  }
 
   __device__ __forceinline__ Value first_carry() const {
     const bool given = owns_channel() && carries_state() && args_.carry_in != nullptr;

@@ -1,0 +1,23 @@
+// `_stack`: the stack's structs as one flat call, since small steps are bound by the host.
+#pragma once
+
+#include <vector>
+
+#include "ops/common/checks.h"
+
+namespace torchqrnn::ops {
+
+using OptionalTensors = std::optional<at::TensorList>;
+
+/// A list of options has one entry per layer, or one for all; an empty one leaves the default.
+/// `poolings` are names with spaces between them.
+std::vector<at::Tensor> stack_operator(
+    const at::Tensor& input, at::TensorList weights, at::TensorList biases, std::string_view form,
+    at::IntArrayRef windows, at::ArrayRef<double> zoneouts, const OptionalTensor& cell,
+    const OptionalTensor& last_output, const OptionalTensor& history, const OptionalTensor& lengths,
+    const OptionalTensor& resets, bool training, bool batch_first, bool bidirectional,
+    double dropout, OptionalTensors projections, OptionalTensors conditions,
+    OptionalTensors saved_inputs, OptionalTensors packing, std::string_view poolings,
+    at::IntArrayRef reversed, bool dense, bool feeds_more);
+
+}  // namespace torchqrnn::ops
