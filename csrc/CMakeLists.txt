@@ -60,7 +60,7 @@ if(TORCHQRNN_WITH_CUDA)
   add_library(cuda_kernels OBJECT
     kernels/cuda/scan/backward.cu kernels/cuda/scan/forward.cu kernels/cuda/window/window.cu)
   target_include_directories(cuda_kernels PRIVATE .)
-  target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+  target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr --threads=0 -Xfatbin=-compress-all)
   add_source_group(cuda ops/linear/cuda.cpp ops/scan/cuda.cpp ops/window/cuda.cpp)
   target_sources(torchqrnn PRIVATE "$<TARGET_OBJECTS:cuda_kernels>")
   target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_CUDA)

@@ -186,7 +186,7 @@ class QRNNLayer(Module):
     def __setattr__(self, name: str, value: Any) -> None:
         # A checkpointed function that resets or restores the history itself is right.
         if name == "prevX" and _running_backward() != self._history_set_in:
-            super().__setattr__("_history_set_in", _running_backward())
+            self._history_set_in = _running_backward()
         super().__setattr__(name, value)
 
     def _call_linear(

@@ -84,7 +84,7 @@ TEST_P(Modules, RaggedBatchesGiveEachSequencesOwnResults) {
   DropInLSTM lstm =
       placed(DropInLSTM(DropInLSTMOptions(3, 64).num_layers(2).window(3).bidirectional(true)));
   // With this much padding, the real steps are gathered.
-  const at::Tensor x = leaf({1200, 3, 3});
+  const at::Tensor x = leaf({4000, 3, 3});
   const at::Tensor lengths = torch::tensor({5, 40, 17});
   const auto [output, state] = lstm(x, std::nullopt, lengths);
   const auto [packed, packed_state] = lstm->forward_with_packed_input(

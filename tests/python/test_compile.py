@@ -57,6 +57,31 @@ def test_compiled_saved_history_zoneout_and_a_list_of_lengths(device):
     assert_same_with_gradients(*results, [x, *module.parameters()])
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+def test_resets_as_an_input_of_the_graph(device, hooked, tmp_path):
+    import onnxruntime
+
+    module = QRNN(4, 4, 2, window=3, bidirectional=True, device=device).eval()
+    if hooked:
+        module.layers[1].linear.register_forward_hook(lambda _, args, gates: gates + 1)
+
+    def call(steps, batch):
+        x, lengths = example(steps, batch, device)
+        return (x,), {"lengths": lengths, "resets": torch.rand(steps, batch, device=device) < 0.3}
+
+    args, kwargs = call(7, 3)
+    torchqrnn_cpp.onnx.export(module, args, tmp_path / "model.onnx", kwargs=kwargs)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True)
+    args, kwargs = call(19, 5)
+    expected = module(*args, **kwargs)
+    feeds = {
+        name: part.detach().cpu().numpy() for name, part in {"input": args[0], **kwargs}.items()
+    }
+    assert_close([torch.from_numpy(result) for result in session.run(None, feeds)], expected)
+    assert_same_with_gradients(compiled(*args, **kwargs), expected, args)
+
+
 def test_a_packed_sequence_breaks_the_graph_but_works(device):
     module = DropInLSTM(4, 4, bidirectional=True, device=device)
     packed = pack_sequence([torch.randn(length, 4, device=device) for length in (2, 5)], False)

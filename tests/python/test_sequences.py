@@ -48,7 +48,7 @@ class Batch:
         x, resets, time = self.x, self.resets, int(self.batch_first)
         if self.form == "gathered":
             # So much more padding that the real steps are gathered, on any device.
-            steps = 2**20 if x.is_cuda else 2**13
+            steps = 2**22 if x.is_cuda else 2**13
             more = (0, steps) if self.batch_first else (0, 0, 0, steps)
             x = nn.functional.pad(x, (0, 0, *more), value=torch.nan)
             resets = None if resets is None else nn.functional.pad(resets, more, value=True)
@@ -287,7 +287,7 @@ def test_a_users_layer_gets_resets_in_its_own_layout(device):
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", [QRNN, DropInLSTM])
 def test_no_call_waits_for_the_gpu(kind):
-    module = kind(8, 256, 2, window=3, bidirectional=True, device="cuda")
+    module = kind(8, 512, 2, window=3, bidirectional=True, device="cuda")
     x, resets = leaf(900, 4, 8, device="cuda", dtype=torch.float32), torch.rand(900, 4) < 0.1
     packed = pack_padded_sequence(x.detach(), [3, 900, 5, 7], enforce_sorted=False)
     calls = [

@@ -44,9 +44,7 @@ class StackRun {
     if (options_.returns_history()) {
       results.push_back(joined_history(input));
     } else {
-      for (const at::Tensor& history : histories_) {
-        results.push_back(history.clone(at::MemoryFormat::Contiguous));
-      }
+      results.insert(results.end(), histories_.begin(), histories_.end());
     }
     return results;
   }
@@ -83,8 +81,11 @@ class StackRun {
     last_cells_.push_back(std::move(pooled.last_cell));
     last_outputs_.push_back(std::move(pooled.last_output));
     if (layer.window > 1 && (options_.returns_history() || !state_.saved_inputs.empty())) {
-      histories_.push_back(
-          arranged_.restore_state(latest_inputs(layout_, input, history, layer.window), given));
+      const at::Tensor latest =
+          arranged_.restore_state(latest_inputs(layout_, input, history, layer.window), given);
+      // A copy, since a view would keep the layer's whole input.
+      histories_.push_back(options_.returns_history() ? flatten_history(latest)
+                                                      : latest.clone(at::MemoryFormat::Contiguous));
     }
     return std::move(pooled.output);
   }
@@ -137,9 +138,9 @@ class StackRun {
     Tensors rows;
     const at::Tensor* next = histories_.begin();
     for (const Layer& layer : layers_) {
-      rows.push_back(layer.window > 1 ? as_state_row(*next++) : no_history(1));
+      rows.push_back(layer.window > 1 ? *next++ : no_history(1));
     }
-    return join_histories(rows);
+    return rows.size() == 1 ? rows[0] : join_histories(rows);
   }
 
   const Arrangement& arranged_;

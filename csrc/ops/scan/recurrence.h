@@ -7,8 +7,8 @@
 
 namespace torchqrnn::ops {
 
-/// `f` and `x` are (T, B, H) and `first` is (1, B, H), all float32 or all float64. `resets` is (T,
-/// B).
+/// `f` and `x` are (T, B, H) and `first` is (1, B, H), all float32 or all float64. `resets` is
+/// (T, B), and needs f in [0, 1].
 at::Tensor recurrence(const at::Tensor& f, const at::Tensor& x, const at::Tensor& first,
                       const OptionalTensor& resets, bool reverse);
 

@@ -14,7 +14,7 @@ namespace {
 /// feels sooner than it feels padding.
 bool repays_gathering(std::int64_t padded, std::int64_t real, std::int64_t gate_features,
                       bool on_cpu) {
-  const std::int64_t gates_worth_the_calls = on_cpu ? 1 << 14 : 1 << 21;
+  const std::int64_t gates_worth_the_calls = on_cpu ? 1 << 14 : 1 << 23;
   const std::int64_t padding = padded - real;
   return padding >= padded / 4 && padding * gate_features >= gates_worth_the_calls &&
          real < std::numeric_limits<std::int32_t>::max();
@@ -56,12 +56,14 @@ void Arrangement::arrange_packed() {
     return;
   }
   std::vector<std::int32_t> first_rows(sizes.size());
+  std::exclusive_scan(sizes.begin(), sizes.end(), first_rows.begin(), std::int64_t{0});
   std::vector<std::int64_t> lengths(sizes.front());
-  std::int64_t row = 0;
-  for (std::size_t t = 0; t < sizes.size(); row += sizes[t++]) {
-    first_rows[t] = static_cast<std::int32_t>(row);
-    const std::int64_t going_on = t + 1 < sizes.size() ? sizes[t + 1] : 0;
-    std::fill(lengths.begin() + going_on, lengths.begin() + sizes[t], t + 1);
+  auto end = sizes.end();
+  for (std::int64_t sequence = 0; sequence < sizes.front(); ++sequence) {
+    if (end[-1] <= sequence) {
+      end = std::lower_bound(sizes.begin(), end, sequence, std::greater());
+    }
+    lengths[sequence] = end - sizes.begin();
   }
   layout_ = ragged_layout(lengths, data, [&](std::int32_t sequence, std::int32_t t, std::int32_t) {
     return first_rows[t] + sequence;

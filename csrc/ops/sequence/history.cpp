@@ -91,13 +91,11 @@ at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int6
       .transpose(0, 1);
 }
 
-at::Tensor as_state_row(const at::Tensor& history) {
-  return history.sym_size(0) == 1 ? history : history.transpose(0, 1).flatten(1).unsqueeze(0);
-}
-
 at::Tensor flatten_history(const at::Tensor& history) {
   check_sequence("history", history);
-  return as_state_row(history).clone(at::MemoryFormat::Contiguous);
+  const at::Tensor flat =
+      history.sym_size(0) == 1 ? history : history.transpose(0, 1).flatten(1).unsqueeze(0);
+  return flat.clone(at::MemoryFormat::Contiguous);
 }
 
 at::Tensor join_histories(at::TensorList histories) {
@@ -115,7 +113,7 @@ at::Tensor join_histories(at::TensorList histories) {
       row = at::constant_pad_nd_symint(row, {0, longest - row.sym_size(2)});
     }
   }
-  return rows.size() == 1 ? rows[0].clone(at::MemoryFormat::Contiguous) : at::cat(rows);
+  return at::cat(rows);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {

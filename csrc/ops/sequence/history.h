@@ -24,8 +24,7 @@ at::Tensor next_history(const SequenceLayout& layout, const at::Tensor& input,
 at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int64_t width,
                          const c10::SymInt& features);
 
-/// The inverse, for one layer: (1, B, n). The first may be a view, and the second is a copy.
-at::Tensor as_state_row(const at::Tensor& history);
+/// The inverse, for one layer: a copy of shape (1, B, n).
 at::Tensor flatten_history(const at::Tensor& history);
 
 /// Stacks flattened histories, padded on the right to the longest.

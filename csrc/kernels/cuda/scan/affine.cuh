@@ -1,39 +1,42 @@
 // The effect of some steps on a value: the map c ↦ decay·c + gain.
 #pragma once
 
-#include <cstring>
+#include <cuda/std/bit>
 #include <type_traits>
 
 namespace torchqrnn::kernels::cuda {
 
 /// With `HasCuts`, steps that hold a cut forget c altogether. A decay of zero would let a NaN
-/// through, so theirs is a mark: a signalling NaN, which no arithmetic produces.
+/// through, so theirs is marked by its sign: f lies in [0, 1], and no other decay is negative.
+///
+/// A whole block waits while one thread applies these in turn. Masks keep that walk short, where
+/// comparisons would queue for the few predicate registers.
 template <typename Value, bool HasCuts>
-struct Affine {
-  using Word = std::conditional_t<sizeof(Value) == 8, unsigned long long, unsigned>;
-  static constexpr auto kMark =
-      static_cast<Word>(sizeof(Value) == 8 ? 0xFFF0000000000001ULL : 0xFF800001ULL);
-
-  static __device__ __forceinline__ Value forgetting() {
-    const Word bits = kMark;
-    Value decay;
-    memcpy(&decay, &bits, sizeof decay);
-    return decay;
-  }
-
-  static __device__ __forceinline__ bool forgets(Value decay) {
-    Word bits;
-    memcpy(&bits, &decay, sizeof bits);
-    return HasCuts && bits == kMark;
-  }
+class Affine {
+ public:
+  static __device__ __forceinline__ Value forgetting() { return -Value(0); }
 
   static __device__ __forceinline__ Value apply(Value decay, Value gain, Value value) {
-    return forgets(decay) ? gain : fma(decay, value, gain);
+    return fma(decay, HasCuts ? value_of(bits_of(value) & ~marks(bits_of(decay))) : value, gain);
   }
 
   /// The decay of one map after another.
   static __device__ __forceinline__ Value chain(Value first, Value second) {
-    return forgets(first) || forgets(second) ? forgetting() : first * second;
+    const Word cut = HasCuts ? marks(bits_of(first) | bits_of(second)) : 0;
+    return value_of((bits_of(first * second) & ~cut) | (bits_of(forgetting()) & cut));
+  }
+
+ private:
+  using Word = std::conditional_t<sizeof(Value) == 8, long long, int>;
+
+  /// All ones if the sign is set.
+  static __device__ __forceinline__ Word marks(Word bits) { return bits >> (8 * sizeof(Word) - 1); }
+
+  static __device__ __forceinline__ Word bits_of(Value value) {
+    return ::cuda::std::bit_cast<Word>(value);
+  }
+  static __device__ __forceinline__ Value value_of(Word bits) {
+    return ::cuda::std::bit_cast<Value>(bits);
   }
 };
 

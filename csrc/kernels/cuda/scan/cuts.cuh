@@ -12,8 +12,8 @@ template <Cuts C, int Steps>
 class SegmentCuts {
  public:
   /// Comes before the gates are loaded: it says where they are, and its own small loads should not
-  /// queue behind theirs. The row's valid steps [begin, end) count from the segment's first, and
-  /// are cut to [−1, Steps + 1].
+  /// queue behind theirs. The row's valid steps [begin, end) count from the segment's first. They
+  /// lie in [0, Steps], or one step outside where the row goes on.
   __device__ __forceinline__ void request(const Sequences& args, std::int64_t first_step,
                                           std::int64_t b, int begin, int end) {
     first_place_ = first_step;

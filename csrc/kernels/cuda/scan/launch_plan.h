@@ -81,8 +81,7 @@ constexpr SegmentShape segment_shape(ScanKind kind, Access access) {
   // Halves also go four at a time. Eight would fill 16 bytes, but their float32 working values
   // leave room for half the steps, and that runs slower.
   const int burdens = static_cast<int>(!half) + static_cast<int>(pooling) +
-                      static_cast<int>(kind.backward) + static_cast<int>(kind.rule.gates > 3) +
-                      static_cast<int>(kind.cuts == Cuts::Any);
+                      static_cast<int>(kind.backward) + static_cast<int>(kind.rule.gates > 3);
   return {4, burdens >= 2 ? 4 : 8, blocks};
 }
 

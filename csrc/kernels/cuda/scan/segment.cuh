@@ -54,8 +54,8 @@ class Segment {
         begin_(within(channels.span.begin)),
         end_(within(channels.span.end)),
         stored_(channels.exist ? within(args.steps) : 0) {
-    cuts.request(args, first_step, channels.b, around(channels.span.begin),
-                 around(channels.span.end));
+    cuts.request(args, first_step, channels.b, channels.span.begin < first_step ? -1 : begin_,
+                 channels.span.end > first_step + Steps ? Steps + 1 : end_);
   }
 
   __device__ __forceinline__ bool is_valid(int s) const { return begin_ <= s && s < end_; }
@@ -104,8 +104,9 @@ class Segment {
     Pack::round(values).store(target, is_stored(s), R::kPooling && !is_valid(s));
   }
 
-  /// Issues every load before anything waits for one.
-  __device__ __forceinline__ void load_gates() {
+  /// Issues every load before anything waits for one, those that are `under_way` included.
+  template <typename... Loads>
+  __device__ __forceinline__ void load_gates(Loads&... under_way) {
     load<false>(args_.gates[0].data, args_.gates[0], raw_[0]);
 #pragma unroll
     for (int g = 1; g < R::kGates; ++g) {
@@ -114,6 +115,11 @@ class Segment {
     cuts.receive(args_);
     if (R::kPooling && args_.mask.data != nullptr) {
       close_masked_gates();
+#pragma unroll
+      for (int g = 0; g < R::kGates; ++g) {
+        hold(raw_[g]);
+      }
+      (hold(under_way), ...);
     }
   }
 
@@ -173,8 +179,13 @@ class Segment {
     return static_cast<int>(min(max(step - first_step_, std::int64_t{0}), std::int64_t{Steps}));
   }
 
-  __device__ __forceinline__ int around(std::int64_t step) const {
-    return static_cast<int>(clamped(step - first_step_ + 1, Steps + 2)) - 1;
+  /// The assembler moves loads that a branch does not touch to after it, and so after the wait for
+  /// the others: a second trip to memory. A write that never happens keeps them where they are.
+  __device__ __forceinline__ void hold(Pack (&packs)[Steps]) const {
+#pragma unroll
+    for (int s = 0; s < Steps; ++s) {
+      packs[s].words[0] = args_.steps < 0 ? 0 : packs[s].words[0];
+    }
   }
 
   /// Zoneout as σ(−∞) = 0, so that a scan without a mask pays nothing for it.
