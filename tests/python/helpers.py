@@ -53,7 +53,10 @@ def gradients(results, sources):
 
 def assert_same_with_gradients(actual, expected, sources, dtype=None):
     assert_close(actual, expected, dtype)
-    assert_close(gradients(actual, sources), gradients(expected, sources), dtype)
+    # The backward of an assignment to a slice adds to a table that another device's thread reads
+    # without a lock, and now and then fails with "unordered_map::at".
+    with torch.autograd.set_multithreading_enabled(False):
+        assert_close(gradients(actual, sources), gradients(expected, sources), dtype)
 
 
 def leaf(*shape, device="cpu", dtype=torch.float64, draw=torch.randn):

@@ -88,7 +88,7 @@ at::Tensor Timeline::first_steps() const {
 }
 
 at::Tensor Timeline::steps_taken() const {
-  const at::Tensor times = layout_.is_ragged() ? steps_ - first_steps() : steps_;
+  at::Tensor times = layout_.is_ragged() ? steps_ - first_steps() : steps_;
   if (!layout_.reverse) {
     return times;
   }

@@ -16,10 +16,19 @@ using Bits =
 #define TORCHQRNN_IF(condition, instruction) \
   "{.reg .pred p; setp.ne.b32 p, " condition ", 0; @p " instruction ";}"
 
-template <int Bytes>
+/// The assembler may still move a load down, unless it is `InOrder`. Only wide loads can be.
+template <int Bytes, bool InOrder = false>
 __device__ __forceinline__ Bits<Bytes> load_or_zero(const void* source, int wanted) {
   Bits<Bytes> bits{};
-  if constexpr (Bytes == 16) {
+  if constexpr (Bytes == 16 && InOrder) {
+    asm volatile(TORCHQRNN_IF("%5", "ld.volatile.global.v4.b32 {%0, %1, %2, %3}, [%4]")
+                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+                 : "l"(source), "r"(wanted));
+  } else if constexpr (Bytes == 8 && InOrder) {
+    asm volatile(TORCHQRNN_IF("%3", "ld.volatile.global.v2.b32 {%0, %1}, [%2]")
+                 : "+r"(bits.x), "+r"(bits.y)
+                 : "l"(source), "r"(wanted));
+  } else if constexpr (Bytes == 16) {
     asm volatile(TORCHQRNN_IF("%5", "ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]")
                  : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
                  : "l"(source), "r"(wanted));

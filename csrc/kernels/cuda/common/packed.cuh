@@ -27,8 +27,9 @@ struct Packed {
 
   Word words[kWords];
 
+  template <bool InOrder = false>
   static __device__ __forceinline__ Packed load(const T* source, bool wanted) {
-    const Bits<kBytes> bits = load_or_zero<kBytes>(source, wanted);
+    const Bits<kBytes> bits = load_or_zero<kBytes, InOrder>(source, wanted);
     Packed packed;
     memcpy(packed.words, &bits, sizeof bits);
     return packed;

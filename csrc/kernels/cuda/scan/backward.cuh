@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
     typename Work::Pack output_grads[Steps];
     Vector cell = segment.is_stored(0) ? segment.checkpoint() : Vector{};
     segment.template load<true>(args.output.data, args.output, output_grads);
-    segment.load_gates(output_grads);
+    segment.load_gates();
     if (R::kPooling && args.last_output != nullptr) {
       add_last_output_grads(args, segment, channels, C == Cuts::Any && args.is_ragged(),
                             output_grads);

@@ -73,7 +73,7 @@ class SegmentCuts {
 #pragma unroll
     for (int s = -1; s <= Steps; ++s) {
       owners[s + 1] = load_or_zero<4>(args.tokens.owners + first_token + s * direction,
-                                      (s >= 0 || begin < 0) && s < end);
+                                      s >= 0 ? s < end : begin < 0 && end > 0);
     }
 
     const auto last = static_cast<unsigned>(args.steps - 1);

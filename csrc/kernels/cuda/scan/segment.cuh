@@ -94,7 +94,7 @@ class Segment {
     } else {
 #pragma unroll
       for (int s = 0; s < Steps; source += stride(layout, s++)) {
-        packs[s] = Pack::load(source, is_valid(s));
+        packs[s] = Pack::template load<R::kPooling>(source, is_valid(s));
       }
     }
   }
@@ -104,9 +104,8 @@ class Segment {
     Pack::round(values).store(target, is_stored(s), R::kPooling && !is_valid(s));
   }
 
-  /// Issues every load before anything waits for one, those that are `under_way` included.
-  template <typename... Loads>
-  __device__ __forceinline__ void load_gates(Loads&... under_way) {
+  /// Issues every load before anything waits for one.
+  __device__ __forceinline__ void load_gates() {
     load<false>(args_.gates[0].data, args_.gates[0], raw_[0]);
 #pragma unroll
     for (int g = 1; g < R::kGates; ++g) {
@@ -115,11 +114,7 @@ class Segment {
     cuts.receive(args_);
     if (R::kPooling && args_.mask.data != nullptr) {
       close_masked_gates();
-#pragma unroll
-      for (int g = 0; g < R::kGates; ++g) {
-        hold(raw_[g]);
-      }
-      (hold(under_way), ...);
+      hold_last_load();
     }
   }
 
@@ -180,12 +175,11 @@ class Segment {
   }
 
   /// The assembler moves loads that a branch does not touch to after it, and so after the wait for
-  /// the others: a second trip to memory. A write that never happens keeps them where they are.
-  __device__ __forceinline__ void hold(Pack (&packs)[Steps]) const {
-#pragma unroll
-    for (int s = 0; s < Steps; ++s) {
-      packs[s].words[0] = args_.steps < 0 ? 0 : packs[s].words[0];
-    }
+  /// the others: a second trip to memory. A write that never happens keeps the last one in its
+  /// place, and the others come before it.
+  __device__ __forceinline__ void hold_last_load() {
+    auto& word = raw_[R::kGates - 1][Steps - 1].words[0];
+    word = args_.steps < 0 ? 0 : word;
   }
 
   /// Zoneout as σ(−∞) = 0, so that a scan without a mask pays nothing for it.
