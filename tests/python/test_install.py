@@ -104,7 +104,8 @@ def test_pip_install(source, tmp_path):
         program = """
 import torch, torchqrnn_cpp
 x = torch.ones(2, 2, 3)
-torch.ops.torchqrnn.window.default._op_dk(torch._C.DispatchKey.CUDA, x, None, None, 2)
+layout = None, None, None, None, False, False
+torch.ops.torchqrnn._sequence_window.default._op_dk(torch._C.DispatchKey.CUDA, x, None, 2, *layout)
 """
         error = run(python, "-c", program, cwd=tmp_path, env=OUTSIDE, check=False).stderr
         assert "built without CUDA" in error
