@@ -44,6 +44,9 @@ function(add_cpu_kernel capability)
   target_compile_definitions(scan_${capability} PRIVATE
                              CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
   target_compile_options(scan_${capability} PRIVATE -fopenmp -Wno-psabi ${ARGN})
+  # With so many instances, GCC would run out of its budget and call the exponential.
+  target_compile_options(scan_${capability} PRIVATE
+                         "$<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=400>")
   target_link_libraries(torchqrnn PRIVATE "$<BUILD_INTERFACE:$<TARGET_OBJECTS:scan_${capability}>>")
   add_dependencies(torchqrnn scan_${capability})
 endfunction()

@@ -30,7 +30,10 @@ def assert_like_eager(compiled, model, arguments):
 def test_one_graph_serves_every_size(device, name):
     model = MODELS[name]().to(device)
     backend = "inductor" if name in MAIN else "aot_eager"
-    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    # Inductor pads an unaligned product where that times faster, and then keeps the first call's
+    # strides in a dynamic backward. A plain nn.Linear fails that way too.
+    options = {"shape_padding": False} if backend == "inductor" else None
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True, options=options)
     for size in SIZES:
         with torch.compiler.set_stance("default" if size == SIZES[0] else "fail_on_recompile"):
             assert_like_eager(compiled, model, example(*size, device))

@@ -31,7 +31,13 @@ std::vector<std::int64_t> read_batch_sizes(const at::Tensor& batch_sizes) {
                   batch_sizes.is_cpu() && batch_sizes.sym_size(0) > 0,
               "batch_sizes must be a non-empty int64 vector on the CPU");
   std::vector<std::int64_t> sizes = read_vector(batch_sizes);
-  TORCH_CHECK(sizes.back() > 0 && std::ranges::is_sorted(sizes, std::greater()),
+  // A loop without an exit is vectorised. The sign of any size or any drop shows a fault.
+  auto signs = static_cast<std::uint64_t>(sizes.front());
+  for (std::size_t t = 1; t < sizes.size(); ++t) {
+    const auto size = static_cast<std::uint64_t>(sizes[t]);
+    signs |= size | (static_cast<std::uint64_t>(sizes[t - 1]) - size);
+  }
+  TORCH_CHECK(sizes.back() > 0 && static_cast<std::int64_t>(signs) >= 0,
               "batch_sizes must be positive and must not grow");
   return sizes;
 }

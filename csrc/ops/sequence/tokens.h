@@ -12,9 +12,7 @@ namespace torchqrnn::ops {
 /// A vector to fill on the host, from which an upload to the device of `like` does not wait.
 at::Tensor staging_vector(std::int64_t size, at::ScalarType dtype, const at::Tensor& like);
 
-inline at::Tensor upload(const at::Tensor& staged, const at::Tensor& like) {
-  return staged.to(like.device(), staged.scalar_type(), /*non_blocking=*/true);
-}
+at::Tensor upload(const at::Tensor& staged, const at::Tensor& like);
 
 /// The sequences have these positive lengths, and `place(sequence, t, token)` says where each step
 /// is stored. `token` counts the steps of all sequences, end to end.
@@ -37,6 +35,8 @@ SequenceLayout ragged_layout(at::IntArrayRef lengths, const at::Tensor& like, co
     std::fill_n(owners + first, length, sequence);
     bounds[sequence + 1] = first + length;
   }
+  // Integers have no gradient, and tracking their views is a cost that a small batch feels.
+  const at::AutoDispatchBelowADInplaceOrView untracked;
   const at::Tensor tables = upload(staged, like);
   return {.tokens = tables.as_strided({2, total}, {total, 1}),
           .bounds = tables.slice(0, 2 * total)};
