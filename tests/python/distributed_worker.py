@@ -117,3 +117,5 @@ if __name__ == "__main__":
         globals()[scenario](own_device)
         print(f"passed {scenario};", flush=True)
     dist.destroy_process_group()
+    # FSDP's mesh keeps Gloo's threads alive, and one that outlasts the interpreter can abort it.
+    os._exit(0)

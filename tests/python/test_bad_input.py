@@ -68,7 +68,7 @@ PACKED = pack_sequence([X[:, 0], X[:, 1]], enforce_sorted=False)
         ({"input": PACKED, "resets": X[..., 0] > 0}, "resets must be None with a PackedSequence"),
         ({"input": PACKED._replace(data=X[0])}, r"packed input must have shape \[10, 3\]"),
         ({"input": PACKED._replace(batch_sizes=torch.tensor([2, 2, 1, 3, 2]))}, "must not grow"),
-        ({"input": PACKED._replace(batch_sizes=torch.tensor([6, 5, 0, -1]))}, "must be positive"),
+        ({"input": PACKED._replace(batch_sizes=torch.tensor([2] * 5 + [0]))}, "must be positive"),
         ({"input": PACKED._replace(sorted_indices=torch.tensor([1, 1]))}, "permutation"),
     ],
 )
