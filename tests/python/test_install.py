@@ -52,6 +52,8 @@ def test_another_torch_says_how_to_rebuild():
 def environment_with_torch(folder):
     """A fresh environment that borrows this one's torch, rather than download another."""
     venv.create(folder, with_pip=True, symlinks=True)
+    # Before Python 3.12 it comes with a setuptools that is too old to build without isolation.
+    run(folder / "bin" / "python", "-m", "pip", "uninstall", "--yes", "setuptools", env=OUTSIDE)
     packages = Path(sysconfig.get_path("platlib", "venv", {"platbase": folder}))
     for entry in Path(torch.__file__).parents[1].iterdir():
         if not entry.name.startswith(("torchqrnn", "pip")) and not (packages / entry.name).exists():
