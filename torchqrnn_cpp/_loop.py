@@ -16,7 +16,7 @@ from ._arguments import (
     lengths_tensor,
 )
 from ._native import ops
-from ._packing import unpack
+from ._packing import data_of, unpack
 from ._plain import is_plain, plain_parameters
 from ._stack import run_together
 from .layer import QRNNLayer
@@ -111,7 +111,7 @@ def _check_state(
         return
     batch = batch_size(input, qrnn.batch_first, getattr(layers[0], "input_size", qrnn.input_size))
     units = getattr(layers[-1], "hidden_size", qrnn.hidden_size)
-    data = input.data if isinstance(input, PackedSequence) else input
+    data = data_of(input)
     if isinstance(hidden, QRNNState):
         history_size = max([layer.history_size for layer in layers])
         check_stack_state(hidden, len(layers), units, history_size, data, batch)

@@ -25,6 +25,10 @@ def unpack(packed: PackedSequence, batch_first: bool) -> Unpacked:
     return Unpacked(packed, *parts)
 
 
+def data_of(batch: Tensor | PackedSequence) -> Tensor:
+    return batch.data if isinstance(batch, PackedSequence) else batch
+
+
 def with_data(packed: PackedSequence, data: Tensor) -> PackedSequence:
     orders = (packed.sorted_indices, packed.unsorted_indices)
     moved = [None if order is None else order.to(data.device) for order in orders]

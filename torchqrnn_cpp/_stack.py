@@ -10,7 +10,7 @@ from torch.overrides import has_torch_function
 
 from ._arguments import Lengths, batch_size, check_is_cell, check_is_tensor, lengths_tensor
 from ._native import ops, stack
-from ._packing import with_data
+from ._packing import data_of, with_data
 from ._plain import Parameters
 from .state import QRNNState, check_state_types
 
@@ -144,7 +144,7 @@ def _saved_inputs(
     """Each layer's `prevX` or zeros, unless no layer has or keeps one."""
     if not any(layer.save_prev_x or layer.prevX is not None for layer in layers):
         return None
-    data = input.data if isinstance(input, PackedSequence) else input
+    data = data_of(input)
     # The operator checks the input, but one of another rank has no batch size to compare.
     is_plain_batch = isinstance(input, Tensor) and input.dim() == 3
     batch = (

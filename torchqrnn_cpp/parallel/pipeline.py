@@ -6,11 +6,11 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree
 
 from .._arguments import Lengths, check_sizes
 from .._loop import State, check_call
+from .._packing import data_of
 from ..layer import QRNNLayer
 from ..qrnn import QRNN, Batch, Cells, Hidden
 from ..state import QRNNState, join_cells, join_states
@@ -30,10 +30,6 @@ def _through(
         piece, state = stage(piece, state, lengths, resets)
         new_states.append(state)
     return piece, new_states
-
-
-def _dtype(batch: Tensor | PackedSequence) -> torch.dtype:
-    return batch.data.dtype if isinstance(batch, PackedSequence) else batch.dtype
 
 
 class Pipeline(nn.Module):
@@ -97,7 +93,7 @@ class Pipeline(nn.Module):
         input, given = moved(input, first), qrnn._as_state(moved(hidden, first))
         lengths, resets = check_call(qrnn, layers, input, given, lengths, resets)
         stages = cut_into_stages(qrnn, self.layer_devices)
-        states: list[Any] = [stage.first_state(given, _dtype(input)) for stage in stages]
+        states: list[Any] = [stage.first_state(given, data_of(input).dtype) for stage in stages]
 
         causal = all(isinstance(layer, QRNNLayer) and not layer.reverse for layer in layers)
         cut = self._cut_time if causal and isinstance(input, Tensor) else self._cut_batch
@@ -105,7 +101,7 @@ class Pipeline(nn.Module):
         if isinstance(given, QRNNState):
             return moved(output, last), join_states(moved(states, last))
         cells = [
-            stage.last_cells(state, _dtype(output))
+            stage.last_cells(state, data_of(output).dtype)
             for stage, state in zip(stages, states, strict=True)
         ]
         return moved(output, last), join_cells(moved(cells, last))
