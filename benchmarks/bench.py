@@ -12,22 +12,25 @@ import layers
 import plots
 import scans
 import sequences
+import workloads
 from timing import Row, geometric_mean
 from torchqrnn_cpp import build_info
 
 SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
+    "workloads": ("cuda", workloads.on_the_gpu),
+    "portable": ("cuda", workloads.portable),
+    "small": ("cuda", workloads.small_stacks),
+    "product": ("cuda", workloads.over_its_product),
+    "unaligned": ("cuda", workloads.unaligned),
     "floor": ("cuda", scans.against_the_floor),
     "peer": ("cuda", scans.against_accelerated_scan),
     "lstm": ("cuda", layers.against_lstm),
     "window": ("cuda", layers.wider_window),
-    "step": ("cuda", layers.streamed_step),
     "length": ("cuda", layers.scaling),
     "ragged": ("cuda", sequences.ragged_batches),
-    "reviews": ("cuda", sequences.reviews_memory),
     "resets": ("cuda", sequences.resets),
+    "cpu-workloads": ("cpu", workloads.on_the_cpu),
     "cpu-scan": ("cpu", scans.against_a_sum),
-    "cpu-layer": ("cpu", layers.on_the_cpu),
-    "cpu-step": ("cpu", layers.streamed_step),
     "cpu-length": ("cpu", layers.scaling),
     "cpu-ragged": ("cpu", sequences.ragged_batches),
     "cpu-resets": ("cpu", sequences.resets),

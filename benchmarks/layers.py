@@ -2,30 +2,27 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 import exact
 from timing import Call, Row, compare, require_close, time_eagerly
-from torchqrnn_cpp import QRNN, DropInLSTM
+from torchqrnn_cpp import DropInLSTM
 
 GRID_BATCHES = [8, 16, 32, 64, 128, 256]
 GRID_STEPS = [32, 64, 128, 256, 512]
 GRID_UNITS = 320
-WIDE = (500, 128, 1024)
 TF32_TOLERANCE = 2e-3
 
-Layer = TypeVar("Layer", QRNN, DropInLSTM)
 
 
-def checked(module: Layer, x: Tensor) -> Layer:
+def checked(module: DropInLSTM, x: Tensor) -> DropInLSTM:
     module.to(x.device)
     weight, bias = module.parameters()
     source = x.detach().requires_grad_()
     actual = module(source)[0][:, -1:]
-    expected = exact.layer(source[:, -1:], weight, bias, isinstance(module, DropInLSTM))
+    expected = exact.layer(source[:, -1:], weight, bias, lstm_sign=True)
     grads: list[tuple[Tensor, ...]] = [
         torch.autograd.grad(output.square().sum(), (source, weight))
         for output in (actual, expected)
@@ -70,7 +67,7 @@ def race(table: str, x: Tensor, ours: nn.Module, other: nn.Module) -> Iterator[R
 
 def against_lstm(device: torch.device) -> Iterator[Row]:
     grid = [(steps, batch, GRID_UNITS) for batch in GRID_BATCHES for steps in GRID_STEPS]
-    for shape in [*grid, WIDE]:
+    for shape in grid:
         x, units = torch.randn(shape, device=device), shape[2]
         yield from race(
             "speed-up over nn.LSTM",
@@ -81,51 +78,10 @@ def against_lstm(device: torch.device) -> Iterator[Row]:
 
 
 def wider_window(device: torch.device) -> Iterator[Row]:
-    for shape in [(512, 256, 320), WIDE]:
+    for shape in [(512, 256, 320), (500, 128, 1024)]:
         x, units = torch.randn(shape, device=device), shape[2]
         narrow, wide = (checked(DropInLSTM(units, units, window=window), x) for window in (1, 2))
         yield from race("time of window 2 over window 1", x, narrow, wide)
-
-
-def streamed_step(device: torch.device) -> Iterator[Row]:
-    units = GRID_UNITS
-    x = torch.randn(1, 1, units, device=device)
-    lstm = nn.LSTM(units, units).to(device)
-    modules: dict[str, Callable[..., Any]] = {
-        "DropInLSTM": checked(DropInLSTM(units, units), x),
-        "QRNN.stream": checked(QRNN(units, units), x).stream,
-        "QRNN.stream, window 2": checked(QRNN(units, units, window=2), x).stream,
-        "nn.LSTM": lstm,
-    }
-    with torch.no_grad():
-        timings = time_eagerly(
-            {name: partial(step, x, step(x)[1]) for name, step in modules.items()}, device
-        )
-    baseline = timings.pop("nn.LSTM")
-    for name, timing in timings.items():
-        yield compare(
-            f"{device.type}: one streamed step, speed-up over nn.LSTM",
-            name,
-            timing,
-            baseline,
-            series="inference",
-        )
-
-
-def on_the_cpu(device: torch.device) -> Iterator[Row]:
-    x = torch.randn(512, 8, GRID_UNITS)
-    module = checked(DropInLSTM(GRID_UNITS, GRID_UNITS), x)
-    yield from race("CPU: speed-up over nn.LSTM", x, module, nn.LSTM(GRID_UNITS, GRID_UNITS))
-    with torch.no_grad():
-        linear = partial(torch.ops.torchqrnn._linear, x, *module.parameters())
-        timings = time_eagerly({"layer": partial(module, x), "linear": linear}, device)
-    yield compare(
-        "CPU: time over its own linear map",
-        str(tuple(x.shape)),
-        timings["linear"],
-        timings["layer"],
-        series="inference",
-    )
 
 
 def kept_for_backward(module: nn.Module, x: Tensor) -> int:

@@ -1,11 +1,14 @@
 """Pictures of a benchmark run."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 import layers
+import workloads
 from timing import Row
 
 
@@ -34,7 +37,7 @@ def grid_heat_map(rows: list[Row], hardware: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def bars(rows: list[Row], hardware: str, path: Path) -> None:
+def bars(rows: list[Row], hardware: str, path: Path, label: str = "(T, B, H)") -> None:
     cases = list(dict.fromkeys(row["case"] for row in rows))
     series = list(dict.fromkeys(row["series"] for row in rows))
     figure = Figure(figsize=(10, 4), layout="constrained")
@@ -45,12 +48,13 @@ def bars(rows: list[Row], hardware: str, path: Path) -> None:
         axes.bar(positions, [row["ratio"] for row in own], width, label=name)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(cases)), cases)
-    axes.set(title=f"{rows[0]['table']}, {hardware}", xlabel="(T, B, H)")
+    axes.set(title=f"{rows[0]['table']}, {hardware}", xlabel=label)
     figure.legend(loc="outside right center")
     figure.savefig(path, dpi=110)
 
 
-PLOTS = {
+PLOTS: dict[str, tuple[str, Callable[[list[Row], str, Path], None]]] = {
+    workloads.SHARE: ("workloads.png", partial(bars, label="workload")),
     "speed-up over nn.LSTM": ("lstm_grid.png", grid_heat_map),
     "share of the floor, large shapes": ("memory_floor.png", bars),
     "CPU: time over f + x": ("cpu_scan.png", bars),

@@ -1,58 +1,26 @@
 """What ragged batches and resets cost, in `DropInLSTM` called eagerly with default flags."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_sequence, unpack_sequence
+from torch import Tensor
+from torch.nn.utils.rnn import pack_sequence, pad_sequence, unpack_sequence
 
 import exact
+from cases import MODES, Case, make_call
 from layers import TF32_TOLERANCE
 from timing import Call, Row, compare, peak_bytes, require_close, time_eagerly
 from torchqrnn_cpp import DropInLSTM
+from workloads import DEEP, RL, WIDE
+from workloads import REVIEWS as BATCH_FIRST_REVIEWS
 
 RESET_RATE = 0.02
-MODES = ("inference", "training")
 
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    steps: int
-    batch: int
-    features: int
-    units: int
-    layers: int = 1
-    window: int = 1
-    bidirectional: bool = False
-
-    def module(self, device: torch.device) -> DropInLSTM:
-        return DropInLSTM(
-            self.features, self.units, self.layers, bidirectional=self.bidirectional,
-            window=self.window, device=device,
-        )  # fmt: skip
-
-    def skewed_lengths(self) -> list[int]:
-        """T * exp(N(-2.4, 0.8^2)), and one of T."""
-        draws = torch.randn(self.batch - 1, generator=torch.Generator().manual_seed(0))
-        shares = (0.8 * draws - 2.4).exp()
-        return [self.steps, *(self.steps * shares).long().clamp(1, self.steps).tolist()]
-
-    def sequences(self, lengths: list[int], device: torch.device) -> list[Tensor]:
-        return [torch.randn(length, self.features, device=device) for length in lengths]
-
-
-REVIEWS = Case("reviews", 2000, 64, 300, 256, layers=2, window=2, bidirectional=True)
+REVIEWS = replace(BATCH_FIRST_REVIEWS, batch_first=False)
 ONE_LONG = Case("one long", 4505, 100, 64, 64)
 RAGGED = [REVIEWS, Case("one layer", 4096, 256, 320, 320), ONE_LONG]
-WITH_RESETS = [
-    Case("wide", 512, 256, 320, 320),
-    Case("deep", 256, 128, 512, 512, layers=4, window=2),
-    Case("long", 65536, 1, 256, 256, bidirectional=True),
-    Case("rl", 16, 64, 512, 256),
-]
+WITH_RESETS = [WIDE, DEEP, Case("long", 65536, 1, 256, 256, bidirectional=True), RL]
 
 
 def sized_for(device: torch.device, case: Case) -> Case:
@@ -68,20 +36,6 @@ def sized_for(device: torch.device, case: Case) -> Case:
         if case.batch > 1
         else replace(case, steps=case.steps // 16)
     )
-
-
-def data_of(batch: Any) -> Tensor:
-    data: Tensor = batch.data if isinstance(batch, PackedSequence) else batch
-    return data
-
-
-def make_call(module: nn.Module, batch: Any, mode: str, **arguments: Any) -> Call:
-    """Training is forward, and backward to the input and the weights."""
-    if mode == "inference":
-        return torch.no_grad()(lambda: module(batch, **arguments))
-    sources = [data_of(batch).requires_grad_(), *module.parameters()]
-    grad = torch.randn_like(data_of(module(batch, **arguments)[0]))
-    return lambda: torch.autograd.grad(data_of(module(batch, **arguments)[0]), sources, grad)
 
 
 def check_piece(module: DropInLSTM, output: Tensor, piece: Tensor) -> None:
@@ -113,7 +67,7 @@ def ragged_batches(device: torch.device) -> Iterator[Row]:
     for case in (sized_for(device, case) for case in RAGGED):
         module = case.module(device)
         lengths = (
-            [case.steps] + [5] * (case.batch - 1) if case is ONE_LONG else case.skewed_lengths()
+            [case.steps] + [5] * (case.batch - 1) if case is ONE_LONG else case.lengths()
         )
         sequences = case.sequences(lengths, device)
         skewed, padded = pack_sequence(sequences, False), pad_sequence(sequences)
@@ -133,21 +87,6 @@ def ragged_batches(device: torch.device) -> Iterator[Row]:
                 "padded": make_call(module, padded, mode, lengths=lengths),
             }
             yield from against("that batch padded, over packed", case, calls, mode, device)
-
-
-def reviews_memory(device: torch.device) -> Iterator[Row]:
-    case = REVIEWS
-    packed = pack_sequence(case.sequences(case.skewed_lengths(), device), False)
-    lstm = nn.LSTM(case.features, case.units, case.layers, bidirectional=True, device=device)
-    for name, module in {"DropInLSTM": case.module(device), "nn.LSTM": lstm}.items():
-        for mode in MODES:
-            peak = peak_bytes(make_call(module, packed, mode), device)
-            yield {
-                "table": "reviews: peak memory in MB",
-                "case": name,
-                "series": mode,
-                "ratio": peak / 1e6,
-            }
 
 
 def resets(device: torch.device) -> Iterator[Row]:

@@ -23,6 +23,9 @@ add_source_group(layers
 add_source_group(autograd
   ops/layers/attention.cpp ops/linear/autograd.cpp ops/scan/autograd.cpp
   ops/scan/recurrence_autograd.cpp ops/window/autograd.cpp)
+add_source_group(direct
+  ops/direct/autograd.cpp ops/direct/cpu.cpp ops/direct/level.cpp ops/direct/loop.cpp
+  ops/direct/operands.cpp ops/direct/products.cpp)
 add_source_group(cpu
   kernels/cpu/instruction_set.cpp kernels/cpu/window.cpp ops/linear/cpu.cpp ops/scan/cpu.cpp
   ops/window/cpu.cpp)
@@ -30,7 +33,7 @@ add_source_group(nn
   nn/arguments.cpp nn/decoder.cpp nn/drop_in_lstm.cpp nn/forget_mult.cpp nn/module.cpp nn/qrnn.cpp
   nn/qrnn_layer.cpp parallel/shards.cpp)
 add_source_group(io io/checkpoint.cpp io/state_dict_reader.cpp io/tensor_archive.cpp)
-target_sources(torchqrnn PRIVATE kernels/cuda/scan/launch_plan.cpp build_info.cpp)
+target_sources(torchqrnn PRIVATE kernels/cuda/path.cpp kernels/cuda/scan/launch_plan.cpp build_info.cpp)
 
 # at::parallel_for is serial without OpenMP. The runtime is torch's own, found when it is loaded.
 target_compile_options(torchqrnn PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fopenmp>")
@@ -60,12 +63,23 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(TORCHQRNN_WITH_CUDA)
-  add_library(cuda_kernels OBJECT
-    kernels/cuda/scan/backward.cu kernels/cuda/scan/forward.cu kernels/cuda/window/window.cu)
-  target_include_directories(cuda_kernels PRIVATE .)
-  target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr --threads=0 -Xfatbin=-compress-all)
-  add_source_group(cuda ops/linear/cuda.cpp ops/scan/cuda.cpp ops/window/cuda.cpp)
-  target_sources(torchqrnn PRIVATE "$<TARGET_OBJECTS:cuda_kernels>")
+  function(add_cuda_kernels name)
+    list(TRANSFORM ARGN PREPEND kernels/cuda/)
+    add_library(${name} OBJECT ${ARGN})
+    target_include_directories(${name} PRIVATE .)
+    target_compile_options(${name} PRIVATE --expt-relaxed-constexpr --threads=0 -Xfatbin=-compress-all)
+    target_sources(torchqrnn PRIVATE "$<TARGET_OBJECTS:${name}>")
+  endfunction()
+  add_cuda_kernels(cuda_kernels
+    scan/backward.cu scan/forward.cu copy/copy.cu step/step.cu window/window.cu)
+  # Hopper's own instructions need a target of their own, which runs on no other card.
+  if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
+    add_cuda_kernels(sm90_kernels sm90/backward.cu sm90/forward.cu sm90/tables.cu)
+    set_target_properties(sm90_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
+    target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_SM90)
+  endif()
+  add_source_group(cuda
+    ops/direct/cuda.cpp ops/direct/fused.cpp ops/linear/cuda.cpp ops/scan/cuda.cpp ops/window/cuda.cpp)
   target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_CUDA)
   target_link_libraries(torchqrnn PRIVATE CUDA::cudart CUDA::cublasLt
     "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_cuda.so" "${TORCHQRNN_TORCH_ROOT}/lib/libc10_cuda.so")

@@ -140,7 +140,9 @@ void map_output_pages(const ScanArgs& args) {
   constexpr std::int64_t kPage = 4096 / sizeof(T);
   constexpr std::int64_t kFreshPages = 8192;
   const std::int64_t pages = args.steps * args.channels() / kPage;
-  if (pages >= kFreshPages && at::get_num_threads() > 1) {
+  // Not where the other direction's output lies between its rows.
+  const std::int64_t extent = args.output.offset(0, args.batch - 1, args.units) + std::abs(args.output.step) * (args.steps - 1);
+  if (extent == args.steps * args.channels() && pages >= kFreshPages && at::get_num_threads() > 1) {
     T* output = args.output.at<T>(args.output.step < 0 ? args.steps - 1 : 0, 0, 0);
     at::parallel_for(0, pages, 1, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t page = begin; page < end; ++page) {

@@ -1,5 +1,6 @@
 #include "ops/common/checks.h"
 
+#include <ATen/autocast_mode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "ops/common/dispatch.h"
@@ -42,6 +43,10 @@ bool is_autocast(const at::Tensor& tensor) {
   }
   return !c10::impl::tls_is_dispatch_key_excluded(tensor.is_cuda() ? c10::DispatchKey::AutocastCUDA
                                                                    : c10::DispatchKey::AutocastCPU);
+}
+
+at::ScalarType product_type(const at::Tensor& tensor) {
+  return is_autocast(tensor) ? at::autocast::get_autocast_dtype(tensor.device().type()) : tensor.scalar_type();
 }
 
 void check_positive(const char* name, std::int64_t value) {

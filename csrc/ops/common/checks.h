@@ -29,6 +29,9 @@ std::string dtype_name(at::ScalarType dtype);
 /// Whether autocast would run a product of this tensor in half precision.
 bool is_autocast(const at::Tensor& tensor);
 
+/// The dtype in which a product of this tensor runs.
+at::ScalarType product_type(const at::Tensor& tensor);
+
 void check_positive(const char* name, std::int64_t value);
 void check_probability(const char* name, double value);
 void check_floating(const char* name, const at::Tensor& tensor);

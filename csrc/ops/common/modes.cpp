@@ -23,6 +23,19 @@ bool is_concrete(const at::Tensor& tensor) {
          !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch);
 }
 
+bool is_unobserved() {
+  return (c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set).empty();
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  if (!tensor.defined()) {
+    return true;
+  }
+  constexpr auto kUsual = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+  const c10::DispatchKeySet own(tensor.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+  return tensor.key_set() - kUsual == own && !tensor._fw_grad(/*level=*/0).defined();
+}
+
 bool is_capturing([[maybe_unused]] const at::Tensor& tensor) {
 #ifdef TORCHQRNN_WITH_CUDA
   if (tensor.is_cuda() && is_concrete(tensor)) {

@@ -30,6 +30,12 @@ inline bool is_transformed(std::initializer_list<OptionalTensor> tensors) {
 /// Whether the tensor holds real values, and no tracer would bake in what is decided from them.
 bool is_concrete(const at::Tensor& tensor);
 
+/// Whether no mode, tracer or transform is watching this thread's operators.
+bool is_unobserved();
+
+/// Whether the tensor is undefined, or no more than its memory and its backward graph.
+bool is_plain(const at::Tensor& tensor);
+
 /// Whether a CUDA graph is being captured on the tensor's device.
 bool is_capturing(const at::Tensor& tensor);
 

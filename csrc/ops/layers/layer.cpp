@@ -81,37 +81,38 @@ at::Tensor layer_input(const SequenceLayout& layout, const at::Tensor& input,
   return window(layout, input, cast_if_given(history, input.scalar_type()), width);
 }
 
-Pooled pool(const SequenceLayout& layout, const at::Tensor& gates, const OptionalTensor& cell,
-            const Pooling& pooling) {
-  ScanInputs inputs{.x = gates, .cell = cast_if_given(cell, at::toOpMathType(gates.scalar_type()))};
-  if (pooling.training && pooling.zoneout > 0) {
-    const c10::SymInt units = gates.sym_size(2) / pooling.rule.gates;
-    inputs.mask = gates
-                      .new_empty_symint({gates.sym_size(0), gates.sym_size(1), units},
-                                        gates.options().dtype(at::kBool))
-                      .bernoulli_(1 - pooling.zoneout);
+at::Tensor Pooling::draw_mask(const at::Tensor& steps, const c10::SymInt& units) const {
+  if (!training || zoneout == 0) {
+    return {};
   }
-  auto [output, last_cell, last_output, checkpoints] =
-      scan(layout, inputs,
-           {pooling.rule, pooling.training ? 1 : 1 - pooling.zoneout, pooling.lstm_sign});
+  return steps.new_empty_symint({steps.sym_size(0), steps.sym_size(1), units}, steps.options().dtype(at::kBool)).bernoulli_(1 - zoneout);
+}
+
+Pooled pool(const SequenceLayout& layout, const at::Tensor& gates, const OptionalTensor& cell,
+            const Pooling& pooling, const at::Tensor& mask) {
+  const ScanInputs inputs{.x = gates, .cell = cast_if_given(cell, at::toOpMathType(gates.scalar_type())),
+    .mask = if_defined(mask.defined() ? mask : pooling.draw_mask(gates, gates.sym_size(2) / pooling.rule.gates))};
+  auto [output, last_cell, last_output, checkpoints] = scan(layout, inputs, pooling.scan_options());
   return {std::move(output), std::move(last_cell), std::move(last_output)};
 }
 
 Pooled run_layer(const SequenceLayout& layout, const at::Tensor& input, const Layer& layer,
-                 const OptionalTensor& cell, const OptionalTensor& history) {
+                 const OptionalTensor& cell, const OptionalTensor& history, const at::Tensor& mask) {
   at::Tensor gates = linear_map(layer_input(layout, input, history, layer.window), layer.weight,
                                 layer.bias, layer.precision);
   if (is_given(layer.condition)) {
     gates = gates + layer.condition->unsqueeze(layout.time_dim());
   }
-  Pooled pooled = pool(layout, gates, cell, layer.pooling);
+  return pool(layout, gates, cell, layer.pooling, mask);
+}
+
+void project(const SequenceLayout& layout, const Layer& layer, Pooled& pooled) {
   if (is_given(layer.projection)) {
     pooled.output = linear_map(pooled.output, *layer.projection, {}, layer.precision);
     const at::Tensor none =
         pooled.output.new_zeros_symint({1, pooled.last_cell.sym_size(1), layer.output_size()});
     pooled.last_output = last_step(layout, layout.swap(pooled.output), none);
   }
-  return pooled;
 }
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {

@@ -11,6 +11,11 @@ struct Pooling {
   double zoneout = 0;
   bool training = false;
   bool lstm_sign = false;  ///< σ(F) is the share kept.
+
+  ScanOptions scan_options() const { return {rule, training ? 1 : 1 - zoneout, lstm_sign}; }
+
+  /// Undefined unless zoneout acts. It has the first two sizes of `steps`.
+  at::Tensor draw_mask(const at::Tensor& steps, const c10::SymInt& units) const;
 };
 
 /// "f", "fo" or "ifo".
@@ -40,6 +45,8 @@ struct Layer {
   void check() const;
 };
 
+using Layers = c10::ArrayRef<Layer>;
+
 struct Pooled {
   at::Tensor output;
   at::Tensor last_cell;    ///< (1, B, H), in float32 at least.
@@ -50,12 +57,16 @@ struct Pooled {
 at::Tensor layer_input(const SequenceLayout& layout, const at::Tensor& input,
                        const OptionalTensor& history, std::int64_t width);
 
-/// Draws the zoneout mask, and scans.
+/// Scans, with a new zoneout mask unless one is given.
 Pooled pool(const SequenceLayout& layout, const at::Tensor& gates, const OptionalTensor& cell,
-            const Pooling& pooling);
+            const Pooling& pooling, const at::Tensor& mask = {});
 
-/// The caller has checked the arguments, and turned the layout in the layer's direction.
+/// All but the projection. The caller has checked the arguments, and turned the layout in the
+/// layer's direction.
 Pooled run_layer(const SequenceLayout& layout, const at::Tensor& input, const Layer& layer,
-                 const OptionalTensor& cell, const OptionalTensor& history);
+                 const OptionalTensor& cell, const OptionalTensor& history, const at::Tensor& mask = {});
+
+/// Applies the layer's projection, if it has one.
+void project(const SequenceLayout& layout, const Layer& layer, Pooled& pooled);
 
 }  // namespace torchqrnn::ops

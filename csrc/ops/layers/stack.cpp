@@ -5,6 +5,7 @@
 #include <ATen/ops/dropout.h>
 
 #include "ops/common/modes.h"
+#include "ops/direct/direct.h"
 #include "ops/layers/stack_checks.h"
 #include "ops/sequence/history.h"
 #include "ops/sequence/lengths.h"
@@ -13,7 +14,7 @@
 namespace torchqrnn::ops {
 namespace {
 
-using Tensors = c10::SmallVector<at::Tensor, 4>;
+using direct::Tensors;
 
 /// Never a view, so that detach_() works on it.
 at::Tensor joined(const Tensors& parts, int dim) {
@@ -30,11 +31,16 @@ class StackRun {
         state_(state),
         options_(options),
         layout_(arranged.layout()),
-        first_cells_(arranged.arrange_state(first_cells())) {}
+        first_cells_(arranged.arrange_state(first_cells()).value_or(at::Tensor())) {}
 
   std::vector<at::Tensor> results() {
     const at::Tensor input = arranged_.input();
-    std::vector<at::Tensor> results{arranged_.restore_output(run_layers(input))};
+    for (std::size_t row = 0; row < layers_.size(); ++row) {
+      given_histories_.push_back(given_history(row, input));
+      first_histories_.push_back(arranged_.arrange_state(given_histories_.back()).value_or(at::Tensor()));
+    }
+    const OptionalTensor output = run_at_once(input);
+    std::vector<at::Tensor> results{arranged_.restore_output(output ? *output : run_one_by_one(input))};
     if (options_.is_lstm()) {
       results.push_back(last_outputs(input));
     }
@@ -50,19 +56,40 @@ class StackRun {
   }
 
  private:
-  at::Tensor run_layers(at::Tensor features) {
+  double dropout() const { return options_.training ? options_.dropout : 0; }
+  bool returns_inputs() const { return options_.returns_history() || !state_.saved_inputs.empty(); }
+
+  /// All layers under one autograd node, if nothing comes between them but dropout.
+  OptionalTensor run_at_once(const at::Tensor& input) {
+    const std::size_t directions = options_.directions();
+    const direct::Run run{layout_, input, layers_, directions, first_cells_, first_histories_, dropout(),
+                          returns_inputs() && std::ranges::any_of(layers_, [](const Layer& layer) { return layer.window > 1; })};
+    if (options_.dense || std::ranges::any_of(layers_, [](const Layer& layer) { return is_given(layer.projection); }) || !direct::can_run(run)) {
+      return std::nullopt;
+    }
+    auto [last, later_inputs] = direct::run(run);
+    last_cells_.push_back(std::move(last.last_cell));
+    last_outputs_.push_back(std::move(last.last_output));
+    for (std::size_t row = 0; run.returns_inputs && row < layers_.size(); ++row) {
+      keep_latest_inputs(row, row < directions ? input : later_inputs[row / directions - 1]);
+    }
+    return options_.feeds_more && dropout() > 0 ? at::dropout(last.output, dropout(), true) : last.output;
+  }
+
+  at::Tensor run_one_by_one(at::Tensor features) {
     const std::size_t directions = options_.directions();
     for (std::size_t first = 0; first < layers_.size(); first += directions) {
       Tensors outputs;
       for (std::size_t row = first; row < first + directions; ++row) {
         outputs.push_back(run_row(row, features));
+        keep_latest_inputs(row, features);
       }
       at::Tensor output = joined(outputs, 2);
       if (first + directions == layers_.size() && !options_.feeds_more) {
         return output;
       }
-      if (options_.dropout > 0 && options_.training) {
-        output = at::dropout(output, options_.dropout, true);
+      if (dropout() > 0) {
+        output = at::dropout(output, dropout(), true);
       }
       features = options_.dense ? at::cat({features, output}, 2) : output;
     }
@@ -72,22 +99,27 @@ class StackRun {
   at::Tensor run_row(std::size_t row, const at::Tensor& input) {
     const Layer& layer = layers_[row];
     layout_.reverse = layer.reverse;
-    const OptionalTensor given = given_history(row, input);
-    const OptionalTensor history = arranged_.arrange_state(given);
-    const OptionalTensor cell = is_given(first_cells_) && layers_.size() > 1
-                                    ? first_cells_->narrow(0, static_cast<std::int64_t>(row), 1)
+    const at::Tensor cell = first_cells_.defined() && layers_.size() > 1
+                                    ? first_cells_.narrow(0, static_cast<std::int64_t>(row), 1)
                                     : first_cells_;
-    Pooled pooled = run_layer(layout_, input, layer, cell, history);
+    const direct::Run alone{layout_, input, layer, 1, cell, {first_histories_[row]}};
+    Pooled pooled = direct::can_run(alone) ? direct::run(alone).last : run_layer(layout_, input, layer, if_defined(cell), if_defined(first_histories_[row]));
+    project(layout_, layer, pooled);
     last_cells_.push_back(std::move(pooled.last_cell));
     last_outputs_.push_back(std::move(pooled.last_output));
-    if (layer.window > 1 && (options_.returns_history() || !state_.saved_inputs.empty())) {
-      const at::Tensor latest =
-          arranged_.restore_state(latest_inputs(layout_, input, history, layer.window), given);
-      // A copy, since a view would keep the layer's whole input.
-      histories_.push_back(options_.returns_history() ? flatten_history(latest)
-                                                      : latest.clone(at::MemoryFormat::Contiguous));
-    }
     return std::move(pooled.output);
+  }
+
+  void keep_latest_inputs(std::size_t row, const at::Tensor& input) {
+    const Layer& layer = layers_[row];
+    if (layer.window == 1 || !returns_inputs()) {
+      return;
+    }
+    layout_.reverse = layer.reverse;
+    const at::Tensor latest = arranged_.restore_state(
+        latest_inputs(layout_, input, if_defined(first_histories_[row]), layer.window), given_histories_[row]);
+    // A copy, since a view would keep the layer's whole input. Joining them makes one later.
+    histories_.push_back(options_.returns_history() ? as_history_row(latest) : latest.clone(at::MemoryFormat::Contiguous));
   }
 
   OptionalTensor given_cells() const {
@@ -107,11 +139,11 @@ class StackRun {
   OptionalTensor given_history(std::size_t row, const at::Tensor& input) const {
     const std::int64_t width = layers_[row].window;
     if (width > 1 && !state_.saved_inputs.empty() && is_given(state_.saved_inputs[row])) {
-      return state_.saved_inputs[row]->to(input.device(), input.scalar_type());
+      return state_.saved_inputs[row]->to(input.device(), row < options_.directions() ? input.scalar_type() : product_type(input));
     }
     if (width > 1 && is_given(state_.history)) {
       return layer_history(*state_.history, static_cast<std::int64_t>(row), width,
-                           input.sym_size(2));
+                           layers_[row].input_size());
     }
     return std::nullopt;
   }
@@ -140,7 +172,7 @@ class StackRun {
     for (const Layer& layer : layers_) {
       rows.push_back(layer.window > 1 ? *next++ : no_history(1));
     }
-    return rows.size() == 1 ? rows[0] : join_histories(rows);
+    return rows.size() == 1 ? rows[0].clone(at::MemoryFormat::Contiguous) : join_histories(rows);
   }
 
   const Arrangement& arranged_;
@@ -148,7 +180,9 @@ class StackRun {
   const StackState& state_;
   const StackOptions& options_;
   SequenceLayout layout_;
-  OptionalTensor first_cells_;
+  at::Tensor first_cells_;
+  c10::SmallVector<OptionalTensor, 4> given_histories_;
+  Tensors first_histories_;  ///< Those, arranged.
   Tensors last_cells_;
   Tensors last_outputs_;
   Tensors histories_;  ///< Of the layers with a window above 1.

@@ -43,8 +43,6 @@ struct StackOptions {
   std::size_t directions() const { return bidirectional ? 2 : 1; }
 };
 
-using Layers = c10::ArrayRef<Layer>;
-
 /// Returns the output, then the state. It checks everything before the first layer runs.
 std::vector<at::Tensor> stack(const Batch& batch, Layers layers, const StackState& state,
                               const StackOptions& options);

@@ -1,22 +1,23 @@
-// The float32 product at nn.LSTM's precision. ATen can only choose TF32 through a global flag, so
-// this calls cuBLASLt itself.
+#include "ops/linear/cuda.h"
+
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/CUDADataType.h>
 #include <ATen/cuda/Exceptions.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
-#include "ops/linear/linear.h"
-
 namespace torchqrnn::ops::cuda {
 namespace {
 
-bool lstm_uses_tf32() {
-  const at::Context& context = at::globalContext();
-  // Without cuDNN, nn.LSTM is made of ordinary products.
-  const at::Float32Op op = context.userEnabledCuDNN() ? at::Float32Op::RNN : at::Float32Op::MATMUL;
-  return context.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32;
+cudaDataType data_type(const at::Tensor& tensor) {
+  return at::cuda::ScalarTypeToCudaDataType(tensor.scalar_type());
+}
+
+std::uint32_t alignment(const at::Tensor& tensor) {
+  const auto address = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) | 256U;
+  return static_cast<std::uint32_t>(address & (~address + 1));
 }
 
 /// A (rows, depth) operand as cuBLAS sees it, in column-major order.
@@ -37,13 +38,8 @@ struct Operand {
     } else {
       matrix = matrix.contiguous();
     }
-    TORCH_CUDABLAS_CHECK(cublasLtMatrixLayoutInit(&layout, CUDA_R_32F, depth_first ? depth : rows,
+    TORCH_CUDABLAS_CHECK(cublasLtMatrixLayoutInit(&layout, data_type(matrix), depth_first ? depth : rows,
                                                   depth_first ? rows : depth, leading));
-  }
-
-  std::uint32_t alignment() const {
-    const auto address = reinterpret_cast<std::uintptr_t>(matrix.const_data_ptr()) | 256U;
-    return static_cast<std::uint32_t>(address & (~address + 1));
   }
 };
 
@@ -60,48 +56,6 @@ void set(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttribut
       cublasLtMatmulPreferenceSetAttribute(preference, name, &value, sizeof(Value)));
 }
 
-/// In column-major terms, output = weight · inputᵀ + bias.
-void multiply(Operand input, Operand weight, const at::Tensor& bias, const at::Tensor& output,
-              bool tf32) {
-  cublasLtMatmulDescOpaque_t product{};
-  TORCH_CUDABLAS_CHECK(cublasLtMatmulDescInit(
-      &product, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F));
-  set(&product, CUBLASLT_MATMUL_DESC_TRANSA, weight.depth_first ? CUBLAS_OP_T : CUBLAS_OP_N);
-  set(&product, CUBLASLT_MATMUL_DESC_TRANSB, input.depth_first ? CUBLAS_OP_N : CUBLAS_OP_T);
-  if (bias.defined()) {
-    set(&product, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    set(&product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.const_data_ptr());
-  }
-  const std::int64_t features = weight.matrix.size(0);
-  cublasLtMatrixLayoutOpaque_t layout{};
-  TORCH_CUDABLAS_CHECK(
-      cublasLtMatrixLayoutInit(&layout, CUDA_R_32F, features, input.matrix.size(0), features));
-
-  const std::size_t workspace_bytes = at::cuda::getCUDABlasLtWorkspaceSize();
-  cublasLtMatmulPreferenceOpaque_t preference{};
-  TORCH_CUDABLAS_CHECK(cublasLtMatmulPreferenceInit(&preference));
-  set(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
-  set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, weight.alignment());
-  set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, input.alignment());
-
-  cublasLtHandle_t handle = at::cuda::getCurrentCUDABlasLtHandle();
-  cublasLtMatmulHeuristicResult_t choice{};
-  int choices = 0;
-  TORCH_CUDABLAS_CHECK(cublasLtMatmulAlgoGetHeuristic(handle, &product, &weight.layout,
-                                                      &input.layout, &layout, &layout, &preference,
-                                                      1, &choice, &choices));
-  TORCH_CHECK(choices > 0, "torchqrnn: cuBLASLt has no kernel for input ", input.matrix.sizes(),
-              " and weight ", weight.matrix.sizes());
-  const c10::DataPtr workspace = at::cuda::getCUDADeviceAllocator()->allocate(choice.workspaceSize);
-  const float one = 1;
-  const float zero = 0;
-  TORCH_CUDABLAS_CHECK(cublasLtMatmul(handle, &product, &one, weight.matrix.const_data_ptr(),
-                                      &weight.layout, input.matrix.const_data_ptr(), &input.layout,
-                                      &zero, output.data_ptr(), &layout, output.data_ptr(), &layout,
-                                      &choice.algo, workspace.get(), choice.workspaceSize,
-                                      c10::cuda::getCurrentCUDAStream()));
-}
-
 at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
                          const OptionalTensor& bias) {
   const c10::cuda::CUDAGuard guard(input.device());
@@ -109,24 +63,82 @@ at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
   if (output.numel() == 0 || input.size(-1) == 0) {
     return is_given(bias) ? output.copy_(*bias) : output.zero_();
   }
-  // Nothing else has made this thread's context current if the allocator had memory cached.
-  C10_CUDA_CHECK(c10::cuda::SetDevice(input.device().index(), /*force=*/true));
-  const bool tf32 = lstm_uses_tf32();
+  const bool tf32 = uses_tf32(Precision::OfLstm);
   const at::Tensor rows = input.reshape({-1, input.size(-1)});
   // The fastest TF32 kernels want both operands contiguous along the sum. The weight is small
   // enough to copy once there are many more rows than it has.
   const bool copy_weight = tf32 && rows.stride(1) == 1 && rows.size(0) >= 8 * weight.size(0);
   at::Tensor aligned_bias;
   if (is_given(bias)) {
-    const bool aligned = reinterpret_cast<std::uintptr_t>(bias->const_data_ptr()) % 16 == 0;
-    aligned_bias = aligned ? bias->contiguous() : bias->clone(at::MemoryFormat::Contiguous);
+    aligned_bias = alignment(*bias) >= 16 ? bias->contiguous() : bias->clone(at::MemoryFormat::Contiguous);
   }
-  multiply(Operand(rows), Operand(copy_weight ? weight.contiguous() : weight), aligned_bias, output,
-           tf32);
+  multiply({rows, copy_weight ? weight.contiguous() : weight, aligned_bias, tf32}, as_rows(output));
   return output;
 }
 
 }  // namespace
+
+bool uses_tf32(Precision precision) {
+  const at::Context& context = at::globalContext();
+  // Without cuDNN, nn.LSTM is made of ordinary products.
+  const bool of_cudnn = precision == Precision::OfLstm && context.userEnabledCuDNN();
+  const at::Float32Op op = of_cudnn ? at::Float32Op::RNN : at::Float32Op::MATMUL;
+  return context.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32;
+}
+
+// In column-major terms, output = right · leftᵀ + bias.
+void multiply(const Product& product, const at::Tensor& output) {
+  // Nothing else has made this thread's context current if the allocator had memory cached.
+  C10_CUDA_CHECK(c10::cuda::SetDevice(output.device().index(), /*force=*/true));
+  Operand left(product.left);
+  Operand right(product.right);
+  const bool is_double = output.scalar_type() == at::kDouble;
+  const bool tf32 = product.tf32 && left.matrix.scalar_type() == at::kFloat;
+  cublasLtMatmulDescOpaque_t description{};
+  TORCH_CUDABLAS_CHECK(cublasLtMatmulDescInit(
+      &description, is_double ? CUBLAS_COMPUTE_64F : (tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F), is_double ? CUDA_R_64F : CUDA_R_32F));
+  set(&description, CUBLASLT_MATMUL_DESC_TRANSA, right.depth_first ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set(&description, CUBLASLT_MATMUL_DESC_TRANSB, left.depth_first ? CUBLAS_OP_N : CUBLAS_OP_T);
+  if (product.bias.defined()) {
+    set(&description, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(&description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.const_data_ptr());
+  }
+  cublasLtMatrixLayoutOpaque_t layout{};
+  TORCH_CUDABLAS_CHECK(cublasLtMatrixLayoutInit(&layout, data_type(output), output.size(1), output.size(0), std::max(output.stride(0), output.size(1))));
+
+  const std::size_t workspace_bytes = at::cuda::getCUDABlasLtWorkspaceSize();
+  cublasLtMatmulPreferenceOpaque_t preference{};
+  TORCH_CUDABLAS_CHECK(cublasLtMatmulPreferenceInit(&preference));
+  set(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+  set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(right.matrix));
+  set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(left.matrix));
+  set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(output));
+  set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(output));
+  if (output.element_size() == 2) {
+    // The parts of a split sum must not be rounded to halves.
+    set(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  }
+
+  cublasLtHandle_t handle = at::cuda::getCurrentCUDABlasLtHandle();
+  cublasLtMatmulHeuristicResult_t choice{};
+  int choices = 0;
+  TORCH_CUDABLAS_CHECK(cublasLtMatmulAlgoGetHeuristic(handle, &description, &right.layout,
+                                                      &left.layout, &layout, &layout, &preference,
+                                                      1, &choice, &choices));
+  TORCH_CHECK(choices > 0, "torchqrnn: cuBLASLt has no kernel for the product of ", left.matrix.sizes(),
+              " and ", right.matrix.sizes());
+  const c10::DataPtr workspace = at::cuda::getCUDADeviceAllocator()->allocate(choice.workspaceSize);
+  const auto factor = [&](bool is_one) -> const void* {
+    static constexpr float kFloats[] = {0, 1};
+    static constexpr double kDoubles[] = {0, 1};
+    return is_double ? static_cast<const void*>(&kDoubles[is_one ? 1 : 0]) : &kFloats[is_one ? 1 : 0];
+  };
+  TORCH_CUDABLAS_CHECK(cublasLtMatmul(handle, &description, factor(true), right.matrix.const_data_ptr(),
+                                      &right.layout, left.matrix.const_data_ptr(), &left.layout,
+                                      factor(product.accumulates), output.data_ptr(), &layout, output.data_ptr(), &layout,
+                                      &choice.algo, workspace.get(), choice.workspaceSize,
+                                      c10::cuda::getCurrentCUDAStream()));
+}
 
 TORCH_LIBRARY_IMPL(torchqrnn, CUDA, library) {
   library.impl("_linear", TORCH_FN(linear_kernel));

@@ -8,6 +8,15 @@ namespace torchqrnn::ops {
 /// Whose TF32 switch a float32 product on CUDA follows.
 enum class Precision : std::uint8_t { OfLinear, OfLstm };
 
+/// left · rightᵀ + bias, for matrices of one dtype.
+struct Product {
+  at::Tensor left;
+  at::Tensor right;
+  at::Tensor bias{};  ///< Optional.
+  bool tf32 = false;
+  bool accumulates = false;  ///< Adds to what the output holds.
+};
+
 at::Tensor linear_map(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
                       Precision precision);
 

@@ -1,9 +1,9 @@
-#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include "ops/common/modes.h"
+#include "ops/common/replay.h"
 #include "ops/scan/scan.h"
 
 namespace torchqrnn::ops {
@@ -13,41 +13,14 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 /// The gradients of x, f and the cell through the decomposed scan, so that they have their own.
-variable_list differentiable_scan_grads(const SequenceLayout& layout, ScanInputs inputs,
+variable_list differentiable_scan_grads(const SequenceLayout& layout, const ScanInputs& inputs,
                                         const ScanOptions& options, const variable_list& grads) {
-  const bool create_graph = at::GradMode::is_enabled();
-  const at::AutoGradMode record(true);
-  // Fresh aliases keep the derivatives partial, even where f was computed from x.
-  variable_list sources;
-  std::vector<std::size_t> slots;
-  const std::array<at::Tensor*, 3> tensors{&inputs.x, inputs.f ? &*inputs.f : nullptr,
-                                           inputs.cell ? &*inputs.cell : nullptr};
-  for (std::size_t slot = 0; slot < tensors.size(); ++slot) {
-    if (tensors[slot] != nullptr && tensors[slot]->requires_grad()) {
-      sources.push_back(*tensors[slot] = tensors[slot]->alias());
-      slots.push_back(slot);
-    }
-  }
-  const auto [output, last_cell, last_output, checkpoints] =
-      decomposed_scan(layout, inputs, options, false);
-  const variable_list results{output, last_cell, last_output};
-  variable_list roots;
-  variable_list root_grads;
-  for (std::size_t index = 0; index < results.size(); ++index) {
-    if (grads[index].defined() && results[index].requires_grad()) {
-      roots.push_back(results[index]);
-      root_grads.push_back(grads[index]);
-    }
-  }
-  variable_list input_grads(tensors.size());
-  if (!roots.empty()) {
-    const variable_list found = torch::autograd::grad(roots, sources, root_grads, create_graph,
-                                                      create_graph, /*allow_unused=*/true);
-    for (std::size_t index = 0; index < slots.size(); ++index) {
-      input_grads[slots[index]] = found[index];
-    }
-  }
-  return input_grads;
+  const at::Tensor none;
+  return replayed_grads({inputs.x, inputs.f.value_or(none), inputs.cell.value_or(none)}, grads, [&](const variable_list& own) {
+    const auto [output, last_cell, last_output, checkpoints] =
+        decomposed_scan(layout, {own[0], if_defined(own[1]), if_defined(own[2]), inputs.mask}, options, false);
+    return variable_list{output, last_cell, last_output};
+  });
 }
 
 struct ScanFunction : torch::autograd::Function<ScanFunction> {

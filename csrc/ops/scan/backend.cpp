@@ -28,6 +28,8 @@ void merge_batch(ScanArgs& args) {
   }
 }
 
+}  // namespace
+
 void describe_gates(Strided (&gates)[kMaxGates], const SequenceLayout& layout, const at::Tensor& x,
                     const OptionalTensor& f, const Rule& rule) {
   for (int gate = 0; gate < rule.gates; ++gate) {
@@ -36,26 +38,23 @@ void describe_gates(Strided (&gates)[kMaxGates], const SequenceLayout& layout, c
   }
 }
 
-/// Completes `args` with what both directions share, and runs the kernel.
-void launch(ScanKernel kernel, ScanArgs& args, const SequenceLayout& layout,
+at::Tensor launch_scan(ScanKernel kernel, ScanArgs& args, const SequenceLayout& layout,
             const ScanInputs& inputs, const at::Tensor& output, const ScanOptions& options,
-            bool backward) {
+            ScanPass pass) {
   const KernelLayout steps(layout, output);
   static_cast<kernels::Sequences&>(args) = steps.sequences;
   if (args.count() * args.units == 0) {
-    return;
+    return {};
   }
   describe_gates(args.gates, layout, inputs.x, inputs.f, options.rule);
   args.output = strided(output, layout);
   args.mask = strided(inputs.mask.value_or(at::Tensor()), layout);
   args.gate_scale = options.gate_scale;
-  args.inverse_gate_scale = options.gate_scale > 0 ? 1 / options.gate_scale : 0;
-  args.forget_sign = options.lstm_sign ? -1 : 1;
+  args.inverse_gate_scale = options.inverse_gate_scale();
+  args.forget_sign = options.forget_sign();
   merge_batch(args);
-  kernel(args, options.rule, backward, inputs.x);
+  return kernel(args, options.rule, pass, inputs.x);
 }
-
-}  // namespace
 
 ScanOutputs run_scan_forward(ScanKernel kernel, const SequenceLayout& layout,
                              const ScanInputs& inputs, const ScanOptions& options,
@@ -77,7 +76,7 @@ ScanOutputs run_scan_forward(ScanKernel kernel, const SequenceLayout& layout,
     args.carry_out = address(last_cell);
     args.last_output = address(last_output);
     args.checkpoints = address(checkpoints);
-    launch(kernel, args, layout, inputs, output, options, false);
+    launch_scan(kernel, args, layout, inputs, output, options, ScanPass::Forward);
   }
   return {std::move(output), std::move(last_cell), std::move(last_output), std::move(checkpoints)};
 }
@@ -117,7 +116,7 @@ ScanGrads run_scan_backward(ScanKernel kernel, const SequenceLayout& layout,
     args.carry_out = address(grad_cell);
     args.last_output = address(grad_last_output);
     args.checkpoints = address(dense_checkpoints);
-    launch(kernel, args, layout, inputs, grads.output, options, true);
+    launch_scan(kernel, args, layout, inputs, grads.output, options, ScanPass::Backward);
   }
   return {std::move(grad_x), std::move(grad_f), std::move(grad_cell)};
 }

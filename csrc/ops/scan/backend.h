@@ -8,9 +8,23 @@
 
 namespace torchqrnn::ops {
 
-/// `like` gives the device and the dtype. The Meta back end has no kernel.
-using ScanKernel = void (*)(const kernels::ScanArgs& args, const Rule& rule, bool backward,
-                            const at::Tensor& like);
+enum class ScanPass : std::uint8_t { Forward, Backward, BackwardWithBias };
+
+/// `like` gives the device and the dtype. The Meta back end has no kernel. If asked, the backward of
+/// a pooling may also sum its gates' gradients for the bias; otherwise it returns nothing.
+using ScanKernel = at::Tensor (*)(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass,
+                                  const at::Tensor& like);
+
+at::Tensor scan_on_cpu(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass, const at::Tensor& like);
+at::Tensor scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass, const at::Tensor& like);
+
+void describe_gates(kernels::Strided (&gates)[kernels::kMaxGates], const SequenceLayout& layout,
+                    const at::Tensor& x, const OptionalTensor& f, const Rule& rule);
+
+/// Completes `args` with what both directions share, and runs the kernel.
+at::Tensor launch_scan(ScanKernel kernel, kernels::ScanArgs& args, const SequenceLayout& layout,
+                       const ScanInputs& inputs, const at::Tensor& output,
+                       const ScanOptions& options, ScanPass pass);
 
 ScanOutputs run_scan_forward(ScanKernel kernel, const SequenceLayout& layout,
                              const ScanInputs& inputs, const ScanOptions& options,

@@ -1,5 +1,7 @@
 // Each call takes its device and stream afresh.
+#include <ATen/OpMathType.h>
 #include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -11,15 +13,15 @@
 #include "ops/scan/backend.h"
 
 namespace torchqrnn::ops {
-namespace {
 
-void scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, bool backward,
-                  const at::Tensor& like) {
+at::Tensor scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass, const at::Tensor& like) {
   namespace gpu = kernels::cuda;
   const c10::cuda::CUDAGuard guard(like.device());
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+  const bool backward = pass != ScanPass::Forward;
+  const bool sums_gates = pass == ScanPass::BackwardWithBias;
   gpu::ScanPlan plan = gpu::plan_scan(
-      args, {rule, static_cast<int>(like.element_size()), backward, gpu::cuts_of(args)},
+      args, {rule, static_cast<int>(like.element_size()), backward, gpu::cuts_of(args), sums_gates},
       at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
   TORCH_CHECK(plan.blocks <= std::numeric_limits<int>::max(), "torchqrnn: input is too large");
   c10::DataPtr mailbox;
@@ -28,12 +30,16 @@ void scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, bool backward
     plan.tiling.mailbox = mailbox.get();
     C10_CUDA_CHECK(cudaMemsetAsync(mailbox.get(), 0xFF, plan.mailbox_bytes, stream));
   }
+  at::Tensor sums;
+  if (sums_gates) {
+    sums = at::empty({plan.sum_rows, rule.gates * args.units}, like.options().dtype(at::toOpMathType(like.scalar_type())));
+    plan.tiling.gate_sums = sums.data_ptr();
+  }
   (backward ? gpu::launch_scan_backward : gpu::launch_scan_forward)(args, rule, element_of(like),
                                                                     plan, stream);
   C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return sums_gates ? sums.sum(0) : sums;
 }
-
-}  // namespace
 
 TORCH_LIBRARY_IMPL(torchqrnn, CUDA, library) {
   ScanBackend<scan_on_cuda>::implement(library);

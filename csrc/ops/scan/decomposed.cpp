@@ -37,7 +37,7 @@ TensorGates activate_all(const SequenceLayout& layout, const ScanInputs& inputs,
   TensorGates gates;
   Rules::with(rule, [&]<typename R>() {
     gates = R::template activate<TensorMath>(raw.data(), scale,
-                                             x.new_full({}, options.lstm_sign ? -1 : 1));
+                                             x.new_full({}, options.forget_sign()));
   });
   return gates;
 }

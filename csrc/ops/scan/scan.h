@@ -22,6 +22,9 @@ struct ScanOptions {
   Rule rule;
   double gate_scale = 1;
   bool lstm_sign = false;  ///< σ(F) is the share kept.
+
+  double inverse_gate_scale() const { return gate_scale > 0 ? 1 / gate_scale : 0; }
+  double forget_sign() const { return lstm_sign ? -1 : 1; }
 };
 
 /// Output, last cell, last output and checkpoints. Only pooling fills the middle two.

@@ -51,7 +51,7 @@ at::Tensor latest_inputs(const SequenceLayout& layout, const at::Tensor& input,
   const bool by_slicing = !layout.has_padding() && !layout.is_ragged() && !layout.reverse &&
                           !meets_resets && steps.has_value();
   if (by_slicing && *steps >= kept) {
-    return x.narrow(0, *steps - kept, kept);
+    return *steps == kept ? x : x.slice(0, *steps - kept);
   }
   at::Tensor earlier = is_given(history)
                            ? history->to(input.scalar_type())
@@ -81,9 +81,9 @@ at::Tensor next_history(const SequenceLayout& layout, const at::Tensor& input,
 
 at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int64_t width,
                          const c10::SymInt& features) {
-  // With one layer and one step the two forms coincide, and a streamed step feels every view.
-  if (width == 2 && joined.sym_size(0) == 1 && joined.sym_size(2) == features) {
-    return joined;
+  // With one step the two forms coincide, and a streamed step feels every view.
+  if (width == 2 && joined.sym_size(2) == features) {
+    return joined.sym_size(0) == 1 ? joined : joined.slice(0, layer, layer + 1);
   }
   return joined.select(0, layer)
       .narrow_symint(1, 0, features * (width - 1))
@@ -91,11 +91,13 @@ at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int6
       .transpose(0, 1);
 }
 
+at::Tensor as_history_row(const at::Tensor& history) {
+  return history.sym_size(0) == 1 ? history : history.transpose(0, 1).flatten(1).unsqueeze(0);
+}
+
 at::Tensor flatten_history(const at::Tensor& history) {
   check_sequence("history", history);
-  const at::Tensor flat =
-      history.sym_size(0) == 1 ? history : history.transpose(0, 1).flatten(1).unsqueeze(0);
-  return flat.clone(at::MemoryFormat::Contiguous);
+  return as_history_row(history).clone(at::MemoryFormat::Contiguous);
 }
 
 at::Tensor join_histories(at::TensorList histories) {

@@ -24,7 +24,10 @@ at::Tensor next_history(const SequenceLayout& layout, const at::Tensor& input,
 at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int64_t width,
                          const c10::SymInt& features);
 
-/// The inverse, for one layer: a copy of shape (1, B, n).
+/// The inverse, for one layer: (1, B, n). It may be a view.
+at::Tensor as_history_row(const at::Tensor& history);
+
+/// A checked copy of that.
 at::Tensor flatten_history(const at::Tensor& history);
 
 /// Stacks flattened histories, padded on the right to the longest.

@@ -23,6 +23,8 @@ struct SequenceLayout {
   OptionalTensor bounds{};   ///< (sequences + 1) int32.
   bool batch_first = false;
   bool reverse = false;
+  /// The steps of a ragged batch's longest sequence: a hint, which operators do not pass on.
+  std::optional<std::int64_t> longest{};
 
   bool has_padding() const { return is_given(lengths); }
   bool has_resets() const { return is_given(resets); }

@@ -2,8 +2,7 @@
 // scanned backwards. Both obey maps with the same decay.
 #pragma once
 
-#include "kernels/cuda/scan/segment.cuh"
-#include "kernels/cuda/scan/tile_scan.cuh"
+#include "kernels/cuda/scan/gate_sums.cuh"
 
 namespace torchqrnn::kernels::cuda {
 
@@ -47,6 +46,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
   Scan scan(args, tiling);
   const Channels channels(args, scan.first_channel());
   Vector* const cell_gains = scan.shared(2);
+  const GateSums<R, Scan> gate_sums(scan, tiling);
 
   for (int tile = scan.first_tile(); tile < scan.end_tile(); ++tile) {
     const std::int64_t tile_in_time = tiling.tiles - 1 - tile;
@@ -110,6 +110,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
       return static_cast<T*>(args.gate_grads[gate].data) + offset;
     };
     typename Activated::Slopes slopes[Steps][Width];
+    Vector sums[R::kGates] = {};
 #pragma unroll
     for (int s = 0; s < Steps; offset += segment.stride(layout, s++)) {
       segment.restart(s, cell);
@@ -128,7 +129,11 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
           output_gate_grad[lane] = output_grads[s][lane] * slopes[s][lane].of[R::kOutputGate];
         }
         segment.store(target(R::kOutputGate), s, output_gate_grad);
+        gate_sums.add_step(sums[R::kOutputGate], output_gate_grad, segment.is_valid(s));
       }
+    }
+    if constexpr (R::kOutputGate != kNoGate) {
+      gate_sums.add_segment(R::kOutputGate, sums[R::kOutputGate]);
     }
 
     // Replay backwards for the other gates.
@@ -152,6 +157,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
       for (int g = 0; g < R::kGates; ++g) {
         if (g != R::kOutputGate) {
           segment.store(target(g), s, gate_grads[g]);
+          gate_sums.add_step(sums[g], gate_grads[g], segment.is_valid(s));
         }
       }
       // The step before this one closes another sequence, and so takes a gradient of its own.
@@ -160,8 +166,15 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
             grad;
       }
     }
+#pragma unroll
+    for (int g = 0; g < R::kGates; ++g) {
+      if (g != R::kOutputGate) {
+        gate_sums.add_segment(g, sums[g]);
+      }
+    }
   }
   scan.store_carry();
+  gate_sums.store(args, channels);
 }
 
 }  // namespace torchqrnn::kernels::cuda

@@ -17,10 +17,8 @@ inline constexpr int kMinSegments = 4;
 /// A tile posts its decay, its gain and the value that leaves it.
 inline constexpr int kLettersPerTile = 3;
 
-/// Shared arrays: a decay and a gain, and in backward the cell's gain too.
-TORCHQRNN_INLINE constexpr int scan_arrays(bool backward) {
-  return backward ? 3 : 2;
-}
+/// Shared arrays: a decay and a gain, in backward the cell's gain, and then each gate's sums.
+inline constexpr int kFirstSumArray = 3;
 
 /// Where the cell can start anew inside a row. Each has kernels of its own.
 enum class Cuts : std::uint8_t {
@@ -41,6 +39,7 @@ struct ScanKind {
   int element_bytes;
   bool backward;
   Cuts cuts = Cuts::None;
+  bool sums_gates = false;  ///< For the bias, in the backward of a pooling.
 };
 
 enum class Access : std::uint8_t {
@@ -87,12 +86,13 @@ constexpr SegmentShape segment_shape(ScanKind kind, Access access) {
 
 struct Tiling {
   void* mailbox = nullptr;
+  void* gate_sums = nullptr;  ///< (sum_rows, gates · units), in float32 at least.
   int columns = 0;
   int tiles = 0;  ///< Per column.
   /// With 0, one block walks a whole column. Otherwise each tile is a block, which takes its first
   /// value from the tile this far back and the maps of those between.
   int reach = 0;
-  int unused = 0;  ///< Kernel arguments hold no uninitialised padding.
+  int arrays = 0;  ///< In shared memory, with a vector per thread.
 };
 
 struct ScanPlan {
@@ -103,6 +103,7 @@ struct ScanPlan {
   std::int64_t blocks = 0;
   std::size_t shared_bytes = 0;
   std::size_t mailbox_bytes = 0;
+  std::int64_t sum_rows = 0;  ///< Each block sums its own steps.
 };
 
 ScanPlan plan_scan(const ScanArgs& args, ScanKind kind, int multiprocessors);

@@ -4,37 +4,12 @@
 // segment's map in shared memory; one thread per channel then walks the maps in order.
 #pragma once
 
-#include <cuda/atomic>
-
+#include "kernels/cuda/common/affine.cuh"
+#include "kernels/cuda/common/letter.cuh"
 #include "kernels/cuda/common/packed.cuh"
-#include "kernels/cuda/scan/affine.cuh"
 #include "kernels/cuda/scan/launch_plan.h"
 
 namespace torchqrnn::kernels::cuda {
-
-/// A word of the mailbox through which blocks hand values on. It starts as all ones, so the value
-/// is its own flag and needs no fence.
-template <typename Value>
-struct Letter {
-  using Word = std::conditional_t<sizeof(Value) == 8, unsigned long long, unsigned>;
-  using Atomic = ::cuda::atomic_ref<Word, ::cuda::thread_scope_device>;
-  static constexpr Word kEmpty = ~Word{0};
-
-  Word word;
-
-  __device__ __forceinline__ void post(Value value) {
-    Word bits;
-    memcpy(&bits, &value, sizeof bits);
-    // All ones is a NaN, and stays one without its sign bit.
-    Atomic(word).store(bits == kEmpty ? kEmpty >> 1 : bits, ::cuda::memory_order_relaxed);
-  }
-
-  __device__ __forceinline__ bool read(Value& value) {
-    const Word bits = Atomic(word).load(::cuda::memory_order_relaxed);
-    memcpy(&value, &bits, sizeof bits);
-    return bits != kEmpty;
-  }
-};
 
 template <typename Value, int Width, bool Backward, Cuts C>
 class TileScan {
@@ -175,7 +150,7 @@ class TileScan {
 
     const int count = min(tile, tiling_.reach);
     const bool from_start = tile < tiling_.reach;
-    Value* decays = shared(scan_arrays(Backward))->of;
+    Value* decays = shared(tiling_.arrays)->of;
     Value* gains = decays + tiling_.reach * width();
     const int within = thread() & (width() - 1);
     if (channel(within) < args_.channels()) {

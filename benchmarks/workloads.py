@@ -1,0 +1,158 @@
+"""Whole stacks as people run them: against their own products' limit, and against nn.LSTM."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+from torch import nn
+
+from cases import MODES, Case, check, data_of, forced_path, make_call
+from timing import Call, Row, Timing, compare, peak_bytes, require_close, time_eagerly
+from torchqrnn_cpp import QRNN
+
+WIDE = Case("wide", 512, 256, 320, 320)
+DEEP = Case("deep", 256, 128, 512, 512, layers=4, window=2)
+REVIEWS = Case("reviews", 2000, 64, 300, 256, 2, 2, True, batch_first=True, packed="skewed")
+LARGE = [
+    WIDE,
+    Case("large", 500, 128, 1024, 1024),
+    DEEP,
+    Case("speech", 800, 32, 160, 512, 5, 1, True, batch_first=True, packed="uniform"),
+    REVIEWS,
+    Case("awd", 70, 20, 400, 1550, layers=3),
+]
+RL = Case("rl", 16, 64, 512, 256)
+SMALL = [
+    Case("ptb", 105, 20, 640, 640, layers=2, window=2),
+    Case("tagger", 60, 32, 300, 256, 2, 1, True, batch_first=True, packed="uniform"),
+    Case("forecast", 96, 256, 8, 128, layers=2, batch_first=True),
+    RL,
+]
+STEP = Case("step", 1, 1, 512, 512, layers=3)
+PRECISIONS = {"TF32": False, "bfloat16": True}
+
+SHARE = "share of the limit"
+SPEED_UP = "workloads: speed-up over nn.LSTM"
+
+
+@cache
+def flops_per_microsecond(autocast: bool, device: torch.device) -> float:
+    size = 8192
+    a, b = torch.randn(2, size, size, device=device, dtype=torch.bfloat16 if autocast else None)
+    # The operator follows nn.LSTM's switch for TF32.
+    product = nn.functional.linear if autocast else torch.ops.torchqrnn._linear
+    timing = time_eagerly({"product": partial(product, a, b, None)}, device)["product"]
+    return 2 * size**3 / timing.median
+
+
+def limit(module: nn.Module, tokens: int, mode: str, rate: float) -> Timing:
+    """The time of the stack's own products on real tokens."""
+    weights = sum(parameter.numel() for parameter in module.parameters() if parameter.dim() == 2)
+    return Timing(2 * weights * tokens * (3 if mode == "training" else 1) / rate, 0)
+
+
+def measure(case: Case, device: torch.device, speed_up: str, share: str = "") -> Iterator[Row]:
+    """Fill the two tables named, and one of memory, in each precision and mode."""
+    module, lstm, batch = case.module(device), case.lstm(device), case.input(device)
+    tokens = data_of(batch).numel() // case.features
+    for precision, autocast in (PRECISIONS if device.type == "cuda" else {"float32": False}).items():
+        check(module, batch, autocast)
+        for mode in MODES:
+            series = f"{precision} {mode}"
+            calls = {"ours": make_call(module, batch, mode, autocast)}
+            if speed_up:
+                calls["lstm"] = make_call(lstm, batch, mode, autocast)
+            times = time_eagerly(calls, device)
+            if share:
+                least = limit(module, tokens, mode, flops_per_microsecond(autocast, device))
+                yield compare(share, case.name, times["ours"], least, series=series)
+            if speed_up:
+                yield compare(speed_up, case.name, times["ours"], times["lstm"], series=series)
+                peaks = [peak_bytes(call, device) for call in calls.values()]
+                yield {
+                    "table": speed_up.replace("speed-up", "peak memory"),
+                    "case": case.name,
+                    "series": series,
+                    "ratio": peaks[0] / peaks[1],
+                    "bytes": peaks,
+                }
+
+
+def streamed_steps(device: torch.device) -> Iterator[Row]:
+    """One step with a state. With a window, the state holds a history too."""
+    x = torch.randn(2, 1, STEP.features, device=device)
+    first, second = x.split(1)
+    sizes = STEP.features, STEP.units, STEP.layers
+    modules: dict[str, nn.Module] = {"nn.LSTM": STEP.lstm(device)}
+    for window in (1, 2):
+        ours = replace(STEP, window=window).module(device)
+        ours.carry_history = window > 1
+        check(ours, x)
+        modules[f"DropInLSTM, window {window}"] = ours
+        modules[f"QRNN.stream, window {window}"] = QRNN(*sizes, window=window, device=device)
+    for precision, autocast in (PRECISIONS if device.type == "cuda" else {"float32": False}).items():
+        with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, autocast):
+            calls: dict[str, Call] = {}
+            for name, module in modules.items():
+                step = module.stream if isinstance(module, QRNN) else module
+                state = step(first)[1]
+                require_close(step(second, state)[0], step(x)[0][1:].double(), 2**-6 if autocast else 2**-9, name)
+                calls[name] = partial(step, second, state)
+            times = time_eagerly(calls, device, 25)
+        for name in list(modules)[1:]:
+            table = f"{device.type}: step, speed-up over nn.LSTM"
+            yield compare(table, name, times[name], times["nn.LSTM"], series=precision)
+
+
+def on_the_gpu(device: torch.device) -> Iterator[Row]:
+    for case in (*LARGE, *SMALL):
+        yield from measure(case, device, SPEED_UP, SHARE if case in LARGE else "")
+    yield from streamed_steps(device)
+
+
+def on_the_cpu(device: torch.device) -> Iterator[Row]:
+    """At a tenth of the batch."""
+    for case in (*LARGE, *SMALL):
+        smaller = replace(case, batch=round(case.batch / 10))
+        yield from measure(smaller, device, f"cpu {SPEED_UP}")
+    yield from streamed_steps(device)
+
+
+def portable(device: torch.device) -> Iterator[Row]:
+    with forced_path("portable"):
+        for case in LARGE:
+            yield from measure(case, device, "", f"{SHARE}, portable path")
+
+
+def small_stacks(device: torch.device) -> Iterator[Row]:
+    for units in (64, 100, 128, 192, 256):
+        for steps, batch in ((50, 32), (200, 128)):
+            case = Case(f"({steps}, {batch}, {units})", steps, batch, units, units, layers=2)
+            yield from measure(case, device, "small stacks: speed-up over nn.LSTM")
+
+
+def over_its_product(device: torch.device) -> Iterator[Row]:
+    module = WIDE.module(device).bfloat16()
+    x = data_of(WIDE.input(device)).bfloat16()
+    check(module, x)
+    with torch.no_grad():
+        calls: dict[str, Call] = {
+            "product": partial(nn.functional.linear, x, *module.parameters()),
+            "layer": partial(module, x),
+        }
+        product, layer = time_eagerly(calls, device, 25).values()
+    yield compare("time over cuBLAS's product alone", "wide", product, layer, series="bfloat16")
+
+
+def unaligned(device: torch.device) -> Iterator[Row]:
+    for steps, batch in ((70, 20), (500, 64)):
+        cases = [Case("", steps, batch, units, units) for units in (1552, 1550)]
+        stacks = [(case.module(device), case.input(device)) for case in cases]
+        for precision, autocast in PRECISIONS.items():
+            check(*stacks[1], autocast)
+            for mode in MODES:
+                calls = {str(n): make_call(*stack, mode, autocast) for n, stack in enumerate(stacks)}
+                even, odd = time_eagerly(calls, device).values()
+                table = "time of a layer of 1550 over one of 1552"
+                yield compare(table, f"({steps}, {batch})", even, odd, series=f"{precision} {mode}")

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstring>
+#include <cuda/atomic>
+#include <cuda/std/bit>
+#include <type_traits>
+
+namespace torchqrnn::kernels::cuda {
+
+/// A word of the mailbox through which blocks hand values on. It starts as all ones, so the value
+/// is its own flag and needs no fence.
+template <typename Value>
+struct Letter {
+  using Word = std::conditional_t<sizeof(Value) == 8, unsigned long long, unsigned>;
+  using Atomic = ::cuda::atomic_ref<Word, ::cuda::thread_scope_device>;
+  static constexpr Word kEmpty = ~Word{0};
+
+  Word word;
+
+  __device__ __forceinline__ void post(Value value) {
+    Word bits;
+    memcpy(&bits, &value, sizeof bits);
+    // All ones is a NaN, and stays one without its sign bit.
+    Atomic(word).store(bits == kEmpty ? kEmpty >> 1 : bits, ::cuda::memory_order_relaxed);
+  }
+
+  /// Whether `read` found nothing.
+  static __device__ __forceinline__ bool is_empty(Value value) {
+    return ::cuda::std::bit_cast<Word>(value) == kEmpty;
+  }
+
+  __device__ __forceinline__ bool read(Value& value) {
+    const Word bits = Atomic(word).load(::cuda::memory_order_relaxed);
+    memcpy(&value, &bits, sizeof bits);
+    return bits != kEmpty;
+  }
+};
+
+}  // namespace torchqrnn::kernels::cuda

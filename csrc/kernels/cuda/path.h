@@ -1,0 +1,35 @@
+// Which kernels run a layer. It is chosen from sizes alone, so that a call repeats bitwise.
+#pragma once
+
+#include "kernels/cuda/sm90/tiling.h"
+
+namespace torchqrnn::kernels::cuda {
+
+enum class Path : std::uint8_t {
+  Portable,  ///< The library's product, and then the scan.
+  Fused,     ///< sm90/
+  Step,      ///< step/
+};
+
+struct LayerSizes {
+  Sequences batch;
+  std::int64_t longest = 0;  ///< The steps of the longest sequence.
+  std::int64_t features = 0;
+  std::int64_t window = 1;
+  int gates = 0;
+  int directions = 1;
+  int element_bytes = 0;
+  bool training = false;
+
+  sm90::Tiling tiling() const { return sm90::tile_layer(batch, gates, window, directions); }
+};
+
+/// Whether its indices reach.
+bool fits_fused(const LayerSizes& layer);
+
+bool fused_is_faster(const LayerSizes& layer, int multiprocessors);
+
+/// For a single step with nothing to train, skip or reset.
+bool step_is_faster(const LayerSizes& layer);
+
+}  // namespace torchqrnn::kernels::cuda

@@ -1,0 +1,108 @@
+// What the warp groups of a block share. One of them loads. The other two take turns: one
+// multiplies while the other pools.
+#pragma once
+
+#include "kernels/cuda/sm90/instructions.cuh"
+#include "kernels/cuda/sm90/tables.cuh"
+
+namespace torchqrnn::kernels::cuda::sm90 {
+
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupThreads = 32 * kGroupWarps;
+inline constexpr int kConsumers = 2;
+inline constexpr int kBlockThreads = (kConsumers + 1) * kGroupThreads;
+inline constexpr int kGatherThreads = 64;
+inline constexpr int kStages = 4;
+
+/// Shared memory holds matrices as lines of 128 bytes, in chunks of 16.
+inline constexpr int kLineBytes = 128;
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
+
+/// The names of the block's barriers. Each consumer adds its number.
+inline constexpr int kTurnBarrier = 1;
+inline constexpr int kStagingBarrier = kTurnBarrier + kConsumers;
+
+/// The loader is at most kStages jobs ahead, so a slot has been read when its turn comes again.
+inline constexpr int kJobSlots = 2 * kStages;
+
+/// A line for each token of a tile. The segments are interleaved, because a thread's accumulators
+/// take two lines out of every eight: so it gets two whole segments.
+template <int Steps>
+struct TokenLines {
+  uint4 chunks[Steps][kTileSegments][kLineChunks];
+
+  /// Swizzled as the tensor cores expect, which also spreads every access over all banks.
+  __device__ __forceinline__ uint4& at(int segment, int step, int chunk) {
+    return chunks[step][segment][chunk ^ segment];
+  }
+};
+
+template <typename T, typename R>
+struct Shared {
+  static constexpr int kSteps = segment_steps(R::kGates);
+  static constexpr int kTokens = kTileSegments * kSteps;
+  static constexpr int kLineElements = kLineBytes / sizeof(T);
+  static constexpr int kChunkElements = kChunkBytes / sizeof(T);
+  static constexpr int kUnitLines = kColumnUnits / kLineElements;
+
+  /// Sum 4·step + 2·u + s of a gate belongs to the thread's unit u and segment s.
+  using Sums = float[R::kGates][4 * kSteps];
+
+  struct Stage {
+    uint4 weights[R::kGates][kColumnUnits][kLineChunks];
+    TokenLines<kSteps> inputs;
+  };
+
+  Stage stages[kStages];
+  TokenLines<kSteps> staging[kConsumers][kUnitLines];
+  Barrier filled[kStages];
+  Barrier emptied[kStages];
+  Barrier posted[kJobSlots];
+  Barrier asked;
+  Job jobs[kJobSlots];
+
+  static __device__ __forceinline__ Shared& get() {
+    extern __shared__ __align__(1024) std::uint8_t block_memory[];
+    return *reinterpret_cast<Shared*>(block_memory);
+  }
+
+  static __device__ __forceinline__ int lines_per_tap(const LayerArgs& args) {
+    return static_cast<unsigned>(args.features + kLineElements - 1) / kLineElements;
+  }
+
+  __device__ __forceinline__ void initialize() {
+    if (threadIdx.x == 0) {
+      for (int stage = 0; stage < kStages; ++stage) {
+        ptx::mbarrier_init(&filled[stage], kGatherThreads + 1);
+        ptx::mbarrier_init(&emptied[stage], kClusterBlocks * kGroupWarps);
+      }
+      for (Barrier& barrier : posted) {
+        ptx::mbarrier_init(&barrier, 1);
+      }
+      ptx::mbarrier_init(&asked, 1);
+      ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+    }
+    sync_cluster();
+  }
+};
+
+__device__ __forceinline__ unsigned group_thread() {
+  return threadIdx.x % kGroupThreads;
+}
+
+__device__ __forceinline__ int direction_of(const LayerArgs& args, const Job& job) {
+  return job.column >= args.tiling.direction_columns ? 1 : 0;
+}
+
+__device__ __forceinline__ int first_unit_of(const LayerArgs& args, const Job& job) {
+  return (job.column - direction_of(args, job) * args.tiling.direction_columns) * kColumnUnits;
+}
+
+/// The cells that enter a job's segments, four for each thread.
+__device__ __forceinline__ float4* checkpoints_of(const LayerArgs& args, const Job& job) {
+  const std::int64_t index = job.tile * args.tiling.columns() + job.column;
+  return reinterpret_cast<float4*>(args.checkpoints) + index * kGroupThreads;
+}
+
+}  // namespace torchqrnn::kernels::cuda::sm90

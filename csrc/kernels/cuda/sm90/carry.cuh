@@ -1,0 +1,136 @@
+// Carries cells forwards, or their gradients backwards, through a tile's segments and on to the next
+// tile. Four neighbouring lanes hold a unit's eight segments.
+#pragma once
+
+#include "kernels/cuda/sm90/fragment.cuh"
+
+namespace torchqrnn::kernels::cuda::sm90 {
+
+/// What some steps do to a value.
+struct Map {
+  using Cutting = Affine<float, true>;
+
+  float decay = 1;
+  float gain = 0;
+
+  __device__ __forceinline__ float operator()(float value) const { return Cutting::apply(decay, gain, value); }
+  __device__ __forceinline__ bool forgets() const { return signbit(decay); }
+  __device__ __forceinline__ Map then(const Map& next) const {
+    return {Cutting::chain(decay, next.decay), next(gain)};
+  }
+};
+
+template <bool Backward>
+__device__ __forceinline__ Map map_of_earlier_lane(const Map& own, int distance) {
+  const auto fetch = [&](float value) {
+    return Backward ? __shfl_down_sync(~0U, value, distance, 4) : __shfl_up_sync(~0U, value, distance, 4);
+  };
+  const Map other{fetch(own.decay), fetch(own.gain)};
+  const int position = Backward ? 3 - threadIdx.x % 4 : threadIdx.x % 4;
+  return position >= distance ? other : Map{};
+}
+
+template <bool Backward, typename Work>
+class Carry {
+ public:
+  /// Looks early for the neighbour's letters. They are mostly there, and then nobody waits for them.
+  __device__ __forceinline__ explicit Carry(const Work& work) : work_(work) {
+    const int neighbour = work.job.tile + (Backward ? 1 : -1);
+    if (__shfl_sync(~0U, !work.has_end(kFirst, kEntry), Backward ? 3 : 0) && neighbour >= 0 && neighbour < work.args.tiling.tiles) {
+      read_letters();
+    }
+  }
+
+  /// From each run's map, the value that enters it. The maps are marked where they are cut.
+  __device__ __forceinline__ void enter(Map (&maps)[kRuns], float (&entering)[kRuns]) {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (work_.is_reset_by(run, Work::kSteps - 1)) {
+        maps[run].decay = Map::Cutting::forgetting();
+      }
+      entering[run] = 0;
+    }
+    if (work_.direction().carry_in != nullptr) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        // An empty sequence's state must not meet its padding, which turns an infinity into NaN.
+        entering[run] = work_.steps(run) > 0 ? work_.given(run, kEntry) : 0;
+      }
+    }
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (work_.has_end(run, kEntry)) {
+        maps[run] = {Map::Cutting::forgetting(), maps[run](entering[run])};
+      }
+    }
+
+    Map through[2];
+    Map before[2];
+#pragma unroll
+    for (int u = 0; u < 2; ++u) {
+      through[u] = maps[2 * u + kFirst].then(maps[2 * u + 1 - kFirst]);
+      through[u] = map_of_earlier_lane<Backward>(through[u], 1).then(through[u]);
+      through[u] = map_of_earlier_lane<Backward>(through[u], 2).then(through[u]);
+      before[u] = map_of_earlier_lane<Backward>(through[u], 1);
+    }
+    exchange_letters(through);
+#pragma unroll
+    for (int u = 0; u < 2; ++u) {
+      const int first = 2 * u + kFirst;
+      const int second = 2 * u + 1 - kFirst;
+      const float value = before[u](arriving_[u]);
+      entering[first] = work_.has_end(first, kEntry) ? entering[first] : value;
+      entering[second] = work_.has_end(second, kEntry) ? entering[second] : maps[first](value);
+    }
+  }
+
+ private:
+  static constexpr unsigned kEntry = Backward ? Segment::kCloses : Segment::kOpens;
+  static constexpr int kFirst = Backward ? 1 : 0;
+
+  __device__ __forceinline__ Letter<float>& letter(int tile, int u) const {
+    return Tables(work_.args).letters(tile, work_.job.column)[column_unit(u)];
+  }
+
+  __device__ __forceinline__ void read_letters() {
+#pragma unroll
+    for (int u = 0; u < 2; ++u) {
+      letter(work_.job.tile + (Backward ? 1 : -1), u).read(arriving_[u]);
+    }
+  }
+
+  __device__ __forceinline__ void exchange_letters(const Map (&through)[2]) {
+    const auto post = [&] {
+      if (threadIdx.x % 4 == (Backward ? 0 : 3)) {
+        letter(work_.job.tile, 0).post(through[0](arriving_[0]));
+        letter(work_.job.tile, 1).post(through[1](arriving_[1]));
+      }
+    };
+    // Behind a cut, the next tile need not wait for the one before this.
+    const bool is_cut = through[0].forgets() && through[1].forgets();
+    if (is_cut) {
+      post();
+    }
+#pragma unroll 1
+    while (__any_sync(~0U, Letter<float>::is_empty(arriving_[0]) || Letter<float>::is_empty(arriving_[1]))) {
+      read_letters();
+    }
+    if (!is_cut) {
+      post();
+    }
+  }
+
+  const Work& work_;
+  float arriving_[2] = {};
+};
+
+/// Hands the value that leaves each sequence to the caller. An empty one hands on what it got.
+template <bool Backward, typename Work>
+__device__ __forceinline__ void store_leaving(const Work& work, int run, float value) {
+  constexpr unsigned kExit = Backward ? Segment::kOpens : Segment::kCloses;
+  if (work.has_state(run, kExit)) {
+    work.direction().carry_out[work.state(run)] = work.steps(run) > 0 ? value : work.given(run, kExit);
+  }
+}
+
+}  // namespace torchqrnn::kernels::cuda::sm90

@@ -1,0 +1,149 @@
+// A consumer thread's share of a job: two units of two consecutive segments.
+#pragma once
+
+#include "kernels/cuda/common/affine.cuh"
+#include "kernels/cuda/common/packed.cuh"
+#include "kernels/cuda/sm90/block.cuh"
+
+namespace torchqrnn::kernels::cuda::sm90 {
+
+/// The thread's four runs of steps. Run 2·u + s is unit u of segment s.
+inline constexpr int kRuns = 4;
+
+/// The hardware's tanh is good to 2^-11, which rounding to bfloat16 hides.
+struct BFloat16Math : Math<__nv_bfloat16> {
+  static __device__ __forceinline__ float tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  static __device__ __forceinline__ float sigmoid(float x) { return fma(0.5F, tanh(0.5F * x), 0.5F); }
+  static __device__ __forceinline__ float sigmoid(float x, float factor) {
+    return Math::sigmoid(x, factor);
+  }
+};
+
+/// Where a thread's sums lie in a job.
+__device__ __forceinline__ int column_unit(int u) {
+  return group_thread() / 32 * 16 + group_thread() % 32 / 4 + 8 * u;
+}
+__device__ __forceinline__ int tile_segment(int s) {
+  return threadIdx.x % 4 * 2 + s;
+}
+
+template <typename T, typename R, bool HasResets>
+class Fragment {
+ public:
+  using Scalar = T;
+  using Memory = Shared<T, R>;
+  static constexpr int kSteps = Memory::kSteps;
+  static constexpr int kValues = kRuns * kSteps;
+  using Activated = Step<R, std::conditional_t<std::is_same_v<T, __nv_bfloat16>, BFloat16Math, Math<T>>>;
+
+  const LayerArgs& args;
+  const Job job;
+
+  __device__ __forceinline__ Fragment(const LayerArgs& layer, const Job& own) : args(layer), job(own) {
+    const Segment* segments = Tables(args).segments(direction_of(args, job));
+    const int4 both = __ldg(reinterpret_cast<const int4*>(segments + job.tile * kTileSegments + tile_segment(0)));
+    memcpy(segments_, &both, sizeof both);
+  }
+
+  __device__ __forceinline__ const Direction& direction() const { return args.directions[direction_of(args, job)]; }
+  __device__ __forceinline__ const std::int32_t* rows() const { return Tables(args).rows(direction_of(args, job)); }
+  __device__ __forceinline__ int unit(int u) const { return first_unit_of(args, job) + column_unit(u); }
+  __device__ __forceinline__ bool exists(int u) const { return unit(u) < args.units; }
+
+  __device__ __forceinline__ int steps(int run) const { return bits(run) >> 16 & 0xFF; }
+  __device__ __forceinline__ bool is_reset(int run, int step) const { return HasResets && (bits(run) & 1U << step) != 0; }
+  __device__ __forceinline__ bool is_reset_by(int run, int step) const { return HasResets && (bits(run) & ((2U << step) - 1)) != 0; }
+  __device__ __forceinline__ bool has_end(int run, unsigned end) const { return (bits(run) & end << 24) != 0; }
+
+  /// Whether a state comes or goes at this end of the run, and where it is in an array of states.
+  __device__ __forceinline__ bool has_state(int run, unsigned end) const {
+    return has_end(run, end) && sequence(run) >= 0 && exists(run / 2);
+  }
+  __device__ __forceinline__ std::int64_t state(int run) const {
+    return std::int64_t{sequence(run)} * args.units + unit(run / 2);
+  }
+
+  /// The given cell or gradient that enters at this end of the run, or zero.
+  __device__ __forceinline__ float given(int run, unsigned end) const {
+    const float* all = direction().carry_in;
+    return all != nullptr && has_state(run, end) ? __ldg(all + state(run)) : 0;
+  }
+
+  __device__ __forceinline__ float4& checkpoint() const { return checkpoints_of(args, job)[group_thread()]; }
+
+  __device__ __forceinline__ void start_from_biases(typename Memory::Sums& sums) const {
+    const auto* bias = static_cast<const T*>(direction().bias);
+#pragma unroll
+    for (int g = 0; g < R::kGates; ++g) {
+      float biases[2];
+#pragma unroll
+      for (int u = 0; u < 2; ++u) {
+        biases[u] = Packed<T, 1>::load(bias + (g * args.units + unit(u)), bias != nullptr && exists(u))[0];
+      }
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        sums[g][i] = biases[i / 2 % 2];
+      }
+    }
+    if (direction().mask != nullptr || __any_sync(~0U, steps(0) + steps(1) < 2 * kSteps)) {
+      close_stopped_gates(sums);
+    }
+  }
+
+  __device__ __forceinline__ void activate(const typename Memory::Sums& sums, Activated (&gates)[kValues]) const {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      float raw[R::kGates];
+#pragma unroll
+      for (int g = 0; g < R::kGates; ++g) {
+        raw[g] = sums[g][i];
+      }
+      gates[i] = Activated::activate(raw, args.gate_scale, args.forget_sign);
+    }
+  }
+
+ private:
+  // The fields stay packed as they were loaded, since registers are few.
+  static_assert(offsetof(Segment, resets) == 4 && offsetof(Segment, steps) == 6 && offsetof(Segment, ends) == 7);
+  __device__ __forceinline__ int sequence(int run) const { return segments_[run % 2].x; }
+  __device__ __forceinline__ unsigned bits(int run) const { return segments_[run % 2].y; }
+
+  /// For each unit, sets a bit for each step of both segments that zoneout stops.
+  __device__ __forceinline__ void read_mask(unsigned (&stopped)[2]) const {
+    const std::int32_t* own = rows() + (job.tile * kTileSegments + tile_segment(0)) * kSteps;
+#pragma unroll 8
+    for (int token = 0; token < 2 * kSteps; ++token) {
+      const int row = __ldg(own + token);
+#pragma unroll
+      for (int u = 0; u < 2; ++u) {
+        const std::uint8_t* flag = row_address(direction().mask + unit(u), row, args.units);
+        stopped[u] |= static_cast<unsigned>(load_or_zero<1>(flag, row >= 0 && exists(u)) == 0) << token;
+      }
+    }
+  }
+
+  /// Zoneout and padding as a bias of −∞, so that the epilogue need not know of them.
+  __device__ __forceinline__ void close_stopped_gates(typename Memory::Sums& sums) const {
+    const unsigned padding = ((1U << kSteps) - (1U << steps(0))) | ((1U << kSteps) - (1U << steps(1))) << kSteps;
+    unsigned stopped[] = {padding, padding};
+    if (direction().mask != nullptr) {
+      read_mask(stopped);
+    }
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      if ((stopped[i / 2 % 2] & 1U << (i % 2 * kSteps + i / kRuns)) != 0) {
+        sums[kForgetGate][i] = -INFINITY * args.forget_sign;
+        if constexpr (R::kInputGate != kNoGate) {
+          sums[R::kInputGate][i] = -INFINITY;
+        }
+      }
+    }
+  }
+
+  int2 segments_[2];
+};
+
+}  // namespace torchqrnn::kernels::cuda::sm90

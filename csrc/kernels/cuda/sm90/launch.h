@@ -1,0 +1,60 @@
+// A whole layer in one Hopper kernel: window, product, activations and pooling. Its backward
+// computes the gates again, so they never reach memory.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/cuda/sm90/tiling.h"
+
+namespace torchqrnn::kernels::cuda::sm90 {
+
+/// A row for each step of the batch, in the order in which the caller stores them.
+struct Rows {
+  void* data = nullptr;
+  int pitch = 0;       ///< In elements.
+  int is_aligned = 0;  ///< Whether the units of each row and gate are whole chunks of 16 bytes.
+};
+
+/// States are contiguous (sequences, units), and cells are float32.
+struct Direction {
+  const void* weight = nullptr;        ///< (gates · units, window · features), aligned.
+  const void* bias = nullptr;          ///< Optional.
+  const void* history_end = nullptr;   ///< Of an optional (window − 1, sequences, features).
+  const std::uint8_t* mask = nullptr;  ///< Optional (rows, units); zero stops a unit for a step.
+  const float* carry_in = nullptr;     ///< Optional: the first cell, or the last one's gradient.
+  float* carry_out = nullptr;          ///< The last cell, or the first one's gradient.
+  void* last_output = nullptr;         ///< In backward, its optional gradient.
+  Rows output;                         ///< In backward, its gradient.
+  Rows gate_grads;                     ///< Backward only: the gates side by side.
+  Rows bias_grads;                     ///< Backward only: a row of float32 sums for each tile.
+  std::int64_t reverse = 0;
+};
+
+struct LayerArgs {
+  Sequences sequences;  ///< In the order of time.
+  /// Step t of row b of the batch is row t · step_rows + b · batch_rows of the arrays.
+  int step_rows = 0;
+  int batch_rows = 0;
+  const void* input = nullptr;  ///< Contiguous, with each row aligned to 16 bytes.
+  int features = 0;
+  int units = 0;
+  float gate_scale = 1;
+  float inverse_gate_scale = 1;
+  float forget_sign = 1;
+  int multiprocessors = 0;
+  float* checkpoints = nullptr;  ///< Optional in forward. `Tiling::checkpoints()` long.
+  void* workspace = nullptr;     ///< `Tiling::workspace_bytes()` long.
+  Tiling tiling;
+  Direction directions[kMaxDirections];
+};
+
+/// Fills the workspace. Each launch of a layer needs this just before it.
+cudaError_t launch_tables(const LayerArgs& args, cudaStream_t stream);
+
+/// Float32 is multiplied as TF32.
+cudaError_t launch_forward(const LayerArgs& args, const Rule& rule, Element element,
+                           cudaStream_t stream);
+cudaError_t launch_backward(const LayerArgs& args, const Rule& rule, Element element,
+                            cudaStream_t stream);
+
+}  // namespace torchqrnn::kernels::cuda::sm90

@@ -1,0 +1,101 @@
+// The kernel, which puts scheduler, main loop and an epilogue together, and its launch.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cuda/common/packed.cuh"
+#include "kernels/cuda/sm90/loaders.cuh"
+#include "kernels/cuda/sm90/main_loop.cuh"
+
+namespace torchqrnn::kernels::cuda::sm90 {
+
+/// A block starts with 168 registers per thread, and the loader gives most of its own away.
+inline constexpr int kConsumerRegisters = 240;
+inline constexpr int kLoaderRegisters = 3 * 168 - kConsumers * kConsumerRegisters;
+
+template <typename T, typename R, typename Epilogue>
+__global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads, 1)
+    fused_layer(const __grid_constant__ LayerArgs args, const __grid_constant__ WeightMaps maps) {
+  auto& shared = Shared<T, R>::get();
+  shared.initialize();
+  const unsigned warp = uniform(threadIdx.x / 32);
+  const unsigned group = warp / kGroupWarps;
+  if (group == kConsumers) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
+    if (warp % kGroupWarps < kGatherThreads / 32) {
+      gather_inputs<T, R>(args);
+    } else if (warp % kGroupWarps == kGatherThreads / 32) {
+      load_weights<T, R, Epilogue::kBackward>(args, maps);
+    } else if (threadIdx.x % 32 == 0 && blockIdx.x % kClusterBlocks == 0) {
+      schedule<Epilogue::kBackward>(args, shared);
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    for_each_job(shared, group, kConsumers, [&](const Job& job, unsigned turn) {
+      Epilogue epilogue(args, job);
+      typename Shared<T, R>::Sums sums;
+      epilogue.work.start_from_biases(sums);
+      multiply_job<T, R>(args, turn, sums);
+      epilogue.finish(sums);
+    });
+  }
+  // The other block may still signal to this one.
+  sync_cluster();
+}
+
+template <typename T>
+bool describe_weights(CUtensorMap& map, const void* weight, const LayerArgs& args, int gates) {
+  // Asked of the runtime, so that the library loads on a machine without a driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const auto size = [](int count) { return static_cast<cuuint64_t>(count); };
+  const cuuint64_t sizes[] = {size(args.features), size(args.tiling.window), size(args.units), size(gates)};
+  const cuuint64_t tap_bytes = sizes[0] * sizeof(T);
+  const cuuint64_t strides[] = {tap_bytes, tap_bytes * sizes[1], tap_bytes * sizes[1] * sizes[2]};
+  const cuuint32_t box[] = {kLineBytes / sizeof(T), 1, kUnitsPerLoad, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+  return encode != nullptr &&
+         encode(&map, sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+                const_cast<void*>(weight), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+template <typename T, typename R, typename Epilogue>
+cudaError_t launch_instance(const LayerArgs& args, cudaStream_t stream) {
+  WeightMaps maps{};
+  for (int direction = 0; direction < args.tiling.directions; ++direction) {
+    if (!describe_weights<T>(maps.of[direction], args.directions[direction].weight, args, R::kGates)) {
+      return cudaErrorInvalidValue;
+    }
+  }
+  const auto kernel = fused_layer<T, R, Epilogue>;
+  constexpr int kBytes = sizeof(Shared<T, R>);
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
+  const int clusters = std::clamp(args.multiprocessors / kClusterBlocks, 1, args.tiling.tickets());
+  kernel<<<clusters * kClusterBlocks, kBlockThreads, kBytes, stream>>>(args, maps);
+  return cudaGetLastError();
+}
+
+template <template <typename, typename, bool> typename Epilogue>
+cudaError_t launch_layer(const LayerArgs& args, const Rule& rule, Element element, cudaStream_t stream) {
+  cudaError_t result = cudaErrorNotSupported;
+  with_element(element, [&]<typename T>() {
+    Rules::with(rule, [&]<typename R>() {
+      #ifdef QUICK
+if constexpr (R::kGates == 3 && sizeof(T) <= 4 && !std::is_same_v<T, __half>)
+#else
+if constexpr (R::kPooling && sizeof(T) <= 4)
+#endif
+ {
+        result = args.sequences.resets.data != nullptr ? launch_instance<T, R, Epilogue<T, R, true>>(args, stream) : launch_instance<T, R, Epilogue<T, R, false>>(args, stream);
+      }
+    });
+  });
+  return result;
+}
+
+}  // namespace torchqrnn::kernels::cuda::sm90

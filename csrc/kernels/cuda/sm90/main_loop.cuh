@@ -1,0 +1,54 @@
+// The product: gates = weights · windowsᵀ, a line of depth at a time, through a ring of stages.
+#pragma once
+
+#include "kernels/cuda/sm90/block.cuh"
+
+namespace torchqrnn::kernels::cuda::sm90 {
+
+/// Waits until the other consumer has taken its stages, and multiplies this turn's.
+template <typename T, typename R>
+__device__ __forceinline__ void multiply_job(const LayerArgs& args, unsigned turn, typename Shared<T, R>::Sums& sums) {
+  using Memory = Shared<T, R>;
+  Memory& shared = Memory::get();
+  const auto release = [&](unsigned count) {
+    if (const int lane = threadIdx.x % 32; lane < kClusterBlocks) {
+      arrive_in(lane, shared.emptied[count % kStages]);
+    }
+  };
+  const int lines = Memory::lines_per_tap(args) * args.tiling.window;
+  __builtin_assume(lines > 0);
+  unsigned count = turn * lines;
+#pragma unroll 1
+  for (int line = 0; line < lines; ++line, ++count) {
+    // Inside the loop, so that setting up the sums comes before it.
+    if (line == 0 && turn > 0) {
+      sync_named<kConsumers * kGroupThreads>(kTurnBarrier + turn % kConsumers);
+    }
+    auto& stage = shared.stages[count % kStages];
+    wait_for(shared.filled[count % kStages], count / kStages % 2);
+    // The tensor cores read through another proxy than the gathered rows were written through.
+    ptx::fence_proxy_async(ptx::space_shared);
+    const std::uint64_t weights = describe_operand(stage.weights);
+    const std::uint64_t inputs = weights + sizeof stage.weights / kChunkBytes;
+    hold(sums);
+    begin_products();
+#pragma unroll
+    for (int chunk = 0; chunk < kLineChunks; chunk += 2) {
+#pragma unroll
+      for (int gate = 0; gate < R::kGates; ++gate) {
+        multiply<T>(sums[gate], weights + gate * kColumnUnits * kLineChunks + chunk, inputs + chunk);
+      }
+    }
+    commit_products();
+    wait_for_products<1>();
+    if (line > 0) {
+      release(count - 1);
+    }
+  }
+  arrive_named<kConsumers * kGroupThreads>(kTurnBarrier + (turn + 1) % kConsumers);
+  wait_for_products<0>();
+  hold(sums);
+  release(count - 1);
+}
+
+}  // namespace torchqrnn::kernels::cuda::sm90

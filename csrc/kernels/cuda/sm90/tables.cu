@@ -1,0 +1,129 @@
+#include "kernels/cuda/common/geometry.h"
+#include "kernels/cuda/sm90/tables.cuh"
+
+namespace torchqrnn::kernels::cuda::sm90 {
+namespace {
+
+/// The sequence that a segment belongs to, with its steps counted in the order of the scan.
+class Walk {
+ public:
+  int sequence;
+  int first_step;  ///< The segment's.
+  int length = 0;
+  int stored = 0;  ///< With its padding.
+
+  __device__ Walk(const LayerArgs& args, int segment, bool reverse)
+      : args_(args), reverse_(reverse) {
+    const Sequences& batch = args.sequences;
+    const Tiling& tiling = args.tiling;
+    if (batch.is_ragged()) {
+      sequence = 0;
+      for (int end = batch.count(); end - sequence > 1;) {
+        const int middle = sequence + (end - sequence) / 2;
+        (first_segment(middle) <= segment ? sequence : end) = middle;
+      }
+      first_step = max(segment - first_segment(sequence), 0) * tiling.steps;
+    } else {
+      sequence = segment / tiling.sequence_segments;
+      first_step = segment % tiling.sequence_segments * tiling.steps;
+    }
+    if (sequence < batch.count()) {
+      const Span span = batch.span(sequence);
+      begin_ = span.begin;
+      length = max(static_cast<int>(span.end - span.begin), 0);
+      stored = batch.is_ragged() ? length : batch.steps;
+    }
+  }
+
+  __device__ int row(int step) const {
+    return place(step) * args_.step_rows + batch_row() * args_.batch_rows;
+  }
+
+  /// Going backwards, a piece ends at its reset, so the step after it starts anew.
+  __device__ bool is_reset(int step) const {
+    const Strided& resets = args_.sequences.resets;
+    return resets.data != nullptr && step >= reverse_ && step < length &&
+           *resets.at<std::uint8_t>(place(step - reverse_), batch_row(), 0) != 0;
+  }
+
+ private:
+  __device__ int first_segment(int of) const {
+    return args_.tiling.first_segment(args_.sequences.span(of).begin, of);
+  }
+
+  __device__ int place(int step) const {
+    return args_.sequences.place(begin_ + (reverse_ && step < length ? length - 1 - step : step));
+  }
+
+  __device__ int batch_row() const { return args_.sequences.is_ragged() ? 0 : sequence; }
+
+  const LayerArgs& args_;
+  int reverse_;
+  int begin_ = 0;
+};
+
+__device__ Segment describe_segment(const Walk& walk, int steps) {
+  const int own = min(max(walk.length - walk.first_step, 0), steps);
+  // An empty sequence hands its state through its first segment.
+  if (own == 0 && (walk.first_step > 0 || walk.stored == 0)) {
+    return {-1, 0, 0, Segment::kOpens | Segment::kCloses};
+  }
+  Segment segment{walk.sequence, 0, static_cast<std::uint8_t>(own), 0};
+  segment.ends |= walk.first_step == 0 ? Segment::kOpens : 0;
+  segment.ends |= walk.first_step + own == walk.length ? Segment::kCloses : 0;
+  for (int s = 0; s < own; ++s) {
+    segment.resets |= static_cast<unsigned>(walk.is_reset(walk.first_step + s)) << s;
+  }
+  return segment;
+}
+
+/// A thread for each token of each direction.
+__global__ void fill_tables(const __grid_constant__ LayerArgs args) {
+  const Tiling& tiling = args.tiling;
+  const Tables tables(args);
+  const int direction = blockIdx.y;
+  const int token = blockIdx.x * blockDim.x + threadIdx.x;
+  if (token >= tiling.tokens()) {
+    return;
+  }
+  if (token + direction == 0) {
+    *tables.next_ticket() = 0;
+  }
+  const int letters = tiling.paired_tiles() * tiling.direction_columns * kColumnUnits;
+  for (int letter = token; letter < letters; letter += tiling.tokens()) {
+    tables.letters(0, 0)[direction * letters + letter].word = Letter<float>::kEmpty;
+  }
+
+  const int segment = token / tiling.steps;
+  const Walk walk(args, segment, args.directions[direction].reverse != 0);
+  const int step = walk.first_step + token % tiling.steps;
+  if (step == walk.first_step) {
+    tables.segments(direction)[segment] = describe_segment(walk, tiling.steps);
+  }
+  bool visible = step < walk.length;
+  const int row = step < walk.stored ? walk.row(step) : 0;
+  tables.rows(direction)[token] = visible ? row : (step < walk.stored ? ~row : kNoRow);
+
+  const bool has_history = args.directions[direction].history_end != nullptr;
+  for (int lag = 0; lag < tiling.window; ++lag) {
+    const int read = step - lag;
+    int source = kNoRow;
+    if (visible && read >= 0) {
+      source = walk.row(read);
+    } else if (visible && has_history) {
+      source = walk.sequence + read * static_cast<int>(args.sequences.count());
+    }
+    tables.sources(direction, lag)[token] = source;
+    visible = visible && !walk.is_reset(read);
+  }
+}
+
+}  // namespace
+
+cudaError_t launch_tables(const LayerArgs& args, cudaStream_t stream) {
+  const dim3 blocks(ceil_div(args.tiling.tokens(), kMaxThreads), args.tiling.directions);
+  fill_tables<<<blocks, kMaxThreads, 0, stream>>>(args);
+  return cudaGetLastError();
+}
+
+}  // namespace torchqrnn::kernels::cuda::sm90

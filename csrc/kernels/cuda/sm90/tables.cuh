@@ -1,0 +1,45 @@
+// The workspace. Its tables reduce every layout to row numbers, so the layer's kernel knows nothing
+// of lengths, packing, reversal or what a window may see.
+#pragma once
+
+#include "kernels/cuda/common/letter.cuh"
+#include "kernels/cuda/sm90/launch.h"
+
+namespace torchqrnn::kernels::cuda::sm90 {
+
+class Tables {
+ public:
+  __device__ __forceinline__ explicit Tables(const LayerArgs& args)
+      : tiling_(args.tiling), words_(static_cast<std::int32_t*>(args.workspace)) {}
+
+  __device__ __forceinline__ unsigned* next_ticket() const {
+    return reinterpret_cast<unsigned*>(words_);
+  }
+
+  /// The values that leave a job, one for each unit.
+  __device__ __forceinline__ Letter<float>* letters(int tile, int column) const {
+    return reinterpret_cast<Letter<float>*>(words_) +
+           (Tiling::kMailbox + (tile * tiling_.columns() + column) * kColumnUnits);
+  }
+
+  __device__ __forceinline__ Segment* segments(int direction) const {
+    return reinterpret_cast<Segment*>(words_ + tiling_.segments_word()) +
+           direction * tiling_.segments();
+  }
+
+  /// Each token's own row. Padding has the complement of its row.
+  __device__ __forceinline__ std::int32_t* rows(int direction) const {
+    return words_ + (tiling_.rows_word() + direction * (tiling_.window + 1) * tiling_.tokens());
+  }
+
+  /// The input row that each token reads at a lag. Negative ones count back from the history's end.
+  __device__ __forceinline__ std::int32_t* sources(int direction, int lag) const {
+    return rows(direction) + (lag + 1) * tiling_.tokens();
+  }
+
+ private:
+  const Tiling& tiling_;
+  std::int32_t* words_;
+};
+
+}  // namespace torchqrnn::kernels::cuda::sm90

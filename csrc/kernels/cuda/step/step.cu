@@ -1,0 +1,66 @@
+#include "kernels/cuda/step/step.h"
+
+#include "kernels/cuda/common/packed.cuh"
+
+namespace torchqrnn::kernels::cuda {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kWarps = 4;
+
+/// A warp for each unit of each sequence.
+template <typename T, typename R>
+__global__ void step(const __grid_constant__ StepArgs args) {
+  using Value = Accumulator<T>;
+  const int unit = blockIdx.x * kWarps + threadIdx.y;
+  const std::int64_t b = blockIdx.y;
+  if (unit >= args.units) {
+    return;
+  }
+  Value raw[R::kGates] = {};
+  const std::int64_t depth = std::int64_t{args.window} * args.features;
+  for (int lag = 0; lag < (args.history != nullptr ? args.window : 1); ++lag) {
+    const std::int64_t row = lag == 0 ? b : (args.window - 1 - lag) * args.batch + b;
+    const T* tap = static_cast<const T*>(lag == 0 ? args.input : args.history) + row * args.features;
+    const T* weights = static_cast<const T*>(args.weight) + unit * depth + lag * args.features;
+#pragma unroll 8
+    for (int i = threadIdx.x; i < args.features; i += kWarp) {
+#pragma unroll
+      for (int g = 0; g < R::kGates; ++g) {
+        raw[g] = fma(Value(weights[g * args.units * depth + i]), Value(tap[i]), raw[g]);
+      }
+    }
+  }
+#pragma unroll
+  for (int g = 0; g < R::kGates; ++g) {
+#pragma unroll
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      raw[g] += __shfl_xor_sync(~0U, raw[g], distance);
+    }
+    raw[g] += args.bias != nullptr ? Value(static_cast<const T*>(args.bias)[g * args.units + unit]) : 0;
+  }
+  if (threadIdx.x == 0) {
+    const std::int64_t state = b * args.units + unit;
+    const auto gates = Step<R, Math<T>>::activate(raw, args.gate_scale, args.forget_sign);
+    const Value cell = gates.advance(args.first_cell != nullptr ? static_cast<const Value*>(args.first_cell)[state] : 0);
+    const T output(gates.gate_output(cell));
+    static_cast<Value*>(args.last_cell)[state] = cell;
+    static_cast<T*>(args.last_output)[state] = output;
+    static_cast<T*>(args.output)[b * args.output_pitch + unit] = output;
+  }
+}
+
+}  // namespace
+
+void launch_step(const StepArgs& args, const Rule& rule, Element element, cudaStream_t stream) {
+  with_element(element, [&]<typename T>() {
+    Rules::with(rule, [&]<typename R>() {
+      if constexpr (R::kPooling) {
+        const dim3 blocks(ceil_div(args.units, kWarps), args.batch);
+        step<T, R><<<blocks, dim3(kWarp, kWarps), 0, stream>>>(args);
+      }
+    });
+  });
+}
+
+}  // namespace torchqrnn::kernels::cuda

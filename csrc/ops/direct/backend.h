@@ -1,0 +1,54 @@
+// What differs between devices.
+#pragma once
+
+#include "ops/direct/level.h"
+#include "ops/scan/backend.h"
+
+namespace torchqrnn::ops::direct {
+
+struct Operands;
+
+/// Of three dimensions each. The target is contiguous, and gets zeros where it is larger.
+struct Copy {
+  at::Tensor source;
+  at::Tensor target;
+};
+
+struct Backend {
+  /// The bytes to which a product's rows are aligned. A device without tensor cores has none, and
+  /// gains nothing from rearranging its products.
+  std::int64_t alignment;
+  ScanKernel scan;
+  /// Sets the level's path and precision.
+  void (*plan)(Level& level, const at::Tensor& input, bool training);
+  void (*copy)(c10::ArrayRef<Copy> copies);
+  /// Makes `output`, with this dtype, if it is undefined.
+  void (*multiply)(const Product& product, at::Tensor& output, at::ScalarType dtype);
+
+  // Only a GPU has these.
+
+  /// A contiguous float32 matrix with the same values, stored column by column.
+  at::Tensor (*by_columns)(const at::Tensor& matrix) = nullptr;
+  /// The paths that are one kernel. Forward returns the checkpoints, if it trains.
+  at::Tensor (*forward_at_once)(const Operands& operands, const States& states,
+                                const at::Tensor& output, bool training) = nullptr;
+  /// Fills each group's gate gradients, and returns the bias gradients of all directions.
+  at::Tensor (*backward_at_once)(const Operands& operands, const States& states,
+                                 const at::Tensor& output_grad, const at::Tensor& checkpoints,
+                                 const PerDirection<at::Tensor>& gate_grads, bool with_bias) = nullptr;
+};
+
+const Backend& cpu_backend();
+const Backend& cuda_backend();
+
+/// Null for a device without one.
+inline const Backend* backend_of(const at::Tensor& tensor) {
+#ifdef TORCHQRNN_WITH_CUDA
+  if (tensor.is_cuda()) {
+    return &cuda_backend();
+  }
+#endif
+  return tensor.is_cpu() ? &cpu_backend() : nullptr;
+}
+
+}  // namespace torchqrnn::ops::direct

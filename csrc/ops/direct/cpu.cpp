@@ -1,0 +1,39 @@
+#include <ATen/ops/linear.h>
+
+#include "ops/direct/backend.h"
+
+namespace torchqrnn::ops::direct {
+namespace {
+
+void plan_on_cpu(Level& /*level*/, const at::Tensor& /*input*/, bool /*training*/) {}
+
+void copy_on_cpu(c10::ArrayRef<Copy> copies) {
+  for (const auto& [source, target] : copies) {
+#ifdef DEBUG_ALIGN
+    target.zero_().narrow(0,0,source.size(0)).narrow(2,0,source.size(2)).copy_(source); continue;
+#endif
+    target.copy_(source);
+  }
+}
+
+void multiply_on_cpu(const Product& product, at::Tensor& output, at::ScalarType dtype) {
+  const at::Tensor result = product.left.scalar_type() == at::kFloat
+                                ? float_linear(product.left, product.right, if_defined(product.bias))
+                                : at::linear(product.left, product.right, product.bias);
+  if (!output.defined()) {
+    output = result.to(dtype);
+  } else if (product.accumulates) {
+    output.add_(result);
+  } else {
+    output.copy_(result);
+  }
+}
+
+}  // namespace
+
+const Backend& cpu_backend() {
+  static constexpr Backend kBackend{1, scan_on_cpu, plan_on_cpu, copy_on_cpu, multiply_on_cpu};
+  return kBackend;
+}
+
+}  // namespace torchqrnn::ops::direct

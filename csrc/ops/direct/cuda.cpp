@@ -1,0 +1,118 @@
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAStream.h>
+#include <c10/util/env.h>
+
+#include "kernels/cuda/copy/copy.h"
+#include "kernels/cuda/step/step.h"
+#include "ops/direct/fused.h"
+#include "ops/linear/cuda.h"
+
+namespace torchqrnn::ops::direct {
+namespace {
+
+namespace gpu = kernels::cuda;
+
+constexpr std::int64_t kAlignment = 16;
+
+std::optional<Path> forced_path() {
+  const std::string name = c10::utils::get_env("TORCHQRNN_PATH").value_or("");
+  TORCH_CHECK_VALUE(name.empty() || name == "auto" || name == "portable" || name == "fused",
+                    "TORCHQRNN_PATH must be auto, portable or fused, got '", name, "'");
+  if (name == "portable" || name == "fused") {
+    return name == "fused" ? Path::Fused : Path::Portable;
+  }
+  return std::nullopt;
+}
+
+void plan_on_cuda(Level& level, const at::Tensor& input, bool training) {
+  level.tf32 = level.dtype == at::kFloat && cuda::uses_tf32(level.layers[0].precision);
+  const std::optional<Path> forced = forced_path();
+  const SequenceLayout& layout = level.layout;
+  const KernelLayout steps(layout, input);
+  gpu::LayerSizes sizes{steps.sequences, layout.longest.value_or(steps.sequences.steps), level.features(), level.window(),
+                        level.rule().gates, level.directions(), static_cast<int>(c10::elementSize(level.dtype)), training};
+  sizes.batch.units = level.units();
+  const bool is_plain_step = sizes.batch.steps == 1 && !training && !layout.has_padding() && !layout.has_resets() && !level.masks[0].defined();
+  if (!forced && is_plain_step && gpu::step_is_faster(sizes)) {
+    level.path = Path::Step;
+  } else if (forced != Path::Portable && (level.tf32 || sizes.element_bytes == 2) && has_fused_kernels() && gpu::fits_fused(sizes) &&
+             (forced || gpu::fused_is_faster(sizes, at::cuda::getCurrentDeviceProperties()->multiProcessorCount))) {
+    level.path = Path::Fused;
+  }
+}
+
+void copy_on_cuda(c10::ArrayRef<Copy> copies) {
+  gpu::Copies all;
+  Tensors sources;
+  for (const auto& [given, target] : copies) {
+    const bool rounds = given.scalar_type() == at::kFloat && target.element_size() == 2;
+    const at::Tensor& source = sources.emplace_back(rounds || given.dtype() == target.dtype() ? given : given.to(target.dtype()));
+    all.of[all.count++] = {{address(source), source.stride(0), source.stride(1), source.stride(2)},
+                           rounds ? 1 : 0,
+                           {source.size(0), source.size(1), source.size(2)},
+                           address(target),
+                           {target.size(0), target.size(1), target.size(2)}};
+  }
+  gpu::launch_copies(all, element_of(copies[0].target), c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+void multiply_on_cuda(const Product& product, at::Tensor& output, at::ScalarType dtype) {
+  if (!output.defined()) {
+    output = at::empty({product.left.size(0), product.right.size(0)}, product.left.options().dtype(dtype));
+  }
+  cuda::multiply(product, output);
+}
+
+at::Tensor by_columns(const at::Tensor& matrix) {
+  constexpr std::int64_t kCacheLine = 32;
+  const std::int64_t pitch = kernels::ceil_div(matrix.size(0), kCacheLine) * kCacheLine;
+  const at::Tensor columns = at::empty({matrix.size(1), pitch}, matrix.options());
+  gpu::launch_transpose({matrix.const_data_ptr<float>(), columns.data_ptr<float>(), matrix.size(0), matrix.size(1), pitch}, c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return columns.as_strided(matrix.sizes(), {1, pitch});
+}
+
+void step(const Operands& operands, const States& states, const at::Tensor& output) {
+  const Level& level = operands.level;
+  const ScanOptions options = level.scan_options();
+  for (int direction = 0; direction < level.directions(); ++direction) {
+    gpu::launch_step(
+        {.input = address(operands.input),
+         .history = address(operands.histories[direction]),
+         .weight = address(operands.weights[direction]),
+         .bias = address(operands.biases[direction]),
+         .first_cell = states.of(states.entering, direction),
+         .last_cell = states.of(states.leaving, direction),
+         .last_output = states.of(states.last_outputs, direction),
+         .output = static_cast<char*>(address(output)) + direction * level.units() * output.element_size(),
+         .output_pitch = output.size(2),
+         .batch = static_cast<int>(operands.rows()),
+         .features = static_cast<int>(operands.features),
+         .units = static_cast<int>(level.units()),
+         .window = static_cast<int>(level.window()),
+         .gate_scale = options.gate_scale,
+         .forget_sign = options.forget_sign()},
+        options.rule, element_of(output), c10::cuda::getCurrentCUDAStream());
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+  }
+}
+
+at::Tensor forward_at_once(const Operands& operands, const States& states, const at::Tensor& output, bool training) {
+  if (operands.level.path == Path::Step) {
+    step(operands, states, output);
+    return {};
+  }
+  return launch_fused_forward(operands, states, output, training);
+}
+
+}  // namespace
+
+const Backend& cuda_backend() {
+  static constexpr Backend kBackend{kAlignment, scan_on_cuda, plan_on_cuda, copy_on_cuda, multiply_on_cuda, by_columns, forward_at_once, launch_fused_backward};
+  return kBackend;
+}
+
+}  // namespace torchqrnn::ops::direct

@@ -1,0 +1,130 @@
+#include "ops/direct/fused.h"
+
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "kernels/cuda/sm90/launch.h"
+
+namespace torchqrnn::ops::direct {
+namespace {
+
+namespace sm90 = kernels::cuda::sm90;
+
+#ifdef TORCHQRNN_WITH_SM90
+constexpr bool kBuiltForHopper = true;
+#else
+constexpr bool kBuiltForHopper = false;
+#endif
+
+void* element_address(const at::Tensor& tensor, std::int64_t index) {
+  return tensor.defined() ? static_cast<char*>(address(tensor)) + index * tensor.element_size() : nullptr;
+}
+
+/// The columns of a matrix from `first` on, in runs of `units`.
+sm90::Rows describe_rows(const at::Tensor& matrix, std::int64_t first, std::int64_t units) {
+  void* data = element_address(matrix, first);
+  const auto bytes = static_cast<std::uintptr_t>((matrix.stride(0) | units) * matrix.element_size());
+  return {data, static_cast<int>(matrix.stride(0)), (reinterpret_cast<std::uintptr_t>(data) | bytes) % 16 == 0 ? 1 : 0};
+}
+
+class FusedLaunch {
+ public:
+  /// `joined` is a matrix: the level's output, or its gradient.
+  FusedLaunch(const Operands& operands, const States& states, const at::Tensor& joined)
+      : operands_(operands), steps_(operands.level.layout, operands.input) {
+    const Level& level = operands.level;
+    const ScanOptions options = level.scan_options();
+    const auto across = static_cast<int>(operands.input.size(1));
+    args.sequences = steps_.sequences;
+    args.sequences.units = level.units();
+    args.step_rows = level.layout.batch_first ? 1 : across;
+    args.batch_rows = level.layout.batch_first ? across : 1;
+    args.input = address(operands.input);
+    args.features = static_cast<int>(operands.features);
+    args.units = static_cast<int>(level.units());
+    args.gate_scale = static_cast<float>(options.gate_scale);
+    args.inverse_gate_scale = static_cast<float>(options.inverse_gate_scale());
+    args.forget_sign = static_cast<float>(options.forget_sign());
+    args.multiprocessors = at::cuda::getCurrentDeviceProperties()->multiProcessorCount;
+    args.tiling = sm90::tile_layer(args.sequences, options.rule.gates, level.window(), level.directions());
+    for (int direction = 0; direction < level.directions(); ++direction) {
+      const at::Tensor& weight = operands.weights[operands.group_of(direction)];
+      const at::Tensor& history = operands.histories[direction];
+      masks_[direction] = contiguous_if_given(level.masks[direction]);
+      args.directions[direction] = {
+          .weight = element_address(weight, operands.first_gate(direction) * weight.size(1)),
+          .bias = element_address(operands.biases[operands.group_of(direction)], operands.first_gate(direction)),
+          .history_end = element_address(history, history.defined() ? history.numel() : 0),
+          .mask = static_cast<const std::uint8_t*>(address(masks_[direction])),
+          .carry_in = static_cast<const float*>(states.of(states.entering, direction)),
+          .carry_out = static_cast<float*>(states.of(states.leaving, direction)),
+          .last_output = states.of(states.last_outputs, direction),
+          .output = describe_rows(joined, direction * level.units(), level.units()),
+          .gate_grads = {},
+          .bias_grads = {},
+          .reverse = level.layers[direction].reverse ? 1 : 0};
+    }
+  }
+
+  sm90::LayerArgs args;
+
+  at::Tensor floats(at::IntArrayRef sizes) const {
+    return at::empty(sizes, operands_.input.options().dtype(at::kFloat));
+  }
+
+  void launch(bool backward) {
+    if constexpr (kBuiltForHopper) {
+      const c10::DataPtr workspace = at::cuda::getCUDADeviceAllocator()->allocate(args.tiling.workspace_bytes());
+      args.workspace = workspace.get();
+      cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+      C10_CUDA_CHECK(sm90::launch_tables(args, stream));
+      C10_CUDA_CHECK((backward ? sm90::launch_backward : sm90::launch_forward)(args, operands_.level.rule(), element_of(operands_.input), stream));
+    }
+  }
+
+ private:
+  const Operands& operands_;
+  KernelLayout steps_;
+  PerDirection<at::Tensor> masks_;
+};
+
+}  // namespace
+
+bool has_fused_kernels() {
+  const cudaDeviceProp* device = at::cuda::getCurrentDeviceProperties();
+  return kBuiltForHopper && device->major == 9 && device->minor == 0;
+}
+
+at::Tensor launch_fused_forward(const Operands& operands, const States& states, const at::Tensor& output, bool training) {
+  FusedLaunch fused(operands, states, as_rows(output));
+  at::Tensor checkpoints = training ? fused.floats({fused.args.tiling.checkpoints()}) : at::Tensor();
+  fused.args.checkpoints = static_cast<float*>(address(checkpoints));
+  fused.launch(/*backward=*/false);
+  return checkpoints;
+}
+
+at::Tensor launch_fused_backward(const Operands& operands, const States& states, const at::Tensor& output_grad,
+                                 const at::Tensor& checkpoints, const PerDirection<at::Tensor>& gate_grads, bool with_bias) {
+  const Level& level = operands.level;
+  constexpr std::int64_t kLongestPitch = 1 << 28;
+  at::Tensor rows = as_rows(output_grad);
+  if (rows.stride(1) != 1 || rows.stride(0) >= kLongestPitch) {
+    rows = rows.clone(at::MemoryFormat::Contiguous);
+  }
+  FusedLaunch fused(operands, states, rows);
+  fused.args.checkpoints = static_cast<float*>(address(checkpoints));
+  const at::Tensor sums = with_bias ? fused.floats({fused.args.tiling.paired_tiles(), level.directions() * level.gate_rows()}) : at::Tensor();
+  for (int direction = 0; direction < level.directions(); ++direction) {
+    sm90::Direction& own = fused.args.directions[direction];
+    own.gate_grads = describe_rows(gate_grads[operands.group_of(direction)], operands.first_gate(direction), level.units());
+    if (with_bias) {
+      own.bias_grads = describe_rows(sums, direction * level.gate_rows(), level.units());
+    }
+  }
+  fused.launch(/*backward=*/true);
+  return with_bias ? sums.sum(0) : sums;
+}
+
+}  // namespace torchqrnn::ops::direct
