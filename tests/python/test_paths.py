@@ -50,10 +50,19 @@ def assert_near(actual, expected, tolerance):
         assert not error.numel() or error.abs().max() <= 2 * tolerance * wanted.abs().max(), index
 
 
-def assert_near_with_gradients(actual, expected, sources, tolerance):
+def exact_twin(module):
+    """The loops would add up the gradients of half parameters in half precision."""
+    return copy.deepcopy(module).to("cpu", torch.float64)
+
+
+def assert_near_with_gradients(actual, expected, sources, modules, tolerance):
     assert_near(actual, expected, tolerance)
     with torch.autograd.set_multithreading_enabled(False):
-        assert_near(gradients(actual, sources), gradients(expected, sources), tolerance)
+        grads = [
+            gradients(results, [*sources, *module.parameters()])
+            for results, module in zip((actual, expected), modules, strict=True)
+        ]
+    assert_near(*grads, tolerance)
 
 
 def remember_long(module):
@@ -104,8 +113,9 @@ def test_a_random_stack_equals_the_loop(path, precision, pooling, form):
     else:
         output, last = call(module, precision, x, given, lengths=lengths, resets=resets)
     actual = [output, *tensors(last)]
-    expected = reference.qrnn(module, x, *state, lengths=lengths, resets=resets)[: len(actual)]
-    assert_near_with_gradients(actual, expected, [x, *state, *module.parameters()], layers * EPSILON[precision])
+    twin = exact_twin(module)
+    expected = reference.qrnn(twin, x, *state, lengths=lengths, resets=resets)[: len(actual)]
+    assert_near_with_gradients(actual, expected, [x, *state], (module, twin), layers * EPSILON[precision])
 
 
 @pytest.mark.parametrize("form", ["whole", "lengths", "packed"])
@@ -118,11 +128,12 @@ def test_an_lstms_last_outputs_and_their_gradients(path, precision, form):
         output = pad_packed_sequence(output)[0]
     else:
         output, state = call(module, precision, x, lengths=lengths)
-    expected, sources = reference.drop_in_lstm(module, x, lengths=lengths), [x, *module.parameters()]
-    assert_near_with_gradients((output, state), expected, sources, EPSILON[precision])
+    twin = exact_twin(module)
+    expected = reference.drop_in_lstm(twin, x, lengths=lengths)
+    assert_near_with_gradients((output, state), expected, [x], (module, twin), EPSILON[precision])
     state = call(module, precision, x, lengths=lengths)[1]
-    expected = reference.drop_in_lstm(module, x, lengths=lengths)
-    assert_near_with_gradients(state[0], expected[1], sources, EPSILON[precision])
+    expected = reference.drop_in_lstm(twin, x, lengths=lengths)
+    assert_near_with_gradients(state[0], expected[1], [x], (module, twin), EPSILON[precision])
 
 
 def whole_rows(layer, x, scale=None):
@@ -146,12 +157,12 @@ def test_zoneout_in_training_stops_the_units_that_were_drawn(path, precision, po
     torch.manual_seed(1)
     mask = torch.empty(43, 9, 75, dtype=torch.bool, device="cuda").bernoulli_(0.6)
     torch.manual_seed(1)
-    assert_near_with_gradients(call(layer, precision, x), whole_rows(layer, x, mask), [x, *layer.parameters()], EPSILON[precision])
+    assert_near_with_gradients(call(layer, precision, x), whole_rows(layer, x, mask), [x], (layer, layer), EPSILON[precision])
 
 
 @pytest.mark.parametrize(
     ("steps", "batch", "features", "units", "window", "reverse"),
-    [(53, 44, 301, 270, 2, False), (41, 36, 296, 328, 3, True), (67, 75, 68, 1100, 1, False)],
+    [(53, 44, 301, 270, 2, False), (21, 36, 1030, 168, 3, True), (67, 75, 68, 1100, 1, False)],
 )
 def test_large_products_with_shifts_transposes_and_more_jobs_than_blocks(
     path, precision, steps, batch, features, units, window, reverse
@@ -160,7 +171,7 @@ def test_large_products_with_shifts_transposes_and_more_jobs_than_blocks(
     layer = QRNNLayer(features, units, window=window, reverse=reverse, **like)
     x = leaf(steps, batch, features, **like)
     sources = [x, *layer.parameters()]
-    assert_near_with_gradients(call(layer, precision, x), whole_rows(layer, x), sources, EPSILON[precision])
+    assert_near_with_gradients(call(layer, precision, x), whole_rows(layer, x), [x], (layer, layer), EPSILON[precision])
     first, second = (call(layer, precision, x) for _ in range(2))
     assert_equal((first, gradients(first, sources)), (second, gradients(second, sources)))
 

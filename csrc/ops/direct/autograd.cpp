@@ -4,8 +4,8 @@
 
 #include "ops/common/modes.h"
 #include "ops/common/replay.h"
-#include "ops/direct/backend.h"
 #include "ops/direct/loop.h"
+#include "ops/direct/operands.h"
 
 namespace torchqrnn::ops::direct {
 namespace {
@@ -13,132 +13,105 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-/// Calls `visit` with each tensor in the order of `Slots`.
-template <typename AnyRun, typename AnyLayers, typename Visit>
-void visit_slots(AnyRun& run, AnyLayers& layers, const Visit& visit) {
-  visit(run.input);
-  visit(run.first_cells);
-  for (std::size_t row = 0; row < layers.size(); ++row) {
-    visit(layers[row].weight);
-    visit(layers[row].bias);
-    visit(run.histories[row]);
-  }
-}
-
-variable_list slots_of(const Run& run) {
-  variable_list slots;
+variable_list list_slots(const Run& run) {
+  variable_list slots{run.input, run.first_cells};
   slots.reserve(Slots::count(run.layers.size()));
-  visit_slots(run, run.layers, [&](const OptionalTensor& tensor) { slots.push_back(tensor.value_or(at::Tensor())); });
+  for (std::size_t row = 0; row < run.layers.size(); ++row) {
+    const Layer& layer = run.layers[row];
+    slots.insert(slots.end(), {layer.weight, layer.bias.value_or(at::Tensor()), run.histories[row]});
+  }
   return slots;
 }
 
-/// A run and its records, with its own copy of the layers.
-struct Tape {
-  Run run;
-  std::vector<Layer> layers;
-  std::vector<Record> records;
-
-  void set_slots(at::TensorList slots) {
-    const at::Tensor* next = slots.begin();
-    visit_slots(run, layers, [&](auto& tensor) { tensor = *next++; });
+template <typename Visit>
+void visit_numbers(Tape& tape, const Visit& visit) {
+  const auto visit_all = [&](auto&... fields) { (visit(fields), ...); };
+  visit_all(tape.dropout, tape.returns_inputs, tape.input_type);
+  for (Level& level : tape.levels) {
+    Pooling& pooling = level.pooling;
+    visit_all(pooling.rule.number, pooling.zoneout, pooling.training, pooling.lstm_sign, level.layout.batch_first,
+              level.precision, level.directions, level.reverse[0], level.reverse[1], level.window, level.features,
+              level.gate_rows, level.dtype, level.weight_grad_type, level.tf32, level.path, level.padded_features,
+              level.padded_gate_rows, level.group_size);
   }
+}
 
-  void save(AutogradContext* context, variable_list saved) {
-    // A hook would move an input twice if it were kept as it came.
-    at::Tensor& first_input = records[0].kept.input;
-    first_input = first_input.is_same(run.input) ? at::Tensor() : first_input;
-    visit_kept([&](const at::Tensor& tensor) { saved.push_back(tensor); });
-    run.layout.append_to(saved);
-    context->save_for_backward(std::move(saved));
-
-    std::vector<double> numbers{static_cast<double>(layers.size()), static_cast<double>(run.directions)};
-    visit_numbers([&](auto number) { numbers.push_back(static_cast<double>(number)); });
-    context->saved_data["numbers"] = std::move(numbers);
-  }
-
-  void load(AutogradContext* context) {
-    const std::vector<double> numbers = context->saved_data["numbers"].toDoubleVector();
-    layers.resize(static_cast<std::size_t>(numbers[0]));
-    run.layers = layers;
-    run.directions = static_cast<std::size_t>(numbers[1]);
-    run.histories.resize(layers.size());
-    const variable_list saved = context->get_saved_variables();
-    set_slots(saved);
-    run.layout = SequenceLayout::from_end_of(saved, false, false);
-    for (std::size_t row = 0; row < layers.size(); row += run.directions) {
-      records.push_back({level_of(run, row, at::kFloat)});
-    }
-    const double* number = &numbers[2];
-    visit_numbers([&]<typename Number>(Number& field) { field = static_cast<Number>(*number++); });
-    for (Layer& layer : layers) {
-      layer.pooling.rule = rule_numbered(layer.pooling.rule.number);
-    }
-    const at::Tensor* tensor = &saved[Slots::count(layers.size())];
-    visit_kept([&](at::Tensor& kept) { kept = *tensor++; });
-    at::Tensor& first_input = records[0].kept.input;
-    first_input = first_input.defined() ? first_input : run.input;
-  }
-
- private:
-  template <typename Visit>
-  void visit_kept(const Visit& visit) {
-    for (Record& record : records) {
-      visit(record.kept.input);
-      visit(record.dropout_mask);
-      for (std::size_t direction = 0; direction < run.directions; ++direction) {
-        visit(record.level.masks[direction]);
-        visit(record.kept.gates[direction]);
-        visit(record.kept.checkpoints[direction]);
-      }
+template <typename Visit>
+void visit_tensors(Tape& tape, const Visit& visit) {
+  const auto visit_all = [&](auto&... fields) { (visit(fields), ...); };
+  visit(tape.first_cells);
+  for (Level& level : tape.levels) {
+    visit_all(level.input, level.dropout_mask);
+    for (int i = 0; i < level.directions; ++i) {
+      visit_all(level.weights[i], level.biases[i], level.histories[i], level.masks[i], level.gates[i], level.checkpoints[i]);
     }
   }
+}
 
-  template <typename Visit>
-  void visit_numbers(const Visit& visit) {
-    const auto visit_all = [&](auto&... fields) { (visit(fields), ...); };
-    visit_all(run.dropout, run.returns_inputs, run.layout.batch_first);
-    for (Layer& layer : layers) {
-      Pooling& pooling = layer.pooling;
-      visit_all(layer.window, layer.reverse, layer.precision, pooling.rule.number, pooling.zoneout, pooling.training, pooling.lstm_sign);
-    }
-    for (Record& record : records) {
-      Level& level = record.level;
-      visit_all(level.dtype, level.tf32, level.path, level.layout.batch_first);
+void save(Tape& tape, AutogradContext* context) {
+  variable_list tensors;
+  visit_tensors(tape, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  tape.levels[0].layout.append_to(tensors);
+  context->save_for_backward(std::move(tensors));
+  std::vector<double> numbers{static_cast<double>(tape.levels.size())};
+  visit_numbers(tape, [&](auto number) { numbers.push_back(static_cast<double>(number)); });
+  context->saved_data["numbers"] = std::move(numbers);
+}
+
+Tape load(AutogradContext* context) {
+  const variable_list tensors = context->get_saved_variables();
+  const std::vector<double> numbers = context->saved_data["numbers"].toDoubleVector();
+  Tape tape;
+  tape.levels.resize(static_cast<std::size_t>(numbers[0]), {SequenceLayout::from_end_of(tensors, false, false)});
+  const double* number = &numbers[1];
+  visit_numbers(tape, [&]<typename Number>(Number& field) { field = static_cast<Number>(*number++); });
+  const at::Tensor* tensor = tensors.data();
+  visit_tensors(tape, [&](at::Tensor& field) { field = aligned_again(*tensor++); });
+  for (Level& level : tape.levels) {
+    level.pooling.rule = rule_numbered(level.pooling.rule.number);
+  }
+  return tape;
+}
+
+/// The tape holds copies where the caller's tensors did not fit, so the node's own edges are what
+/// ties a replay to the graph.
+variable_list replayed(const Tape& tape, const std::vector<std::int64_t>& edge_slots, const std::vector<bool>& wanted, const variable_list& grads) {
+  variable_list slots = slots_of(tape);
+  for (std::size_t edge = 0; edge < edge_slots.size(); ++edge) {
+    at::Tensor& slot = slots[edge_slots[edge]];
+    if (at::GradMode::is_enabled()) {
+      torch::autograd::impl::set_gradient_edge(slot, torch::autograd::get_current_node()->next_edge(edge));
+    } else {
+      slot.set_requires_grad(wanted[edge_slots[edge]]);
     }
   }
-};
+  return replayed_grads(slots, grads, [&](const variable_list& aliases) { return replay_levels(tape, aliases); });
+}
 
 struct StackFunction : torch::autograd::Function<StackFunction> {
-  /// `given` are the run's tensors that are not missing.
-  static variable_list forward(AutogradContext* context, at::TensorList /*given*/, const Run& run) {
-    Tape tape{run, run.layers.vec(), {}};
-    variable_list results = forward_levels(run, product_type(run.input), &tape.records);
-    tape.save(context, slots_of(run));
+  /// `sources` are the run's tensors that require a gradient, and `edge_slots` their slots.
+  static variable_list forward(AutogradContext* context, at::TensorList /*sources*/, const Run& run, at::IntArrayRef edge_slots) {
+    Tape tape;
+    variable_list results = forward_levels(run, &tape);
+    save(tape, context);
+    context->saved_data["edge_slots"] = edge_slots;
     context->set_materialize_grads(false);
     return results;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    Tape tape;
-    tape.load(context);
-    const variable_list slots = slots_of(tape.run);
-    std::vector<bool> wanted(slots.size());
-    for (std::size_t slot = 0, edge = 0; slot < slots.size(); ++slot) {
-      wanted[slot] = slots[slot].defined() && context->needs_input_grad(edge++);
+    const Tape tape = load(context);
+    const std::vector<std::int64_t> edge_slots = context->saved_data["edge_slots"].toIntVector();
+    std::vector<bool> wanted(Slots::count(tape.layers()));
+    for (std::size_t edge = 0; edge < edge_slots.size(); ++edge) {
+      wanted[edge_slots[edge]] = context->needs_input_grad(edge);
     }
     const bool is_direct = !at::GradMode::is_enabled() && is_unobserved() && std::ranges::all_of(grads, is_plain);
-    const variable_list all = is_direct ? backward_levels(tape.run, std::move(tape.records), grads, wanted)
-                                        : replayed_grads(slots, grads, [&](const variable_list& aliases) {
-                                            tape.set_slots(aliases);
-                                            return replay_levels(tape.run, tape.records);
-                                          });
-    variable_list results;
-    for (std::size_t slot = 0; slot < slots.size(); ++slot) {
-      if (slots[slot].defined()) {
-        results.push_back(wanted[slot] ? all[slot] : at::Tensor());
-      }
+    variable_list all = is_direct ? backward_levels(tape, grads, wanted) : replayed(tape, edge_slots, wanted, grads);
+    variable_list results(edge_slots.size() + 2);
+    for (std::size_t edge = 0; edge < edge_slots.size(); ++edge) {
+      results[edge] = std::move(all[edge_slots[edge]]);
     }
-    results.emplace_back();
     return results;
   }
 };
@@ -157,7 +130,7 @@ bool share_a_level(const Layer& first, const Layer& other) {
 }  // namespace
 
 bool can_run(const Run& run) {
-  if (!is_unobserved() || !std::ranges::all_of(slots_of(run), is_plain) || backend_of(run.input) == nullptr || run.input.numel() == 0) {
+  if (!is_unobserved() || !std::ranges::all_of(list_slots(run), is_plain) || backend_of(run.input) == nullptr || run.input.numel() == 0) {
     return false;
   }
   variable_list tables;
@@ -174,14 +147,18 @@ bool can_run(const Run& run) {
 
 Results run(const Run& run) {
   run.layout.check(run.input);
-  variable_list given;
+  variable_list sources;
+  at::DimVector edge_slots;
   if (at::GradMode::is_enabled()) {
-    given = slots_of(run);
-    std::erase_if(given, [](const at::Tensor& tensor) { return !tensor.defined(); });
+    const variable_list slots = list_slots(run);
+    for (std::int64_t slot = 0; slot < std::ssize(slots); ++slot) {
+      if (slots[slot].defined() && slots[slot].requires_grad()) {
+        sources.push_back(slots[slot]);
+        edge_slots.push_back(slot);
+      }
+    }
   }
-  variable_list results = std::ranges::any_of(given, [](const at::Tensor& tensor) { return tensor.requires_grad(); })
-                              ? StackFunction::apply(at::TensorList(given), run)
-                              : forward_levels(run, product_type(run.input), nullptr);
+  variable_list results = sources.empty() ? forward_levels(run, nullptr) : StackFunction::apply(at::TensorList(sources), run, at::IntArrayRef(edge_slots));
   return {{std::move(results[kOutput]), std::move(results[kLastCells]), std::move(results[kLastOutputs])},
           Tensors(results.begin() + kLaterInputs, results.end())};
 }

@@ -6,8 +6,6 @@
 
 namespace torchqrnn::ops::direct {
 
-struct Operands;
-
 /// Of three dimensions each. The target is contiguous, and gets zeros where it is larger.
 struct Copy {
   at::Tensor source;
@@ -27,15 +25,14 @@ struct Backend {
 
   // Only a GPU has these.
 
-  /// A contiguous float32 matrix with the same values, stored column by column.
-  at::Tensor (*by_columns)(const at::Tensor& matrix) = nullptr;
+  /// A copy of a contiguous float32 matrix's transpose, with zeros up to this many columns.
+  at::Tensor (*transposed)(const at::Tensor& matrix, std::int64_t columns) = nullptr;
   /// The paths that are one kernel. Forward returns the checkpoints, if it trains.
-  at::Tensor (*forward_at_once)(const Operands& operands, const States& states,
+  at::Tensor (*forward_at_once)(const Level& level, const States& states,
                                 const at::Tensor& output, bool training) = nullptr;
   /// Fills each group's gate gradients, and returns the bias gradients of all directions.
-  at::Tensor (*backward_at_once)(const Operands& operands, const States& states,
-                                 const at::Tensor& output_grad, const at::Tensor& checkpoints,
-                                 const PerDirection<at::Tensor>& gate_grads, bool with_bias) = nullptr;
+  at::Tensor (*backward_at_once)(const Level& level, const States& states,
+                                 const at::Tensor& output_grad, const PerDirection<at::Tensor>& gate_grads, bool with_bias) = nullptr;
 };
 
 const Backend& cpu_backend();

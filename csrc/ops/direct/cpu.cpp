@@ -9,9 +9,6 @@ void plan_on_cpu(Level& /*level*/, const at::Tensor& /*input*/, bool /*training*
 
 void copy_on_cpu(c10::ArrayRef<Copy> copies) {
   for (const auto& [source, target] : copies) {
-#ifdef DEBUG_ALIGN
-    target.zero_().narrow(0,0,source.size(0)).narrow(2,0,source.size(2)).copy_(source); continue;
-#endif
     target.copy_(source);
   }
 }

@@ -27,12 +27,12 @@ std::optional<Path> forced_path() {
 }
 
 void plan_on_cuda(Level& level, const at::Tensor& input, bool training) {
-  level.tf32 = level.dtype == at::kFloat && cuda::uses_tf32(level.layers[0].precision);
+  level.tf32 = level.dtype == at::kFloat && cuda::uses_tf32(level.precision);
   const std::optional<Path> forced = forced_path();
   const SequenceLayout& layout = level.layout;
   const KernelLayout steps(layout, input);
-  gpu::LayerSizes sizes{steps.sequences, layout.longest.value_or(steps.sequences.steps), level.features(), level.window(),
-                        level.rule().gates, level.directions(), static_cast<int>(c10::elementSize(level.dtype)), training};
+  gpu::LayerSizes sizes{steps.sequences, layout.longest.value_or(steps.sequences.steps), level.features, level.window,
+                        level.pooling.rule.gates, level.directions, static_cast<int>(c10::elementSize(level.dtype)), training};
   sizes.batch.units = level.units();
   const bool is_plain_step = sizes.batch.steps == 1 && !training && !layout.has_padding() && !layout.has_resets() && !level.masks[0].defined();
   if (!forced && is_plain_step && gpu::step_is_faster(sizes)) {
@@ -66,33 +66,32 @@ void multiply_on_cuda(const Product& product, at::Tensor& output, at::ScalarType
   cuda::multiply(product, output);
 }
 
-at::Tensor by_columns(const at::Tensor& matrix) {
+at::Tensor transposed(const at::Tensor& matrix, std::int64_t columns) {
   constexpr std::int64_t kCacheLine = 32;
-  const std::int64_t pitch = kernels::ceil_div(matrix.size(0), kCacheLine) * kCacheLine;
-  const at::Tensor columns = at::empty({matrix.size(1), pitch}, matrix.options());
-  gpu::launch_transpose({matrix.const_data_ptr<float>(), columns.data_ptr<float>(), matrix.size(0), matrix.size(1), pitch}, c10::cuda::getCurrentCUDAStream());
+  const std::int64_t pitch = kernels::ceil_div(columns, kCacheLine) * kCacheLine;
+  const at::Tensor result = at::empty({matrix.size(1), pitch}, matrix.options());
+  gpu::launch_transpose({matrix.const_data_ptr<float>(), result.data_ptr<float>(), matrix.size(0), matrix.size(1), pitch}, c10::cuda::getCurrentCUDAStream());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
-  return columns.as_strided(matrix.sizes(), {1, pitch});
+  return part(result, 1, 0, columns);
 }
 
-void step(const Operands& operands, const States& states, const at::Tensor& output) {
-  const Level& level = operands.level;
-  const ScanOptions options = level.scan_options();
-  for (int direction = 0; direction < level.directions(); ++direction) {
+void step(const Level& level, const States& states, const at::Tensor& output) {
+  const ScanOptions options = level.pooling.scan_options();
+  for (int direction = 0; direction < level.directions; ++direction) {
     gpu::launch_step(
-        {.input = address(operands.input),
-         .history = address(operands.histories[direction]),
-         .weight = address(operands.weights[direction]),
-         .bias = address(operands.biases[direction]),
+        {.input = address(level.input),
+         .history = address(level.histories[direction]),
+         .weight = address(level.weights[direction]),
+         .bias = address(level.biases[direction]),
          .first_cell = states.of(states.entering, direction),
          .last_cell = states.of(states.leaving, direction),
          .last_output = states.of(states.last_outputs, direction),
          .output = static_cast<char*>(address(output)) + direction * level.units() * output.element_size(),
          .output_pitch = output.size(2),
-         .batch = static_cast<int>(operands.rows()),
-         .features = static_cast<int>(operands.features),
+         .batch = static_cast<int>(level.rows()),
+         .features = static_cast<int>(level.padded_features),
          .units = static_cast<int>(level.units()),
-         .window = static_cast<int>(level.window()),
+         .window = static_cast<int>(level.window),
          .gate_scale = options.gate_scale,
          .forget_sign = options.forget_sign()},
         options.rule, element_of(output), c10::cuda::getCurrentCUDAStream());
@@ -100,18 +99,18 @@ void step(const Operands& operands, const States& states, const at::Tensor& outp
   }
 }
 
-at::Tensor forward_at_once(const Operands& operands, const States& states, const at::Tensor& output, bool training) {
-  if (operands.level.path == Path::Step) {
-    step(operands, states, output);
+at::Tensor forward_at_once(const Level& level, const States& states, const at::Tensor& output, bool training) {
+  if (level.path == Path::Step) {
+    step(level, states, output);
     return {};
   }
-  return launch_fused_forward(operands, states, output, training);
+  return launch_fused_forward(level, states, output, training);
 }
 
 }  // namespace
 
 const Backend& cuda_backend() {
-  static constexpr Backend kBackend{kAlignment, scan_on_cuda, plan_on_cuda, copy_on_cuda, multiply_on_cuda, by_columns, forward_at_once, launch_fused_backward};
+  static constexpr Backend kBackend{kAlignment, scan_on_cuda, plan_on_cuda, copy_on_cuda, multiply_on_cuda, transposed, forward_at_once, launch_fused_backward};
   return kBackend;
 }
 

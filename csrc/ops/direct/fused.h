@@ -1,7 +1,7 @@
 // Describes a level to the fused kernels in kernels/cuda/sm90.
 #pragma once
 
-#include "ops/direct/operands.h"
+#include "ops/direct/backend.h"
 
 namespace torchqrnn::ops::direct {
 
@@ -9,8 +9,8 @@ namespace torchqrnn::ops::direct {
 bool has_fused_kernels();
 
 /// See `Backend`.
-at::Tensor launch_fused_forward(const Operands& operands, const States& states, const at::Tensor& output, bool training);
-at::Tensor launch_fused_backward(const Operands& operands, const States& states, const at::Tensor& output_grad,
-                                 const at::Tensor& checkpoints, const PerDirection<at::Tensor>& gate_grads, bool with_bias);
+at::Tensor launch_fused_forward(const Level& level, const States& states, const at::Tensor& output, bool training);
+at::Tensor launch_fused_backward(const Level& level, const States& states, const at::Tensor& output_grad,
+                                 const PerDirection<at::Tensor>& gate_grads, bool with_bias);
 
 }  // namespace torchqrnn::ops::direct

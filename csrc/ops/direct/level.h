@@ -13,27 +13,49 @@ using kernels::cuda::Path;
 template <typename Value>
 using PerDirection = std::array<Value, 2>;
 
+/// All that either pass needs, as numbers and tensors.
 struct Level {
   SequenceLayout layout;
-  Layers layers;
-  at::ScalarType dtype;  ///< Of the products and the output.
+  Pooling pooling{};
+  Precision precision = Precision::OfLinear;
+  int directions = 1;
+  PerDirection<bool> reverse{};
+  std::int64_t window = 1;
+  std::int64_t features = 0;
+  std::int64_t gate_rows = 0;  ///< Of one direction.
+  at::ScalarType dtype = at::kFloat;  ///< Of the products and the output.
+  at::ScalarType weight_grad_type = at::kFloat;
+
   bool tf32 = false;
   Path path = Path::Portable;
+
+  // The operands as the products want them: in `dtype`, contiguous, and padded with zeros to whole
+  // aligned rows. Directions that read the same taps may form a group, which shares each product.
+  std::int64_t padded_features = 0;
+  std::int64_t padded_gate_rows = 0;
+  int group_size = 1;
+  at::Tensor input{};                  ///< The caller's first two sizes, and the features.
+  PerDirection<at::Tensor> weights{};  ///< Per group: (group_size · gate rows, window · features).
+  PerDirection<at::Tensor> biases{};   ///< Per group.
   PerDirection<at::Tensor> histories{};
   PerDirection<at::Tensor> masks{};
 
-  int directions() const { return static_cast<int>(layers.size()); }
-  const Rule& rule() const { return layers[0].pooling.rule; }
-  std::int64_t window() const { return layers[0].window; }
-  std::int64_t features() const { return layers[0].weight.size(1) / window(); }
-  std::int64_t gate_rows() const { return layers[0].weight.size(0); }
-  std::int64_t units() const { return gate_rows() / rule().gates; }
-  bool has_bias() const { return is_given(layers[0].bias); }
-  ScanOptions scan_options() const { return layers[0].pooling.scan_options(); }
+  // What training keeps besides.
+  at::Tensor dropout_mask{};         ///< Of the input.
+  PerDirection<at::Tensor> gates{};  ///< Per group.
+  PerDirection<at::Tensor> checkpoints{};
+
+  std::int64_t units() const { return gate_rows / pooling.rule.gates; }
+  std::int64_t rows() const { return input.size(0) * input.size(1); }
+  int groups() const { return directions / group_size; }
+  int group_of(int direction) const { return direction / group_size; }
+
+  /// Where a direction's gates start among its group's.
+  std::int64_t first_gate(int direction) const { return direction % group_size * padded_gate_rows; }
 
   SequenceLayout layout_of(int direction) const {
     SequenceLayout turned = layout;
-    turned.reverse = layers[direction].reverse;
+    turned.reverse = reverse[direction];
     return turned;
   }
 };
@@ -47,13 +69,6 @@ struct States {
   const at::Tensor& first_cells = entering;
 
   void* of(const at::Tensor& all, int direction) const;
-};
-
-/// What forward leaves for backward.
-struct Kept {
-  at::Tensor input;  ///< As the products read it.
-  PerDirection<at::Tensor> gates;
-  PerDirection<at::Tensor> checkpoints;
 };
 
 struct Wanted {
@@ -70,10 +85,19 @@ struct Grads {
   PerDirection<at::Tensor> histories{};
 };
 
-/// Chooses the level's path, and returns its output. Only training has something to keep.
-at::Tensor forward(Level& level, const at::Tensor& input, const States& states, Kept* kept);
+/// Returns the output. In training, the level keeps what backward needs.
+at::Tensor forward(Level& level, const States& states, bool training);
 
-void backward(const Level& level, const Kept& kept, const at::Tensor& output_grad,
-              const States& states, const Wanted& wanted, Grads& grads);
+void backward(const Level& level, const at::Tensor& output_grad, const States& states, const Wanted& wanted, Grads& grads);
+
+/// A view, without the dispatcher's cost where it would be the whole.
+inline at::Tensor part(const at::Tensor& tensor, int dim, std::int64_t first, std::int64_t count) {
+  if (count == tensor.size(dim)) {
+    return tensor;
+  }
+  at::DimVector sizes(tensor.sizes());
+  sizes[dim] = count;
+  return tensor.as_strided(sizes, tensor.strides(), tensor.storage_offset() + first * tensor.stride(dim));
+}
 
 }  // namespace torchqrnn::ops::direct

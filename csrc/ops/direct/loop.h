@@ -5,11 +5,15 @@
 
 namespace torchqrnn::ops::direct {
 
-/// What backward needs of one level.
-struct Record {
-  Level level;
-  Kept kept{};
-  at::Tensor dropout_mask{};  ///< Of its input.
+/// What a forward pass leaves for backward.
+struct Tape {
+  std::vector<Level> levels;
+  at::Tensor first_cells;  ///< Contiguous, and in float32 at least.
+  double dropout = 0;
+  bool returns_inputs = false;
+  at::ScalarType input_type = at::kFloat;
+
+  std::size_t layers() const { return levels.size() * levels[0].directions; }
 };
 
 /// A run's differentiable tensors, or their gradients, in one list. Missing ones keep their place.
@@ -25,14 +29,15 @@ struct Slots {
 /// The same for its results. The later inputs follow these.
 enum ResultSlot : std::uint8_t { kOutput, kLastCells, kLastOutputs, kLaterInputs };
 
-Level level_of(const Run& run, std::size_t first_row, at::ScalarType dtype);
+/// Fills the tape, if one is given.
+std::vector<at::Tensor> forward_levels(const Run& run, Tape* tape);
 
-/// Fills `records` if it is given.
-std::vector<at::Tensor> forward_levels(const Run& run, at::ScalarType dtype, std::vector<Record>* records);
+std::vector<at::Tensor> backward_levels(const Tape& tape, at::TensorList result_grads, const std::vector<bool>& wanted);
 
-std::vector<at::Tensor> backward_levels(const Run& run, std::vector<Record> records, at::TensorList result_grads, const std::vector<bool>& wanted);
+/// The values of the run's slots, outside any graph.
+std::vector<at::Tensor> slots_of(const Tape& tape);
 
 /// The same results from operators, with the masks that were drawn.
-std::vector<at::Tensor> replay_levels(const Run& run, const std::vector<Record>& records);
+std::vector<at::Tensor> replay_levels(const Tape& tape, at::TensorList slots);
 
 }  // namespace torchqrnn::ops::direct

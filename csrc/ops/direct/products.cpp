@@ -1,8 +1,8 @@
 #include "ops/direct/products.h"
 
-#include <ATen/OpMathType.h>
 #include <ATen/ops/empty.h>
 
+#include "ops/direct/operands.h"
 #include "ops/window/window.h"
 
 namespace torchqrnn::ops::direct {
@@ -10,6 +10,9 @@ namespace {
 
 /// Below this many multiplications a product is over before the host has prepared a better one.
 constexpr double kWorthPreparing = 1 << 30;
+
+/// Shifting the input adds each later tap to the gates, which only a product this deep hides.
+constexpr std::int64_t kFeaturesWorthShifting = 1024;
 
 /// The rows of the gates and of the input that one tap pairs, and its columns of the weight.
 struct Tap {
@@ -24,26 +27,25 @@ struct Tap {
 /// itself, some rows earlier. Otherwise the windows are written out, and are a single tap.
 class Taps {
  public:
-  Taps(const Operands& operands, int group) : operands_(operands), direction_(group * operands.group_size) {
-    const Level& level = operands.level;
+  Taps(const Level& level, int group, bool may_shift = true) : level_(level), direction_(group * level.group_size) {
     const SequenceLayout& layout = level.layout;
-    const std::int64_t rows = operands.rows();
-    const std::int64_t batch = operands.input.size(1);
-    is_large_ = operands.backend.alignment > 1 &&
-                static_cast<double>(rows) * static_cast<double>(operands.weights[group].numel()) >= kWorthPreparing;
+    const std::int64_t rows = level.rows();
+    const std::int64_t batch = level.input.size(1);
+    is_large_ = backend_of(level.input)->alignment > 1 &&
+                static_cast<double>(rows) * static_cast<double>(level.weights[group].numel()) >= kWorthPreparing;
     // A shift must keep a transposed input's alignment.
-    const bool shifts = is_large_ && !layout.batch_first && !layout.is_ragged() && !layout.has_padding() &&
+    const bool shifts = may_shift && is_large_ && !layout.batch_first && !layout.is_ragged() && !layout.has_padding() &&
                         !layout.has_resets() && !level.histories[direction_].defined() &&
-                        batch % 4 == 0 && operands.input.size(0) >= 4 * level.window();
-    reads_input_ = level.window() == 1 || shifts;
+                        batch % 4 == 0 && level.input.size(0) >= 4 * level.window;
+    reads_input_ = level.window == 1 || shifts;
     if (!reads_input_) {
-      all.push_back({0, 0, rows, 0, level.window() * operands.features});
+      all.push_back({0, 0, rows, 0, level.window * level.padded_features});
       return;
     }
-    const bool reverse = level.layers[direction_].reverse;
-    for (std::int64_t lag = 0; lag < level.window(); ++lag) {
+    const bool reverse = level.reverse[direction_];
+    for (std::int64_t lag = 0; lag < level.window; ++lag) {
       const std::int64_t shift = lag * batch;
-      all.push_back({reverse ? 0 : shift, reverse ? shift : 0, rows - shift, lag * operands.features, operands.features});
+      all.push_back({reverse ? 0 : shift, reverse ? shift : 0, rows - shift, lag * level.padded_features, level.padded_features});
     }
   }
 
@@ -52,31 +54,31 @@ class Taps {
   bool reads_input() const { return reads_input_; }
   int direction() const { return direction_; }
 
-  /// TF32 products are fastest with the summed dimension contiguous.
-  bool repays_transposing() const { return is_large_ && operands_.level.tf32; }
+  /// TF32 products are fastest with the summed dimension contiguous, and of an aligned length.
+  bool repays_transposing() const { return is_large_ && level_.tf32; }
+  std::int64_t summed_rows(std::int64_t rows) const {
+    return repays_transposing() ? kernels::ceil_div(rows, 4) * 4 : rows;
+  }
 
   /// The matrix that the taps read.
   at::Tensor source(bool needs_clean_padding) const {
-    const Level& level = operands_.level;
-    if (reads_input_ && !(needs_clean_padding && level.layout.has_padding())) {
-      return as_rows(operands_.input);
+    if (reads_input_ && !(needs_clean_padding && level_.layout.has_padding())) {
+      return as_rows(level_.input);
     }
-    return as_rows(window(level.layout_of(direction_), operands_.input, if_defined(operands_.histories[direction_]), level.window()));
+    return as_rows(window(level_.layout_of(direction_), level_.input, if_defined(level_.histories[direction_]), level_.window));
   }
 
  private:
-  const Operands& operands_;
+  const Level& level_;
   int direction_;
   bool is_large_;
   bool reads_input_;
 };
 
-void add_input_grad(const Operands& operands, const Taps& taps, const at::Tensor& weight,
-                    const at::Tensor& gate_grads, Grads& grads) {
-  const Level& level = operands.level;
-  const Backend& backend = operands.backend;
-  const bool transposes = taps.repays_transposing() && operands.rows() >= 2 * weight.size(1);
-  const at::Tensor by_feature = (transposes ? backend.by_columns(weight) : weight).t();
+void add_input_grad(const Level& level, const Taps& taps, const at::Tensor& weight, const at::Tensor& gate_grads, Grads& grads) {
+  const Backend& backend = *backend_of(weight);
+  const bool transposes = taps.repays_transposing() && level.rows() >= 2 * weight.size(1);
+  const at::Tensor by_feature = transposes ? backend.transposed(weight, weight.size(0)) : weight.t();
   if (taps.reads_input()) {
     for (const Tap& tap : taps.all) {
       const Product product{part(gate_grads, 0, tap.first_gate_row, tap.rows), part(by_feature, 0, tap.first_column, tap.columns), {}, level.tf32, grads.input.defined()};
@@ -86,72 +88,71 @@ void add_input_grad(const Operands& operands, const Taps& taps, const at::Tensor
     return;
   }
   at::Tensor windows;
-  backend.multiply({gate_grads, by_feature, {}, level.tf32}, windows, grads.input_type);
+  backend.multiply({part(gate_grads, 0, 0, level.rows()), by_feature, {}, level.tf32}, windows, level.dtype);
   const bool has_history = level.histories[taps.direction()].defined();
-  const auto [input, history] = window_backward(level.layout_of(taps.direction()), windows.view({operands.input.size(0), operands.input.size(1), -1}), has_history, level.window());
+  const auto [input, history] = window_backward(level.layout_of(taps.direction()), windows.view({level.input.size(0), level.input.size(1), -1}), has_history, level.window);
   grads.input = grads.input.defined() ? grads.input.add_(as_rows(input)) : as_rows(input);
   if (has_history) {
-    grads.histories[taps.direction()] = part(history, 2, 0, level.features());
+    grads.histories[taps.direction()] = without_padding(level, history);
   }
 }
 
-/// In the shape of the parameter.
-at::Tensor without_padding(const Operands& operands, const at::Tensor& padded) {
-  const Level& level = operands.level;
-  if (operands.features == level.features()) {
-    return padded;
-  }
-  const std::array sizes{level.gate_rows(), level.window(), level.features()};
-  at::Tensor grad = at::empty(level.layers[0].weight.sizes(), padded.options());
-  operands.backend.copy(Copy{padded.as_strided(sizes, {padded.stride(0), operands.features, 1}), grad.view(sizes)});
-  return grad;
-}
-
-void set_weight_grads(const Operands& operands, const Taps& taps, const at::Tensor& gate_grads, Grads& grads) {
-  const Level& level = operands.level;
+void set_weight_grads(const Level& level, const Taps& taps, const at::Tensor& gate_grads, Grads& grads) {
+  const Backend& backend = *backend_of(gate_grads);
   // Padding may hold NaN, which its zero gradient would not cancel.
-  at::Tensor source = taps.source(/*needs_clean_padding=*/true);
-  if (taps.repays_transposing()) {
-    source = operands.backend.by_columns(source);
-  }
-  const at::ScalarType own_type = level.layers[taps.direction()].weight.scalar_type();
-  const at::ScalarType dtype = own_type == level.dtype ? own_type : at::toOpMathType(level.dtype);
+  at::Tensor by_feature = taps.source(/*needs_clean_padding=*/true);
+  by_feature = taps.repays_transposing() ? backend.transposed(by_feature, gate_grads.size(0)) : by_feature.t();
+  const at::Tensor by_gate = gate_grads.t();
   at::Tensor all;
   if (taps.all.size() > 1) {
-    all = at::empty({gate_grads.size(1), level.window() * operands.features}, source.options().dtype(dtype));
+    all = at::empty({by_gate.size(0), level.window * level.padded_features}, by_gate.options().dtype(level.weight_grad_type));
   }
   for (const Tap& tap : taps.all) {
+    const std::int64_t rows = taps.summed_rows(tap.rows);
     at::Tensor columns = all.defined() ? part(all, 1, tap.first_column, tap.columns) : all;
-    operands.backend.multiply({part(gate_grads, 0, tap.first_gate_row, tap.rows).t(), part(source, 0, tap.first_input_row, tap.rows).t(), {}, level.tf32}, all.defined() ? columns : all, dtype);
+    backend.multiply({part(by_gate, 1, tap.first_gate_row, rows), part(by_feature, 1, tap.first_input_row, rows), {}, level.tf32}, all.defined() ? columns : all, level.weight_grad_type);
   }
-  for (int direction = taps.direction(); direction < taps.direction() + operands.group_size; ++direction) {
-    grads.weights[direction] = without_padding(operands, part(all, 0, operands.first_gate(direction), level.gate_rows()));
+  for (int direction = taps.direction(); direction < taps.direction() + level.group_size; ++direction) {
+    grads.weights[direction] = own_weight(level, direction, all);
   }
 }
 
 }  // namespace
 
-at::Tensor group_gates(const Operands& operands, int group) {
-  const Taps taps(operands, group);
+at::Tensor group_gates(const Level& level, int group) {
+  const Taps taps(level, group, level.features >= kFeaturesWorthShifting);
   const at::Tensor source = taps.source(/*needs_clean_padding=*/false);
   at::Tensor gates;
   for (const Tap& tap : taps.all) {
     const bool first = !gates.defined();
     at::Tensor rows = first ? gates : part(gates, 0, tap.first_gate_row, tap.rows);
-    operands.backend.multiply({part(source, 0, tap.first_input_row, tap.rows), part(operands.weights[group], 1, tap.first_column, tap.columns),
-                               first ? operands.biases[group] : at::Tensor(), operands.level.tf32, !first},
-                              first ? gates : rows, operands.level.dtype);
+    backend_of(source)->multiply({part(source, 0, tap.first_input_row, tap.rows), part(level.weights[group], 1, tap.first_column, tap.columns),
+                               first ? level.biases[group] : at::Tensor(), level.tf32, !first},
+                              first ? gates : rows, level.dtype);
   }
   return gates;
 }
 
-void add_product_grads(const Operands& operands, int group, const at::Tensor& gate_grads, const Wanted& wanted, Grads& grads) {
-  const Taps taps(operands, group);
+at::Tensor allocate_gate_grads(const Level& level, int group) {
+  const std::int64_t rows = level.rows();
+  const std::int64_t pitch = level.padded_gate_rows;
+  at::Tensor grads = at::empty({Taps(level, group).summed_rows(rows), level.group_size * pitch}, level.input.options());
+  if (level.gate_rows < pitch) {
+    grads.as_strided({rows * level.group_size, pitch - level.gate_rows}, {pitch, 1}, level.gate_rows).zero_();
+  }
+  if (rows < grads.size(0)) {
+    part(grads, 0, rows, grads.size(0) - rows).zero_();
+  }
+  return grads;
+}
+
+void add_product_grads(const Level& level, int group, const at::Tensor& gate_grads, const Wanted& wanted, Grads& grads) {
+  const Taps taps(level, group);
   if (wanted.weights) {
-    set_weight_grads(operands, taps, gate_grads, grads);
+    set_weight_grads(level, taps, gate_grads, grads);
   }
   if (wanted.input) {
-    add_input_grad(operands, taps, operands.weights[group], gate_grads, grads);
+    add_input_grad(level, taps, level.weights[group], gate_grads, grads);
   }
 }
 
