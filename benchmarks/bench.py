@@ -19,6 +19,7 @@ from torchqrnn_cpp import build_info
 SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
     "workloads": ("cuda", workloads.on_the_gpu),
     "portable": ("cuda", workloads.portable),
+    "one-thread": ("cuda", workloads.one_thread),
     "small": ("cuda", workloads.small_stacks),
     "product": ("cuda", workloads.over_its_product),
     "unaligned": ("cuda", workloads.unaligned),

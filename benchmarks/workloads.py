@@ -32,6 +32,9 @@ SMALL = [
 STEP = Case("step", 1, 1, 512, 512, layers=3)
 PRECISIONS = {"TF32": False, "bfloat16": True}
 
+# Long enough that the host runs ahead of the GPU, as it does in a training loop.
+SAMPLE_SECONDS = 0.02
+
 SHARE = "share of the limit"
 SPEED_UP = "workloads: speed-up over nn.LSTM"
 
@@ -63,7 +66,7 @@ def measure(case: Case, device: torch.device, speed_up: str, share: str = "") ->
             calls = {"ours": make_call(module, batch, mode, autocast)}
             if speed_up:
                 calls["lstm"] = make_call(lstm, batch, mode, autocast)
-            times = time_eagerly(calls, device)
+            times = time_eagerly(calls, device, 7, SAMPLE_SECONDS)
             if share:
                 least = limit(module, tokens, mode, flops_per_microsecond(autocast, device))
                 yield compare(share, case.name, times["ours"], least, series=series)
@@ -123,6 +126,14 @@ def portable(device: torch.device) -> Iterator[Row]:
     with forced_path("portable"):
         for case in LARGE:
             yield from measure(case, device, "", f"{SHARE}, portable path")
+
+
+def one_thread(device: torch.device) -> Iterator[Row]:
+    """Backward on the calling thread, which saves waking autograd's own."""
+    with torch.autograd.set_multithreading_enabled(False):
+        for case in LARGE:
+            yield from measure(case, device, "", f"{SHARE}, one thread")
+        yield from measure(SMALL[2], device, "one thread: speed-up over nn.LSTM")
 
 
 def small_stacks(device: torch.device) -> Iterator[Row]:

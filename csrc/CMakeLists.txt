@@ -71,7 +71,7 @@ if(TORCHQRNN_WITH_CUDA)
     target_sources(torchqrnn PRIVATE "$<TARGET_OBJECTS:${name}>")
   endfunction()
   add_cuda_kernels(cuda_kernels
-    scan/backward.cu scan/forward.cu copy/copy.cu step/step.cu window/window.cu)
+    scan/backward.cu scan/forward.cu copy/copy.cu step/step.cu sum/sum.cu window/window.cu)
   # Hopper's own instructions need a target of their own, which runs on no other card.
   if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
     add_cuda_kernels(sm90_kernels sm90/backward.cu sm90/forward.cu sm90/tables.cu)

@@ -32,6 +32,7 @@ struct WindowArgs : Sequences {
   Strided input;
   Strided history;  ///< Optional (width − 1, sequences, units), oldest step first.
   Strided windows;  ///< (steps, batch, width · units)
+  std::int64_t accumulates = 0;  ///< Backward adds to what the input holds.
 
   /// One window. Its taps from `taps` on are zero: they lie behind a reset, or it is padding.
   struct Window {
@@ -89,6 +90,7 @@ struct WindowArgs : Sequences {
     std::int64_t t;
     std::int64_t b;
     Span readers;
+    bool accumulates;
   };
 
   template <typename T>
@@ -110,7 +112,7 @@ struct WindowArgs : Sequences {
     for (std::int64_t next = t + 1; resets.data != nullptr && next < readers.end; ++next) {
       readers.end = is_reset(valid, next, b) ? next : readers.end;
     }
-    return {row, t, b, readers};
+    return {row, t, b, readers, !early && accumulates != 0};
   }
 };
 

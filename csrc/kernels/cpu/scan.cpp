@@ -6,6 +6,7 @@
 #include "kernels/cpu/block_scan.h"
 #include "kernels/cpu/element.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/narrow_scan.h"
 
 namespace torchqrnn::kernels::cpu::CPU_CAPABILITY {
 namespace {
@@ -88,17 +89,19 @@ void for_each_block(const ScanArgs& args, std::int64_t limit, const Function& fu
 /// For rows too short to share. Each thread scans a span of time from zero. Then the start of each
 /// span is redone from the true cell: if the two runs have met, the rest stands, and if not, it is
 /// redone too.
-template <typename T, typename R>
+template <typename Scan>
 void forward_by_time(const ScanArgs& args, std::int64_t spans) {
   const Block all{0, args.batch, 0, args.units};
   const auto start = [&](std::int64_t span) { return args.steps * span / spans; };
-  std::vector<std::vector<Vector<T>>> early(spans);
-  std::vector<std::vector<Vector<T>>> last(spans);
+  using Cells = std::remove_reference_t<decltype(std::declval<Scan>().cells())>;
+  using Cell = typename Cells::value_type;
+  std::vector<Cells> early(spans);
+  std::vector<Cells> last(spans);
   at::parallel_for(0, spans, 1, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t span = begin; span < end; ++span) {
-      BlockScan<T, R> scan(args, all);
+      Scan scan(args, all);
       if (span > 0) {
-        std::fill(scan.cells().begin(), scan.cells().end(), Vector<T>(0));
+        std::fill(scan.cells().begin(), scan.cells().end(), Cell(0));
       }
       scan.forward(start(span), start(span) + kForgettingSteps);
       early[span] = scan.cells();
@@ -107,21 +110,21 @@ void forward_by_time(const ScanArgs& args, std::int64_t spans) {
     }
   });
   // Returns whether the two runs have met.
-  const auto redo_start = [&](BlockScan<T, R>& scan, std::int64_t span) {
+  const auto redo_start = [&](Scan& scan, std::int64_t span) {
     scan.cells() = last[span - 1];
     scan.forward(start(span), start(span) + kForgettingSteps);
     return std::memcmp(scan.cells().data(), early[span].data(),
-                       early[span].size() * sizeof(Vector<T>)) == 0;
+                       early[span].size() * sizeof(Cell)) == 0;
   };
   std::vector<char> met(spans, 1);
   at::parallel_for(0, spans, 1, [&](std::int64_t begin, std::int64_t end) {
-    BlockScan<T, R> scan(args, all);
+    Scan scan(args, all);
     for (std::int64_t span = std::max<std::int64_t>(begin, 1); span < end; ++span) {
       met[span] = redo_start(scan, span);
     }
   });
   // After a span whose runs did not meet, the next one started from a wrong cell.
-  BlockScan<T, R> scan(args, all);
+  Scan scan(args, all);
   for (std::int64_t span = 1; span < spans; ++span) {
     if (met[span - 1] == 0 || met[span] == 0) {
       met[span] = redo_start(scan, span);
@@ -157,8 +160,11 @@ void forward(const ScanArgs& args) {
   // Pooling is bound by its activations, which share out well by channel.
   if constexpr (!R::kPooling) {
     const std::int64_t spans = std::min(useful_threads(args), args.steps / (8 * kForgettingSteps));
+    if (NarrowScan<T, R>::suits(args)) {
+      return spans > 1 ? forward_by_time<NarrowScan<T, R>>(args, spans) : NarrowScan<T, R>(args, {}).forward(0, args.steps);
+    }
     if (spans > 1 && args.channels() < spans * kForwardChannels) {
-      return forward_by_time<T, R>(args, spans);
+      return forward_by_time<BlockScan<T, R>>(args, spans);
     }
   }
   map_output_pages<T>(args);

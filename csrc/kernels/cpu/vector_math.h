@@ -39,6 +39,11 @@ TORCHQRNN_INLINE Vector<T> load(const T* source, std::int64_t stride, int count)
   if (C10_LIKELY(stride == 1 && count == Vector<T>::size())) {
     return load_whole(source);
   }
+  if constexpr (sizeof(T) > 2) {
+    if (stride == 1) {
+      return Vector<T>::loadu(source, count);
+    }
+  }
   if (stride == 0) {
     return Vector<T>(static_cast<at::opmath_type<T>>(*source));
   }

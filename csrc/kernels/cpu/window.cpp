@@ -36,7 +36,11 @@ void sum_windows(const WindowArgs& args, std::int64_t first_row, std::int64_t en
   std::vector<at::opmath_type<T>> sums(args.units);
   for (std::int64_t row = first_row; row < end_row; ++row) {
     const WindowArgs::Target target = args.target<T>(row);
-    std::fill(sums.begin(), sums.end(), 0);
+    if (target.accumulates) {
+      std::copy_n(target.row.at<T>(0, 0, 0), args.units, sums.begin());
+    } else {
+      std::fill(sums.begin(), sums.end(), 0);
+    }
     for (std::int64_t t = target.readers.begin; t < target.readers.end; ++t) {
       const T* terms = args.tap<T>(t, target.b, t - target.t);
       for (std::int64_t h = 0; h < args.units; ++h) {

@@ -3,6 +3,7 @@
 
 #include "ops/direct/level.h"
 #include "ops/scan/backend.h"
+#include "ops/window/backend.h"
 
 namespace torchqrnn::ops::direct {
 
@@ -17,6 +18,9 @@ struct Backend {
   /// gains nothing from rearranging its products.
   std::int64_t alignment;
   ScanKernel scan;
+  WindowKernel window;
+  at::Tensor (*allocate)(at::IntArrayRef sizes, at::ScalarType dtype, at::Device device);
+  at::Tensor (*sum_rows)(const at::Tensor& matrix);
   /// Sets the level's path and precision.
   void (*plan)(Level& level, const at::Tensor& input, bool training);
   void (*copy)(c10::ArrayRef<Copy> copies);
@@ -30,7 +34,7 @@ struct Backend {
   /// The paths that are one kernel. Forward returns the checkpoints, if it trains.
   at::Tensor (*forward_at_once)(const Level& level, const States& states,
                                 const at::Tensor& output, bool training) = nullptr;
-  /// Fills each group's gate gradients, and returns the bias gradients of all directions.
+  /// Fills each group's gate gradients, and returns rows whose sum is every bias gradient.
   at::Tensor (*backward_at_once)(const Level& level, const States& states,
                                  const at::Tensor& output_grad, const PerDirection<at::Tensor>& gate_grads, bool with_bias) = nullptr;
 };
@@ -46,6 +50,11 @@ inline const Backend* backend_of(const at::Tensor& tensor) {
   }
 #endif
   return tensor.is_cpu() ? &cpu_backend() : nullptr;
+}
+
+/// On the device of `like`, and with its dtype unless another is given.
+inline at::Tensor allocate(at::IntArrayRef sizes, const at::Tensor& like, std::optional<at::ScalarType> dtype = {}) {
+  return backend_of(like)->allocate(sizes, dtype.value_or(like.scalar_type()), like.device());
 }
 
 }  // namespace torchqrnn::ops::direct

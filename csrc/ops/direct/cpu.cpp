@@ -1,9 +1,18 @@
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/linear.h>
 
 #include "ops/direct/backend.h"
 
 namespace torchqrnn::ops::direct {
 namespace {
+
+at::Tensor allocate_on_cpu(at::IntArrayRef sizes, at::ScalarType dtype, at::Device /*device*/) {
+  return at::detail::empty_cpu(sizes, dtype);
+}
+
+at::Tensor sum_rows_on_cpu(const at::Tensor& matrix) {
+  return matrix.sum(0);
+}
 
 void plan_on_cpu(Level& /*level*/, const at::Tensor& /*input*/, bool /*training*/) {}
 
@@ -29,7 +38,7 @@ void multiply_on_cpu(const Product& product, at::Tensor& output, at::ScalarType 
 }  // namespace
 
 const Backend& cpu_backend() {
-  static constexpr Backend kBackend{1, scan_on_cpu, plan_on_cpu, copy_on_cpu, multiply_on_cpu};
+  static constexpr Backend kBackend{1, scan_on_cpu, window_on_cpu, allocate_on_cpu, sum_rows_on_cpu, plan_on_cpu, copy_on_cpu, multiply_on_cpu};
   return kBackend;
 }
 

@@ -1,11 +1,12 @@
 #include <ATen/cuda/CUDAContextLight.h>
-#include <ATen/ops/empty.h>
+#include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 #include <c10/util/env.h>
 
 #include "kernels/cuda/copy/copy.h"
 #include "kernels/cuda/step/step.h"
+#include "kernels/cuda/sum/sum.h"
 #include "ops/direct/fused.h"
 #include "ops/linear/cuda.h"
 
@@ -15,6 +16,20 @@ namespace {
 namespace gpu = kernels::cuda;
 
 constexpr std::int64_t kAlignment = 16;
+
+at::Tensor allocate_on_cuda(at::IntArrayRef sizes, at::ScalarType dtype, at::Device device) {
+  return at::detail::empty_cuda(sizes, dtype, device, std::nullopt);
+}
+
+at::Tensor sum_rows_on_cuda(const at::Tensor& matrix) {
+  if (matrix.scalar_type() != at::kFloat || matrix.size(0) > gpu::kMostSummedRows) {
+    return matrix.sum(0);
+  }
+  at::Tensor sums = allocate({matrix.size(1)}, matrix);
+  gpu::launch_row_sum(matrix.const_data_ptr<float>(), sums.data_ptr<float>(), static_cast<int>(matrix.size(0)), matrix.size(1), c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return sums;
+}
 
 std::optional<Path> forced_path() {
   const std::string name = c10::utils::get_env("TORCHQRNN_PATH").value_or("");
@@ -61,7 +76,7 @@ void copy_on_cuda(c10::ArrayRef<Copy> copies) {
 
 void multiply_on_cuda(const Product& product, at::Tensor& output, at::ScalarType dtype) {
   if (!output.defined()) {
-    output = at::empty({product.left.size(0), product.right.size(0)}, product.left.options().dtype(dtype));
+    output = allocate({product.left.size(0), product.right.size(0)}, product.left, dtype);
   }
   cuda::multiply(product, output);
 }
@@ -69,7 +84,7 @@ void multiply_on_cuda(const Product& product, at::Tensor& output, at::ScalarType
 at::Tensor transposed(const at::Tensor& matrix, std::int64_t columns) {
   constexpr std::int64_t kCacheLine = 32;
   const std::int64_t pitch = kernels::ceil_div(columns, kCacheLine) * kCacheLine;
-  const at::Tensor result = at::empty({matrix.size(1), pitch}, matrix.options());
+  const at::Tensor result = allocate({matrix.size(1), pitch}, matrix);
   gpu::launch_transpose({matrix.const_data_ptr<float>(), result.data_ptr<float>(), matrix.size(0), matrix.size(1), pitch}, c10::cuda::getCurrentCUDAStream());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return part(result, 1, 0, columns);
@@ -110,7 +125,7 @@ at::Tensor forward_at_once(const Level& level, const States& states, const at::T
 }  // namespace
 
 const Backend& cuda_backend() {
-  static constexpr Backend kBackend{kAlignment, scan_on_cuda, plan_on_cuda, copy_on_cuda, multiply_on_cuda, transposed, forward_at_once, launch_fused_backward};
+  static constexpr Backend kBackend{kAlignment, scan_on_cuda, window_on_cuda, allocate_on_cuda, sum_rows_on_cuda, plan_on_cuda, copy_on_cuda, multiply_on_cuda, transposed, forward_at_once, launch_fused_backward};
   return kBackend;
 }
 

@@ -20,6 +20,7 @@ struct Run {
   Tensors histories{};       ///< An optional (window − 1, B, I) for each layer.
   double dropout = 0;        ///< Between the layers.
   bool returns_inputs = false;
+  bool rounds_cells = false;  ///< The last ones, to the output's dtype.
 };
 
 struct Results {

@@ -1,7 +1,6 @@
 #include "ops/direct/fused.h"
 
 #include <ATen/cuda/CUDAContextLight.h>
-#include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -69,7 +68,7 @@ class FusedLaunch {
   sm90::LayerArgs args;
 
   at::Tensor floats(at::IntArrayRef sizes) const {
-    return at::empty(sizes, level_.input.options().dtype(at::kFloat));
+    return allocate(sizes, level_.input, at::kFloat);
   }
 
   void launch(bool backward) {
@@ -95,7 +94,7 @@ bool has_fused_kernels() {
 }
 
 at::Tensor launch_fused_forward(const Level& level, const States& states, const at::Tensor& output, bool training) {
-  FusedLaunch fused(level, states, as_rows(output));
+  FusedLaunch fused(level, states, matrix_of(output));
   at::Tensor checkpoints = training ? fused.floats({fused.args.tiling.checkpoints()}) : at::Tensor();
   fused.args.checkpoints = static_cast<float*>(address(checkpoints));
   fused.launch(/*backward=*/false);
@@ -105,13 +104,13 @@ at::Tensor launch_fused_forward(const Level& level, const States& states, const 
 at::Tensor launch_fused_backward(const Level& level, const States& states, const at::Tensor& output_grad,
                                  const PerDirection<at::Tensor>& gate_grads, bool with_bias) {
   constexpr std::int64_t kLongestPitch = 1 << 28;
-  at::Tensor rows = as_rows(output_grad);
+  at::Tensor rows = output_grad.is_contiguous() ? matrix_of(output_grad) : as_rows(output_grad);
   if (rows.stride(1) != 1 || rows.stride(0) >= kLongestPitch) {
     rows = rows.clone(at::MemoryFormat::Contiguous);
   }
   FusedLaunch fused(level, states, rows);
   fused.args.checkpoints = static_cast<float*>(address(level.checkpoints[0]));
-  const at::Tensor sums = with_bias ? fused.floats({fused.args.tiling.paired_tiles(), level.directions * level.gate_rows}) : at::Tensor();
+  at::Tensor sums = with_bias ? fused.floats({fused.args.tiling.paired_tiles(), level.directions * level.gate_rows}) : at::Tensor();
   for (int direction = 0; direction < level.directions; ++direction) {
     sm90::Direction& own = fused.args.directions[direction];
     own.gate_grads = describe_rows(gate_grads[level.group_of(direction)], level.first_gate(direction), level.units());
@@ -120,7 +119,7 @@ at::Tensor launch_fused_backward(const Level& level, const States& states, const
     }
   }
   fused.launch(/*backward=*/true);
-  return with_bias ? sums.sum(0) : sums;
+  return sums;
 }
 
 }  // namespace torchqrnn::ops::direct

@@ -1,7 +1,6 @@
 #include "ops/direct/level.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/ops/empty.h>
 
 #include "ops/direct/products.h"
 
@@ -10,10 +9,7 @@ namespace {
 
 /// A direction's gates, or their gradients, out of its group's matrix.
 at::Tensor gates_of(const Level& level, int direction, const at::Tensor& matrix) {
-  const at::Tensor& input = level.input;
-  return matrix.as_strided({input.size(0), input.size(1), level.gate_rows},
-                           {input.size(1) * matrix.stride(0), matrix.stride(0), matrix.stride(1)},
-                           matrix.storage_offset() + level.first_gate(direction) * matrix.stride(1));
+  return steps_of(part(matrix, 1, level.first_gate(direction), level.gate_rows), level.input);
 }
 
 /// Runs either pass of a direction's scan. `joined` is the level's output, or its gradient.
@@ -36,7 +32,7 @@ at::Tensor scan_direction(const Level& level, int direction, const at::Tensor& g
 
 at::Tensor allocate_output(const Level& level) {
   const at::Tensor& input = level.input;
-  return at::empty({input.size(0), input.size(1), level.directions * level.units()}, input.options());
+  return allocate({input.size(0), input.size(1), level.directions * level.units()}, input);
 }
 
 at::Tensor portable_forward(Level& level, const States& states, bool training) {
@@ -51,8 +47,7 @@ at::Tensor portable_forward(Level& level, const States& states, bool training) {
     output = output.defined() ? output : allocate_output(level);
     at::Tensor checkpoints;
     if (training) {
-      checkpoints = at::empty_symint({checkpoint_size(level.layout, output, level.units())},
-                                     gates.options().dtype(at::toOpMathType(level.dtype)));
+      checkpoints = allocate({checkpoint_size(level.layout, output, level.units()).expect_int()}, gates, at::toOpMathType(level.dtype));
       level.checkpoints[direction] = checkpoints;
       level.gates[level.group_of(direction)] = gates;
     }
@@ -67,11 +62,10 @@ void portable_backward(const Level& level, const at::Tensor& output_grad,
     const at::Tensor gate_grads = allocate_gate_grads(level, group);
     for (int direction = group * level.group_size; level.group_of(direction) == group; ++direction) {
       const at::Tensor own = gates_of(level, direction, gate_grads);
-      at::Tensor& bias = grads.biases[direction];
-      bias = scan_direction(level, direction, level.gates[group], level.checkpoints[direction], states, output_grad,
+      const at::Tensor sums = scan_direction(level, direction, level.gates[group], level.checkpoints[direction], states, output_grad,
                             wanted.biases ? ScanPass::BackwardWithBias : ScanPass::Backward, own);
-      if (wanted.biases && !bias.defined()) {
-        bias = as_rows(own).sum(0);
+      if (wanted.biases) {
+        grads.biases[direction] = backend_of(own)->sum_rows(sums.defined() ? sums : as_rows(own));
       }
     }
     add_product_grads(level, group, gate_grads, wanted, grads);
@@ -84,7 +78,9 @@ void fused_backward(const Level& level, const at::Tensor& output_grad,
   for (int group = 0; group < level.groups(); ++group) {
     gate_grads[group] = allocate_gate_grads(level, group);
   }
-  const at::Tensor biases = backend_of(level.input)->backward_at_once(level, states, output_grad, gate_grads, wanted.biases);
+  const Backend& backend = *backend_of(level.input);
+  const at::Tensor sums = backend.backward_at_once(level, states, output_grad, gate_grads, wanted.biases);
+  const at::Tensor biases = wanted.biases ? backend.sum_rows(sums) : sums;
   for (int direction = 0; wanted.biases && direction < level.directions; ++direction) {
     grads.biases[direction] = part(biases, 0, direction * level.gate_rows, level.gate_rows);
   }
@@ -111,8 +107,7 @@ at::Tensor forward(Level& level, const States& states, bool training) {
 void backward(const Level& level, const at::Tensor& output_grad, const States& states, const Wanted& wanted, Grads& grads) {
   (level.path == Path::Portable ? portable_backward : fused_backward)(level, output_grad, states, wanted, grads);
   if (wanted.input) {
-    const at::Tensor& input = level.input;
-    grads.input = grads.input.as_strided({input.size(0), input.size(1), level.features}, {input.size(1) * level.padded_features, level.padded_features, 1});
+    grads.input = steps_of(part(grads.input, 1, 0, level.features), level.input);
   }
 }
 

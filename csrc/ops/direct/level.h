@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/path.h"
 #include "ops/direct/direct.h"
+#include "ops/direct/views.h"
 
 namespace torchqrnn::ops::direct {
 
@@ -89,15 +90,5 @@ struct Grads {
 at::Tensor forward(Level& level, const States& states, bool training);
 
 void backward(const Level& level, const at::Tensor& output_grad, const States& states, const Wanted& wanted, Grads& grads);
-
-/// A view, without the dispatcher's cost where it would be the whole.
-inline at::Tensor part(const at::Tensor& tensor, int dim, std::int64_t first, std::int64_t count) {
-  if (count == tensor.size(dim)) {
-    return tensor;
-  }
-  at::DimVector sizes(tensor.sizes());
-  sizes[dim] = count;
-  return tensor.as_strided(sizes, tensor.strides(), tensor.storage_offset() + first * tensor.stride(dim));
-}
 
 }  // namespace torchqrnn::ops::direct

@@ -2,7 +2,6 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/native_dropout.h>
 #include <ATen/ops/native_dropout_backward.h>
 #include <c10/core/DeviceGuard.h>
@@ -24,7 +23,7 @@ at::Tensor dense_as(const at::Tensor& tensor, at::ScalarType dtype) {
 }
 
 at::Tensor allocate_states(const SequenceLayout& layout, const at::Tensor& input, std::size_t layers, std::int64_t units, at::ScalarType dtype) {
-  return at::empty({static_cast<std::int64_t>(layers), layout.sequences(input).expect_int(), units}, input.options().dtype(dtype));
+  return allocate({static_cast<std::int64_t>(layers), layout.sequences(input).expect_int(), units}, input, dtype);
 }
 
 at::Tensor drop(const at::Tensor& tensor, const at::Tensor& mask, double dropout) {
@@ -72,6 +71,11 @@ std::vector<at::Tensor> forward_levels(const Run& run, Tape* tape) {
     }
   }
   results[kOutput] = std::move(features);
+  if (at::Tensor& cells = results[kLastCells]; run.rounds_cells && cells.scalar_type() != dtype) {
+    const Copy rounding{cells, allocate(cells.sizes(), cells, dtype)};
+    backend_of(cells)->copy(rounding);
+    cells = rounding.target;
+  }
   return results;
 }
 

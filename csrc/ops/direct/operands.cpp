@@ -1,7 +1,6 @@
 #include "ops/direct/operands.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/ops/empty.h>
 
 namespace torchqrnn::ops::direct {
 namespace {
@@ -13,11 +12,11 @@ bool is_aligned(const at::Tensor& tensor, std::int64_t bytes) {
 /// A matrix as (rows, taps, features).
 at::Tensor by_taps(const at::Tensor& matrix, std::int64_t window) {
   const std::int64_t features = matrix.size(1) / window;
-  return matrix.as_strided({matrix.size(0), window, features}, {matrix.stride(0), features * matrix.stride(1), matrix.stride(1)});
+  return restrided(matrix, {matrix.size(0), window, features}, {matrix.stride(0), features * matrix.stride(1), matrix.stride(1)});
 }
 
 at::Tensor as_one_row(const at::Tensor& vector) {
-  return vector.as_strided({1, 1, vector.size(0)}, {0, 0, vector.stride(0)});
+  return restrided(vector, {1, 1, vector.size(0)}, {0, 0, vector.stride(0)});
 }
 
 /// Collects a level's copies, so that they are one launch.
@@ -79,7 +78,7 @@ class Stager {
   }
 
   at::Tensor room(at::IntArrayRef sizes, const at::Tensor& like) const {
-    return at::empty(sizes, like.options().dtype(level_.dtype));
+    return allocate(sizes, like, level_.dtype);
   }
 
   Level& level_;
@@ -129,7 +128,7 @@ at::Tensor own_weight(const Level& level, int direction, const at::Tensor& of_gr
   if (level.padded_features == level.features) {
     return rows;
   }
-  at::Tensor weight = at::empty({level.gate_rows, level.window * level.features}, rows.options());
+  at::Tensor weight = allocate({level.gate_rows, level.window * level.features}, rows);
   backend_of(rows)->copy(Copy{without_padding(level, by_taps(rows, level.window)), by_taps(weight, level.window)});
   return weight;
 }

@@ -1,9 +1,6 @@
 #include "ops/direct/products.h"
 
-#include <ATen/ops/empty.h>
-
 #include "ops/direct/operands.h"
-#include "ops/window/window.h"
 
 namespace torchqrnn::ops::direct {
 namespace {
@@ -13,6 +10,9 @@ constexpr double kWorthPreparing = 1 << 30;
 
 /// Shifting the input adds each later tap to the gates, which only a product this deep hides.
 constexpr std::int64_t kFeaturesWorthShifting = 1024;
+
+/// Transposing the input is a pass over it, which a narrower product does not repay.
+constexpr std::int64_t kGatesWorthTransposing = 1024;
 
 /// The rows of the gates and of the input that one tap pairs, and its columns of the weight.
 struct Tap {
@@ -55,17 +55,28 @@ class Taps {
   int direction() const { return direction_; }
 
   /// TF32 products are fastest with the summed dimension contiguous, and of an aligned length.
-  bool repays_transposing() const { return is_large_ && level_.tf32; }
+  bool transposes_weight() const {
+    return is_large_ && level_.tf32 && level_.rows() >= 2 * level_.window * level_.padded_features;
+  }
+  bool transposes_input() const {
+    return is_large_ && level_.tf32 && level_.group_size * level_.gate_rows >= kGatesWorthTransposing;
+  }
   std::int64_t summed_rows(std::int64_t rows) const {
-    return repays_transposing() ? kernels::ceil_div(rows, 4) * 4 : rows;
+    return transposes_input() ? kernels::ceil_div(rows, 4) * 4 : rows;
   }
 
   /// The matrix that the taps read.
   at::Tensor source(bool needs_clean_padding) const {
     if (reads_input_ && !(needs_clean_padding && level_.layout.has_padding())) {
-      return as_rows(level_.input);
+      return matrix_of(level_.input);
     }
-    return as_rows(window(level_.layout_of(direction_), level_.input, if_defined(level_.histories[direction_]), level_.window));
+    at::Tensor windows = allocate({level_.rows(), level_.window * level_.padded_features}, level_.input);
+    run_window({level_.input, level_.histories[direction_], steps_of(windows, level_.input)}, /*backward=*/false);
+    return windows;
+  }
+
+  void run_window(const WindowTensors& tensors, bool backward) const {
+    launch_window_kernel(backend_of(level_.input)->window, level_.layout_of(direction_), tensors, level_.window, backward);
   }
 
  private:
@@ -77,8 +88,7 @@ class Taps {
 
 void add_input_grad(const Level& level, const Taps& taps, const at::Tensor& weight, const at::Tensor& gate_grads, Grads& grads) {
   const Backend& backend = *backend_of(weight);
-  const bool transposes = taps.repays_transposing() && level.rows() >= 2 * weight.size(1);
-  const at::Tensor by_feature = transposes ? backend.transposed(weight, weight.size(0)) : weight.t();
+  const at::Tensor by_feature = taps.transposes_weight() ? backend.transposed(weight, weight.size(0)) : turned(weight);
   if (taps.reads_input()) {
     for (const Tap& tap : taps.all) {
       const Product product{part(gate_grads, 0, tap.first_gate_row, tap.rows), part(by_feature, 0, tap.first_column, tap.columns), {}, level.tf32, grads.input.defined()};
@@ -89,23 +99,25 @@ void add_input_grad(const Level& level, const Taps& taps, const at::Tensor& weig
   }
   at::Tensor windows;
   backend.multiply({part(gate_grads, 0, 0, level.rows()), by_feature, {}, level.tf32}, windows, level.dtype);
-  const bool has_history = level.histories[taps.direction()].defined();
-  const auto [input, history] = window_backward(level.layout_of(taps.direction()), windows.view({level.input.size(0), level.input.size(1), -1}), has_history, level.window);
-  grads.input = grads.input.defined() ? grads.input.add_(as_rows(input)) : as_rows(input);
-  if (has_history) {
-    grads.histories[taps.direction()] = without_padding(level, history);
+  const at::Tensor& history = level.histories[taps.direction()];
+  const at::Tensor history_grad = history.defined() ? allocate(history.sizes(), history) : history;
+  const bool accumulates = grads.input.defined();
+  if (!accumulates) {
+    grads.input = allocate({level.rows(), level.padded_features}, windows);
   }
+  taps.run_window({steps_of(grads.input, level.input), history_grad, steps_of(windows, level.input), accumulates}, /*backward=*/true);
+  grads.histories[taps.direction()] = without_padding(level, history_grad);
 }
 
 void set_weight_grads(const Level& level, const Taps& taps, const at::Tensor& gate_grads, Grads& grads) {
   const Backend& backend = *backend_of(gate_grads);
   // Padding may hold NaN, which its zero gradient would not cancel.
   at::Tensor by_feature = taps.source(/*needs_clean_padding=*/true);
-  by_feature = taps.repays_transposing() ? backend.transposed(by_feature, gate_grads.size(0)) : by_feature.t();
-  const at::Tensor by_gate = gate_grads.t();
+  by_feature = taps.transposes_input() ? backend.transposed(by_feature, gate_grads.size(0)) : turned(by_feature);
+  const at::Tensor by_gate = turned(gate_grads);
   at::Tensor all;
   if (taps.all.size() > 1) {
-    all = at::empty({by_gate.size(0), level.window * level.padded_features}, by_gate.options().dtype(level.weight_grad_type));
+    all = allocate({by_gate.size(0), level.window * level.padded_features}, by_gate, level.weight_grad_type);
   }
   for (const Tap& tap : taps.all) {
     const std::int64_t rows = taps.summed_rows(tap.rows);
@@ -136,9 +148,9 @@ at::Tensor group_gates(const Level& level, int group) {
 at::Tensor allocate_gate_grads(const Level& level, int group) {
   const std::int64_t rows = level.rows();
   const std::int64_t pitch = level.padded_gate_rows;
-  at::Tensor grads = at::empty({Taps(level, group).summed_rows(rows), level.group_size * pitch}, level.input.options());
+  at::Tensor grads = allocate({Taps(level, group).summed_rows(rows), level.group_size * pitch}, level.input);
   if (level.gate_rows < pitch) {
-    grads.as_strided({rows * level.group_size, pitch - level.gate_rows}, {pitch, 1}, level.gate_rows).zero_();
+    restrided(grads, {rows * level.group_size, pitch - level.gate_rows}, {pitch, 1}, level.gate_rows).zero_();
   }
   if (rows < grads.size(0)) {
     part(grads, 0, rows, grads.size(0) - rows).zero_();

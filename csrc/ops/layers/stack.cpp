@@ -45,8 +45,8 @@ class StackRun {
       results.push_back(last_outputs(input));
     }
     const at::Tensor cells = arranged_.restore_state(joined(last_cells_, 0), given_cells());
-    const bool rounds = options_.form != StateForm::Stream;
-    results.push_back(rounds ? cells.to(last_outputs_.back().scalar_type()) : cells);
+    const at::ScalarType dtype = last_outputs_.back().scalar_type();
+    results.push_back(rounds_cells() && cells.scalar_type() != dtype ? cells.to(dtype) : cells);
     if (options_.returns_history()) {
       results.push_back(joined_history(input));
     } else {
@@ -57,13 +57,14 @@ class StackRun {
 
  private:
   double dropout() const { return options_.training ? options_.dropout : 0; }
+  bool rounds_cells() const { return options_.form != StateForm::Stream; }
   bool returns_inputs() const { return options_.returns_history() || !state_.saved_inputs.empty(); }
 
   /// All layers under one autograd node, if nothing comes between them but dropout.
   OptionalTensor run_at_once(const at::Tensor& input) {
     const std::size_t directions = options_.directions();
     const direct::Run run{layout_, input, layers_, directions, first_cells_, first_histories_, dropout(),
-                          returns_inputs() && std::ranges::any_of(layers_, [](const Layer& layer) { return layer.window > 1; })};
+                          returns_inputs() && std::ranges::any_of(layers_, [](const Layer& layer) { return layer.window > 1; }), rounds_cells()};
     if (options_.dense || std::ranges::any_of(layers_, [](const Layer& layer) { return is_given(layer.projection); }) || !direct::can_run(run)) {
       return std::nullopt;
     }

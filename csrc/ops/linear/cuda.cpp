@@ -11,6 +11,9 @@
 namespace torchqrnn::ops::cuda {
 namespace {
 
+/// What cuBLAS asks for on Hopper. With less, it cannot split a weight gradient's long sum.
+constexpr std::size_t kMostWorkspace = 32 << 20;
+
 cudaDataType data_type(const at::Tensor& tensor) {
   return at::cuda::ScalarTypeToCudaDataType(tensor.scalar_type());
 }
@@ -106,10 +109,9 @@ void multiply(const Product& product, const at::Tensor& output) {
   cublasLtMatrixLayoutOpaque_t layout{};
   TORCH_CUDABLAS_CHECK(cublasLtMatrixLayoutInit(&layout, data_type(output), output.size(1), output.size(0), std::max(output.stride(0), output.size(1))));
 
-  const std::size_t workspace_bytes = at::cuda::getCUDABlasLtWorkspaceSize();
   cublasLtMatmulPreferenceOpaque_t preference{};
   TORCH_CUDABLAS_CHECK(cublasLtMatmulPreferenceInit(&preference));
-  set(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+  set(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
   set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(right.matrix));
   set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(left.matrix));
   set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(output));

@@ -11,7 +11,7 @@ namespace torchqrnn::ops {
 enum class ScanPass : std::uint8_t { Forward, Backward, BackwardWithBias };
 
 /// `like` gives the device and the dtype. The Meta back end has no kernel. If asked, the backward of
-/// a pooling may also sum its gates' gradients for the bias; otherwise it returns nothing.
+/// a pooling may return rows whose sum is the bias gradient; otherwise it returns nothing.
 using ScanKernel = at::Tensor (*)(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass,
                                   const at::Tensor& like);
 

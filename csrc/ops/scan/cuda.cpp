@@ -1,7 +1,7 @@
 // Each call takes its device and stream afresh.
 #include <ATen/OpMathType.h>
 #include <ATen/cuda/CUDAContextLight.h>
-#include <ATen/ops/empty.h>
+#include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -32,13 +32,13 @@ at::Tensor scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, ScanPas
   }
   at::Tensor sums;
   if (sums_gates) {
-    sums = at::empty({plan.sum_rows, rule.gates * args.units}, like.options().dtype(at::toOpMathType(like.scalar_type())));
+    sums = at::detail::empty_cuda({plan.sum_rows, rule.gates * args.units}, at::toOpMathType(like.scalar_type()), like.device(), std::nullopt);
     plan.tiling.gate_sums = sums.data_ptr();
   }
   (backward ? gpu::launch_scan_backward : gpu::launch_scan_forward)(args, rule, element_of(like),
                                                                     plan, stream);
   C10_CUDA_KERNEL_LAUNCH_CHECK();
-  return sums_gates ? sums.sum(0) : sums;
+  return sums;
 }
 
 TORCH_LIBRARY_IMPL(torchqrnn, CUDA, library) {

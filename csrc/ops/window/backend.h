@@ -15,10 +15,14 @@ namespace torchqrnn::ops {
 using WindowKernel = void (*)(const kernels::WindowArgs& args, bool backward,
                               const at::Tensor& like);
 
+void window_on_cpu(const kernels::WindowArgs& args, bool backward, const at::Tensor& like);
+void window_on_cuda(const kernels::WindowArgs& args, bool backward, const at::Tensor& like);
+
 struct WindowTensors {
   at::Tensor input;
   at::Tensor history;
   at::Tensor windows;
+  bool accumulates = false;  ///< Backward adds to the input.
 };
 
 inline void launch_window_kernel(WindowKernel kernel, const SequenceLayout& layout,
@@ -28,7 +32,7 @@ inline void launch_window_kernel(WindowKernel kernel, const SequenceLayout& layo
   }
   const KernelLayout steps(layout, tensors.input);
   const kernels::WindowArgs args{steps.sequences, width, strided(tensors.input, layout),
-                                 strided(tensors.history, {}), strided(tensors.windows, layout)};
+                                 strided(tensors.history, {}), strided(tensors.windows, layout), tensors.accumulates ? 1 : 0};
   if (args.channels() > 0) {
     kernel(args, backward, tensors.input);
   }

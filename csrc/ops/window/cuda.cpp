@@ -6,15 +6,12 @@
 #include "ops/window/backend.h"
 
 namespace torchqrnn::ops {
-namespace {
 
 void window_on_cuda(const kernels::WindowArgs& args, bool backward, const at::Tensor& like) {
   const c10::cuda::CUDAGuard guard(like.device());
   kernels::cuda::launch_window(args, element_of(like), backward, c10::cuda::getCurrentCUDAStream());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
-
-}  // namespace
 
 TORCH_LIBRARY_IMPL(torchqrnn, CUDA, library) {
   WindowBackend<window_on_cuda>::implement(library);

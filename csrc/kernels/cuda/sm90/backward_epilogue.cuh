@@ -18,7 +18,7 @@ struct BackwardEpilogue {
 
   /// The output's gradient arrives during the product.
   __device__ __forceinline__ BackwardEpilogue(const LayerArgs& args, const Job& job) : work(args, job) {
-    staging().begin_load(work.direction().output);
+    staging().begin_load(work.direction().output, staging().look_up_rows());
   }
 
   __device__ __forceinline__ void finish(Sums& sums) {
@@ -39,13 +39,15 @@ struct BackwardEpilogue {
         map.gain = fmaf(map.decay, gates[i].gate_output(output_grad(run, i / kRuns)), map.gain);
       }
     }
+    const auto checkpoint = Packed<float, kRuns>::load(&work.checkpoint().x, true);
     float grads[kRuns];
     carry.enter(maps, grads);
 
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      grads[run] = replay(run, gates, __ldg(&work.checkpoint().x + run), grads[run], sums);
+      grads[run] = replay(run, gates, checkpoint[run], grads[run], sums);
     }
+    const auto rows = staging().look_up_rows();
     if (work.has_end(0, Segment::kOpens) || work.has_end(1, Segment::kOpens)) {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
@@ -58,7 +60,7 @@ struct BackwardEpilogue {
       staging().sync();
       staging().put(sums[g]);
       staging().sync();
-      staging().store(work.direction().gate_grads, g * work.args.units);
+      staging().store(work.direction().gate_grads, rows, g * work.args.units);
     }
     staging().sync();
   }

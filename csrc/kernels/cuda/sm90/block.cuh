@@ -99,10 +99,4 @@ __device__ __forceinline__ int first_unit_of(const LayerArgs& args, const Job& j
   return (job.column - direction_of(args, job) * args.tiling.direction_columns) * kColumnUnits;
 }
 
-/// The cells that enter a job's segments, four for each thread.
-__device__ __forceinline__ float4* checkpoints_of(const LayerArgs& args, const Job& job) {
-  const std::int64_t index = job.tile * args.tiling.columns() + job.column;
-  return reinterpret_cast<float4*>(args.checkpoints) + index * kGroupThreads;
-}
-
 }  // namespace torchqrnn::kernels::cuda::sm90

@@ -32,6 +32,8 @@ struct ForwardEpilogue {
       outputs[i] = gates[i].gate_output(map.gain);
     }
 
+    const Staging<Work> staging(work);
+    const auto rows = staging.look_up_rows();
     float cells[kRuns];
     carry.enter(maps, cells);
     if (work.args.checkpoints != nullptr) {
@@ -43,10 +45,9 @@ struct ForwardEpilogue {
         outputs[i] = fmaf(weights[i], cells[i % kRuns], outputs[i]);
       }
     }
-    const Staging<Work> staging(work);
     staging.put(outputs);
     staging.sync();
-    staging.store(work.direction().output);
+    staging.store(work.direction().output, rows);
 
     if (work.has_end(0, Segment::kCloses) || work.has_end(1, Segment::kCloses)) {
 #pragma unroll

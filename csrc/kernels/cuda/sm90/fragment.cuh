@@ -46,6 +46,11 @@ class Fragment {
     const Segment* segments = Tables(args).segments(direction_of(args, job));
     const int4 both = __ldg(reinterpret_cast<const int4*>(segments + job.tile * kTileSegments + tile_segment(0)));
     memcpy(segments_, &both, sizeof both);
+    const auto* bias = static_cast<const T*>(direction().bias);
+#pragma unroll
+    for (int i = 0; i < 2 * R::kGates; ++i) {
+      biases_[i / 2][i % 2] = Packed<T, 1>::load(bias + (i / 2 * args.units + unit(i % 2)), bias != nullptr && exists(i % 2));
+    }
   }
 
   __device__ __forceinline__ const Direction& direction() const { return args.directions[direction_of(args, job)]; }
@@ -72,22 +77,15 @@ class Fragment {
     return all != nullptr && has_state(run, end) ? __ldg(all + state(run)) : 0;
   }
 
-  __device__ __forceinline__ float4& checkpoint() const { return checkpoints_of(args, job)[group_thread()]; }
+  /// The cells that enter the runs.
+  __device__ __forceinline__ float4& checkpoint() const { return reinterpret_cast<float4*>(args.checkpoints)[std::int64_t{job.tile * args.tiling.columns() + job.column} * kGroupThreads + group_thread()]; }
 
   __device__ __forceinline__ void start_from_biases(typename Memory::Sums& sums) const {
-    const auto* bias = static_cast<const T*>(direction().bias);
 #pragma unroll
-    for (int g = 0; g < R::kGates; ++g) {
-      float biases[2];
-#pragma unroll
-      for (int u = 0; u < 2; ++u) {
-        biases[u] = Packed<T, 1>::load(bias + (g * args.units + unit(u)), bias != nullptr && exists(u))[0];
-      }
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        sums[g][i] = biases[i / 2 % 2];
-      }
+    for (int i = 0; i < R::kGates * kValues; ++i) {
+      sums[i / kValues][i % kValues] = biases_[i / kValues][i / 2 % 2][0];
     }
+    hold(sums);
     if (direction().mask != nullptr || __any_sync(~0U, steps(0) + steps(1) < 2 * kSteps)) {
       close_stopped_gates(sums);
     }
@@ -144,6 +142,7 @@ class Fragment {
   }
 
   int2 segments_[2];
+  Packed<T, 1> biases_[R::kGates][2];
 };
 
 }  // namespace torchqrnn::kernels::cuda::sm90

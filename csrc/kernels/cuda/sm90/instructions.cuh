@@ -78,16 +78,6 @@ __device__ __forceinline__ T* row_address(T* first, int row, int row_bytes) {
   return address;
 }
 
-__device__ __forceinline__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
-/// Results would push out of L1 what was prefetched.
-__device__ __forceinline__ void store_past_l1(void* target, const uint4& chunk, bool wanted) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.L1::no_allocate.v4.b32 [%0], {%1, %2, %3, %4};}"
-    ::"l"(target), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w), "r"(static_cast<int>(wanted)));
-}
-
 /// Starts a copy of 16 bytes to shared memory, or of zeros without reading `source`.
 __device__ __forceinline__ void copy_or_zero(void* target, const void* source, bool wanted) {
   asm volatile(

@@ -18,6 +18,8 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
     fused_layer(const __grid_constant__ LayerArgs args, const __grid_constant__ WeightMaps maps) {
   auto& shared = Shared<T, R>::get();
   shared.initialize();
+  // The kernel starts while its tables are still being filled.
+  cudaGridDependencySynchronize();
   const unsigned warp = uniform(threadIdx.x / 32);
   const unsigned group = warp / kGroupWarps;
   if (group == kConsumers) {
@@ -25,7 +27,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
     if (warp % kGroupWarps < kGatherThreads / 32) {
       gather_inputs<T, R>(args);
     } else if (warp % kGroupWarps == kGatherThreads / 32) {
-      load_weights<T, R, Epilogue::kBackward>(args, maps);
+      load_weights<T, R>(args, maps);
     } else if (threadIdx.x % 32 == 0 && blockIdx.x % kClusterBlocks == 0) {
       schedule<Epilogue::kBackward>(args, shared);
     }
@@ -76,8 +78,10 @@ cudaError_t launch_instance(const LayerArgs& args, cudaStream_t stream) {
   constexpr int kBytes = sizeof(Shared<T, R>);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   const int clusters = std::clamp(args.multiprocessors / kClusterBlocks, 1, args.tiling.tickets());
-  kernel<<<clusters * kClusterBlocks, kBlockThreads, kBytes, stream>>>(args, maps);
-  return cudaGetLastError();
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(clusters * kClusterBlocks), dim3(kBlockThreads), kBytes, stream, &overlap, 1};
+  return cudaLaunchKernelEx(&config, kernel, args, maps);
 }
 
 template <template <typename, typename, bool> typename Epilogue>

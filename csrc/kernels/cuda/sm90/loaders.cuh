@@ -24,32 +24,13 @@ __device__ __forceinline__ int claim_stage(Memory& shared, unsigned& claimed) {
   return stage;
 }
 
-/// A warp fetches the small things that a consumer would otherwise wait for, a sector per lane.
-template <typename T, typename R, bool Backward>
-__device__ __forceinline__ void prefetch_for_consumer(const LayerArgs& args, const Job& job) {
-  constexpr int kTokens = Shared<T, R>::kTokens;
-  const int lane = threadIdx.x % 32;
-  const int direction = direction_of(args, job);
-  prefetch(Tables(args).segments(direction) + (job.tile * kTileSegments + lane % kTileSegments));
-  prefetch(Tables(args).rows(direction) + (job.tile * kTokens + lane * kTokens / 32));
-  const int unit = first_unit_of(args, job) + lane % 8 * 8;
-  if (const auto* bias = static_cast<const T*>(args.directions[direction].bias); bias != nullptr && lane / 8 < R::kGates && unit < args.units) {
-    prefetch(bias + (lane / 8 * args.units + unit));
-  }
-  if constexpr (Backward) {
-    prefetch(checkpoints_of(args, job) + 2 * lane);
-    prefetch(checkpoints_of(args, job) + 2 * lane + 64);
-  }
-}
-
-template <typename T, typename R, bool Backward>
+template <typename T, typename R>
 __device__ __forceinline__ void load_weights(const LayerArgs& args, const WeightMaps& maps) {
   auto& shared = Shared<T, R>::get();
   const int first = blockIdx.x % kClusterBlocks * kUnitsPerLoad;
   const int lines = shared.lines_per_tap(args) * args.tiling.window;
   unsigned claimed = 0;
   for_each_job(shared, 0, 1, [&](const Job& job, unsigned /*turn*/) {
-    prefetch_for_consumer<T, R, Backward>(args, job);
     std::int32_t corner[] = {0, 0, first_unit_of(args, job) + first, 0};
 #pragma unroll 1
     for (int line = 0; line < lines; ++line) {
@@ -74,45 +55,73 @@ __device__ __forceinline__ void load_weights(const LayerArgs& args, const Weight
   });
 }
 
-/// Eight lanes move a segment, a chunk of each line each. Each looks up two of its rows.
+/// Eight lanes move one tap of a segment, a chunk of every line each. Each looks up two of its rows.
+/// These warps share their schedulers with the consumers, so the usual cases take few instructions.
 template <typename T, typename R>
-__device__ __forceinline__ void gather_inputs(const LayerArgs& args) {
-  using Memory = Shared<T, R>;
-  Memory& shared = Memory::get();
+__device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job, int lag, unsigned& claimed) {
+  constexpr int kSteps = Shared<T, R>::kSteps;
+  auto& shared = Shared<T, R>::get();
   const int chunk = threadIdx.x % kLineChunks;
   const int segment = threadIdx.x % kGatherThreads / kLineChunks;
   const int row_bytes = args.features * static_cast<int>(sizeof(T));
+  const int direction = direction_of(args, job);
+  const int own_step = min(2 * chunk, kSteps - 2);
+  const std::int32_t* sources = Tables(args).sources(direction, lag);
+  const int2 own = __ldg(reinterpret_cast<const int2*>(sources + ((job.tile * kTileSegments + segment) * kSteps + own_step)));
+  const auto row_of = [&](int step) { return __shfl_sync(~0U, step % 2 == 0 ? own.x : own.y, step / 2, kLineChunks); };
+  const auto for_each_line = [&](const auto& copy) {
+#pragma unroll 1
+    for (int line_start = 0; line_start < row_bytes; line_start += kLineBytes) {
+      const int stage = claim_stage(shared, claimed);
+      const int byte = line_start + chunk * kChunkBytes;
+      copy([&](int step) { return &shared.stages[stage].inputs.at(segment, step, chunk); }, byte, byte < row_bytes);
+      arrive_after_copies(shared.filled[stage]);
+    }
+  };
+  const auto* input = static_cast<const char*>(args.input);
+
+  const unsigned first = row_of(0);
+  const unsigned stride = row_of(1) - first;
+  const bool is_evenly_spaced = min(own.x, own.y) >= 0 && own.x == first + own_step * stride && own.y == own.x + stride;
+  if (__all_sync(~0U, is_evenly_spaced)) {
+    const char* start = row_address(input, first, row_bytes);
+    const std::int64_t hop = std::int64_t{static_cast<int>(stride)} * row_bytes;
+    for_each_line([&](const auto& target, int byte, bool exists) {
+      const char* source = start + byte;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step, source += hop) {
+        // Or the compiler would keep every step's offset in registers.
+        asm volatile("" : "+l"(source));
+        copy_or_zero(target(step), source, exists);
+      }
+    });
+  } else if (__all_sync(~0U, max(own.x + 0U, own.y + 0U) <= static_cast<unsigned>(kNoRow))) {
+    for_each_line([&](const auto& target, int byte, bool exists) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int row = row_of(step);
+        copy_or_zero(target(step), row_address(input + byte, row, row_bytes), exists && row >= 0);
+      }
+    });
+  } else {
+    const auto* history_end = static_cast<const char*>(args.directions[direction].history_end);
+    for_each_line([&](const auto& target, int byte, bool exists) {
+#pragma unroll 2
+      for (int step = 0; step < kSteps; ++step) {
+        const int row = row_of(step);
+        copy_or_zero(target(step), row_address((row >= 0 ? input : history_end) + byte, row, row_bytes), exists && row != kNoRow);
+      }
+    });
+  }
+}
+
+template <typename T, typename R>
+__device__ __forceinline__ void gather_inputs(const LayerArgs& args) {
   unsigned claimed = 0;
-  for_each_job(shared, 0, 1, [&](const Job& job, unsigned /*turn*/) {
-    const int direction = direction_of(args, job);
+  for_each_job(Shared<T, R>::get(), 0, 1, [&](const Job& job, unsigned /*turn*/) {
 #pragma unroll 1
     for (int lag = 0; lag < args.tiling.window; ++lag) {
-      const int token = (job.tile * kTileSegments + segment) * Memory::kSteps + min(2 * chunk, Memory::kSteps - 2);
-      const int2 own = __ldg(reinterpret_cast<const int2*>(Tables(args).sources(direction, lag) + token));
-      const auto row_of = [&](int step) { return __shfl_sync(~0U, step % 2 == 0 ? own.x : own.y, step / 2, kLineChunks); };
-      const bool reads_history = __any_sync(~0U, max(own.x + 0U, own.y + 0U) > static_cast<unsigned>(kNoRow));
-#pragma unroll 1
-      for (int line_start = 0; line_start < row_bytes; line_start += kLineBytes) {
-        const int byte = line_start + chunk * kChunkBytes;
-        const int stage = claim_stage(shared, claimed);
-        auto& lines = shared.stages[stage].inputs;
-        if (!reads_history) {
-          const char* input = static_cast<const char*>(args.input) + byte;
-#pragma unroll
-          for (int step = 0; step < Memory::kSteps; ++step) {
-            const int row = row_of(step);
-            copy_or_zero(&lines.at(segment, step, chunk), row_address(input, row, row_bytes), row >= 0 && byte < row_bytes);
-          }
-        } else {
-#pragma unroll 2
-          for (int step = 0; step < Memory::kSteps; ++step) {
-            const int row = row_of(step);
-            const void* first = row >= 0 ? args.input : args.directions[direction].history_end;
-            copy_or_zero(&lines.at(segment, step, chunk), row_address(static_cast<const char*>(first) + byte, row, row_bytes), row != kNoRow && byte < row_bytes);
-          }
-        }
-        arrive_after_copies(shared.filled[stage]);
-      }
+      gather_tap<T, R>(args, job, lag, claimed);
     }
   });
 }

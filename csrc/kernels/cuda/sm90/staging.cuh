@@ -17,11 +17,10 @@ struct CopyShare {
 
   __device__ __forceinline__ void look_up(const std::int32_t* table, int tile, int (&rows)[kRows]) const {
     constexpr int kWidth = kRows % 4 == 0 ? 4 : 2;
-    using Vector = std::conditional_t<kWidth == 4, int4, int2>;
-    const auto* own = reinterpret_cast<const Vector*>(table + ((tile * kTileSegments + segment) * Steps + first_step));
+    const std::int32_t* own = table + ((tile * kTileSegments + segment) * Steps + first_step);
 #pragma unroll
     for (int i = 0; i < kRows / kWidth; ++i) {
-      const Vector vector = __ldg(own + i);
+      const auto vector = load_or_zero<4 * kWidth>(own + i * kWidth, true);
       memcpy(&rows[i * kWidth], &vector, sizeof vector);
     }
   }
@@ -37,7 +36,20 @@ class Staging {
   using Memory = typename Work::Memory;
   using T = typename Work::Scalar;
 
+  using Share = CopyShare<Memory::kSteps>;
+
+  struct OwnRows {
+    int of[Share::kRows];
+  };
+
   __device__ __forceinline__ explicit Staging(const Work& work) : work_(work) {}
+
+  /// For `store` and `begin_load`. It takes as long as a trip to L2, so ask early.
+  __device__ __forceinline__ OwnRows look_up_rows() const {
+    OwnRows rows;
+    Share().look_up(work_.rows(), work_.job.tile, rows.of);
+    return rows;
+  }
 
   /// Among the threads of this consumer.
   __device__ __forceinline__ void sync() const { sync_named<kGroupThreads>(kStagingBarrier + consumer()); }
@@ -70,12 +82,12 @@ class Staging {
 
   /// After `put` and `sync`: writes the job's units of the array, from column `offset` on. Padding
   /// gets zeros.
-  __device__ __forceinline__ void store(const Rows& array, int offset = 0) const {
-    copy(array, offset,
+  __device__ __forceinline__ void store(const Rows& array, const OwnRows& rows, int offset = 0) const {
+    copy(array, rows, offset,
         [](uint4& chunk, T* place, int row, bool exists) {
-          const uint4 own = chunk;
-          store_past_l1(place, own, exists && row >= 0);
-          store_past_l1(place, {}, exists && row < 0);
+          const uint4 value = chunk;
+          store_if<kChunkBytes>(place, value, exists && row >= 0);
+          store_if<kChunkBytes>(place, {}, exists && row < 0);
         },
         [](T& value, T* place, int row, bool exists) {
           if (exists) {
@@ -85,8 +97,8 @@ class Staging {
   }
 
   /// Starts to read them, with zeros for padding. `finish_load` ends it.
-  __device__ __forceinline__ void begin_load(const Rows& array) const {
-    copy(array, 0,
+  __device__ __forceinline__ void begin_load(const Rows& array, const OwnRows& rows) const {
+    copy(array, rows, 0,
         [](uint4& chunk, T* place, int row, bool exists) { copy_or_zero(&chunk, place, exists && row >= 0); },
         [](T& value, T* place, int row, bool exists) { value = exists && row >= 0 ? __ldg(place) : T(0.0F); });
   }
@@ -110,7 +122,7 @@ class Staging {
 
   /// Pairs each chunk with its place in the array, or each element where rows are not aligned.
   template <typename ByChunk, typename ByElement>
-  __device__ __forceinline__ void copy(const Rows& array, int offset, const ByChunk& by_chunk, const ByElement& by_element) const {
+  __device__ __forceinline__ void copy(const Rows& array, const OwnRows& own, int offset, const ByChunk& by_chunk, const ByElement& by_element) const {
     const int first_unit = first_unit_of(work_.args, work_.job);
     const int units = work_.args.units - first_unit;
     T* const first = static_cast<T*>(array.data) + (offset + first_unit);
@@ -118,9 +130,8 @@ class Staging {
       return row_address(first + unit, row >= 0 ? row : ~row, array.pitch * sizeof(T));
     };
     if (array.is_aligned != 0) {
-      const CopyShare<kSteps> share;
-      int rows[share.kRows];
-      share.look_up(work_.rows(), work_.job.tile, rows);
+      const Share share;
+      const auto& rows = own.of;
 #pragma unroll
       for (int i = 0; i < share.kRows; ++i) {
 #pragma unroll

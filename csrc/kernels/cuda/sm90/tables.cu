@@ -79,6 +79,7 @@ __device__ Segment describe_segment(const Walk& walk, int steps) {
 
 /// A thread for each token of each direction.
 __global__ void fill_tables(const __grid_constant__ LayerArgs args) {
+  cudaTriggerProgrammaticLaunchCompletion();
   const Tiling& tiling = args.tiling;
   const Tables tables(args);
   const int direction = blockIdx.y;

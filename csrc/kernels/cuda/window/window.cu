@@ -7,6 +7,9 @@
 namespace torchqrnn::kernels::cuda {
 namespace {
 
+/// A thread has this many loads in flight, which also repays its index arithmetic.
+constexpr int kAtOnce = 4;
+
 template <typename T, int Width>
 __global__ void window_forward(const __grid_constant__ WindowArgs args) {
   const std::int64_t row = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
@@ -17,8 +20,17 @@ __global__ void window_forward(const __grid_constant__ WindowArgs args) {
   for (std::int64_t lag = 0; lag < args.width; ++lag) {
     const Strided source = args.source<T>(window, lag);
     T* target = args.tap<T>(window.t, window.b, lag);
-    for (std::int64_t h = threadIdx.x * Width; h < args.units; h += blockDim.x * Width) {
-      Packed<T, Width>::load(source.at<T>(0, 0, h), source.data != nullptr).store(target + h, true);
+    const int hop = blockDim.x * Width;
+    for (std::int64_t h = threadIdx.x * Width; h < args.units; h += kAtOnce * hop) {
+      Packed<T, Width> values[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        values[i] = Packed<T, Width>::load(source.at<T>(0, 0, h + i * hop), source.data != nullptr && h + i * hop < args.units);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        values[i].store(target + h + i * hop, h + i * hop < args.units);
+      }
     }
   }
 }
@@ -30,25 +42,37 @@ __global__ void window_backward(const __grid_constant__ WindowArgs args) {
     return;
   }
   const WindowArgs::Target target = args.target<T>(row);
-  for (std::int64_t h = threadIdx.x * Width; h < args.units; h += blockDim.x * Width) {
-    Accumulator<T> sums[Width] = {};
-    for (std::int64_t t = target.readers.begin; t < target.readers.end; ++t) {
-      const T* terms = args.tap<T>(t, target.b, t - target.t);
-      const auto term = Packed<T, Width>::load(terms + h * args.windows.unit, true);
+  const int hop = blockDim.x * Width;
+  for (std::int64_t h = threadIdx.x * Width; h < args.units; h += kAtOnce * hop) {
+    Accumulator<T> sums[kAtOnce][Width] = {};
+    const auto add = [&](const T* terms, std::int64_t stride) {
+      Packed<T, Width> values[kAtOnce];
 #pragma unroll
-      for (int lane = 0; lane < Width; ++lane) {
-        sums[lane] += term[lane];
+      for (int i = 0; i < kAtOnce; ++i) {
+        values[i] = Packed<T, Width>::load(terms + (h + i * hop) * stride, h + i * hop < args.units);
       }
+#pragma unroll
+      for (int i = 0; i < kAtOnce * Width; ++i) {
+        sums[i / Width][i % Width] += values[i / Width][i % Width];
+      }
+    };
+    if (target.accumulates) {
+      add(target.row.at<T>(0, 0, 0), target.row.unit);
     }
-    Packed<T, Width>::round(sums).store(target.row.at<T>(0, 0, h), true);
+    for (std::int64_t t = target.readers.begin; t < target.readers.end; ++t) {
+      add(args.tap<T>(t, target.b, t - target.t), args.windows.unit);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      Packed<T, Width>::round(sums[i]).store(target.row.at<T>(0, 0, h + i * hop), h + i * hop < args.units);
+    }
   }
 }
 
 template <typename T, int Width>
 void launch(const WindowArgs& args, bool backward, cudaStream_t stream) {
-  // About four accesses per thread repay its index arithmetic.
   int lanes = 1;
-  while (lanes < kMaxThreads && lanes * Width * (lanes < 32 ? 1 : 4) < args.units) {
+  while (lanes < kMaxThreads && lanes * Width * (lanes < 8 ? 1 : kAtOnce) < args.units) {
     lanes *= 2;
   }
   const dim3 block(lanes, kMaxThreads / lanes);
