@@ -85,7 +85,9 @@ def make_call(
     def forward() -> Tensor:
         return data_of(module(batch, **arguments)[0])
 
-    run = torch.autocast(data_of(batch).device.type, torch.bfloat16)(forward) if autocast else forward
+    run = (
+        torch.autocast(data_of(batch).device.type, torch.bfloat16)(forward) if autocast else forward
+    )
     if mode == "inference":
         return torch.no_grad()(run)
     sources = [data_of(batch).requires_grad_(), *module.parameters()]

@@ -16,7 +16,6 @@ GRID_UNITS = 320
 TF32_TOLERANCE = 2e-3
 
 
-
 def checked(module: DropInLSTM, x: Tensor) -> DropInLSTM:
     module.to(x.device)
     weight, bias = module.parameters()

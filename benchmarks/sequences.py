@@ -66,9 +66,7 @@ def against(
 def ragged_batches(device: torch.device) -> Iterator[Row]:
     for case in (sized_for(device, case) for case in RAGGED):
         module = case.module(device)
-        lengths = (
-            [case.steps] + [5] * (case.batch - 1) if case is ONE_LONG else case.lengths()
-        )
+        lengths = [case.steps] + [5] * (case.batch - 1) if case is ONE_LONG else case.lengths()
         sequences = case.sequences(lengths, device)
         skewed, padded = pack_sequence(sequences, False), pad_sequence(sequences)
         even = pack_sequence(

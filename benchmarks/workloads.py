@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import nn
@@ -30,51 +30,56 @@ SMALL = [
     RL,
 ]
 STEP = Case("step", 1, 1, 512, 512, layers=3)
-PRECISIONS = {"TF32": False, "bfloat16": True}
 
+SQUARE = 8192
 # Long enough that the host runs ahead of the GPU, as it does in a training loop.
 SAMPLE_SECONDS = 0.02
 
 SHARE = "share of the limit"
-SPEED_UP = "workloads: speed-up over nn.LSTM"
 
 
-@cache
-def flops_per_microsecond(autocast: bool, device: torch.device) -> float:
-    size = 8192
-    a, b = torch.randn(2, size, size, device=device, dtype=torch.bfloat16 if autocast else None)
+def large_product(autocast: bool, device: torch.device) -> Call:
+    a, b = torch.randn(2, SQUARE, SQUARE, device=device, dtype=torch.bfloat16 if autocast else None)
     # The operator follows nn.LSTM's switch for TF32.
-    product = nn.functional.linear if autocast else torch.ops.torchqrnn._linear
-    timing = time_eagerly({"product": partial(product, a, b, None)}, device)["product"]
-    return 2 * size**3 / timing.median
+    return partial(nn.functional.linear if autocast else torch.ops.torchqrnn._linear, a, b, None)
 
 
-def limit(module: nn.Module, tokens: int, mode: str, rate: float) -> Timing:
-    """The time of the stack's own products on real tokens."""
+def limit(module: nn.Module, tokens: int, mode: str, product: Timing) -> Timing:
+    """The time of the stack's own products on real tokens, at the large product's rate."""
     weights = sum(parameter.numel() for parameter in module.parameters() if parameter.dim() == 2)
-    return Timing(2 * weights * tokens * (3 if mode == "training" else 1) / rate, 0)
+    multiplications = weights * tokens * (3 if mode == "training" else 1)
+    return Timing(product.median * multiplications / SQUARE**3, product.spread)
 
 
-def measure(case: Case, device: torch.device, speed_up: str, share: str = "") -> Iterator[Row]:
-    """Fill the two tables named, and one of memory, in each precision and mode."""
+def precisions(device: torch.device) -> dict[str, bool]:
+    """Whether each is autocast."""
+    return {"TF32": False, "bfloat16": True} if device.type == "cuda" else {"float32": False}
+
+
+def measure(case: Case, device: torch.device, versus: str = "", share: str = "") -> Iterator[Row]:
+    """Fill the tables against nn.LSTM and against the limit, where they are given a title."""
     module, lstm, batch = case.module(device), case.lstm(device), case.input(device)
     tokens = data_of(batch).numel() // case.features
-    for precision, autocast in (PRECISIONS if device.type == "cuda" else {"float32": False}).items():
+    for precision, autocast in precisions(device).items():
         check(module, batch, autocast)
         for mode in MODES:
             series = f"{precision} {mode}"
             calls = {"ours": make_call(module, batch, mode, autocast)}
-            if speed_up:
+            if versus:
                 calls["lstm"] = make_call(lstm, batch, mode, autocast)
-            times = time_eagerly(calls, device, 7, SAMPLE_SECONDS)
+            yardstick = {"product": large_product(autocast, device)} if share else {}
+            times = time_eagerly(calls | yardstick, device, 5, SAMPLE_SECONDS)
             if share:
-                least = limit(module, tokens, mode, flops_per_microsecond(autocast, device))
-                yield compare(share, case.name, times["ours"], least, series=series)
-            if speed_up:
-                yield compare(speed_up, case.name, times["ours"], times["lstm"], series=series)
+                least = limit(module, tokens, mode, times["product"])
+                rate = 2e-6 * SQUARE**3 / times["product"].median
+                yield compare(share, case.name, times["ours"], least, series=series, tflops=rate)
+            if versus:
+                table = f"{versus}: speed-up over nn.LSTM"
+                yield compare(table, case.name, times["ours"], times["lstm"], series=series)
+            if versus and device.type == "cuda":
                 peaks = [peak_bytes(call, device) for call in calls.values()]
                 yield {
-                    "table": speed_up.replace("speed-up", "peak memory"),
+                    "table": f"{versus}: peak memory over nn.LSTM's",
                     "case": case.name,
                     "series": series,
                     "ratio": peaks[0] / peaks[1],
@@ -94,13 +99,18 @@ def streamed_steps(device: torch.device) -> Iterator[Row]:
         check(ours, x)
         modules[f"DropInLSTM, window {window}"] = ours
         modules[f"QRNN.stream, window {window}"] = QRNN(*sizes, window=window, device=device)
-    for precision, autocast in (PRECISIONS if device.type == "cuda" else {"float32": False}).items():
+    for precision, autocast in precisions(device).items():
         with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, autocast):
             calls: dict[str, Call] = {}
             for name, module in modules.items():
                 step = module.stream if isinstance(module, QRNN) else module
                 state = step(first)[1]
-                require_close(step(second, state)[0], step(x)[0][1:].double(), 2**-6 if autocast else 2**-9, name)
+                require_close(
+                    step(second, state)[0],
+                    step(x)[0][1:].double(),
+                    2**-6 if autocast else 2**-9,
+                    name,
+                )
                 calls[name] = partial(step, second, state)
             times = time_eagerly(calls, device, 25)
         for name in list(modules)[1:]:
@@ -110,7 +120,7 @@ def streamed_steps(device: torch.device) -> Iterator[Row]:
 
 def on_the_gpu(device: torch.device) -> Iterator[Row]:
     for case in (*LARGE, *SMALL):
-        yield from measure(case, device, SPEED_UP, SHARE if case in LARGE else "")
+        yield from measure(case, device, "workloads", SHARE if case in LARGE else "")
     yield from streamed_steps(device)
 
 
@@ -118,29 +128,28 @@ def on_the_cpu(device: torch.device) -> Iterator[Row]:
     """At a tenth of the batch."""
     for case in (*LARGE, *SMALL):
         smaller = replace(case, batch=round(case.batch / 10))
-        yield from measure(smaller, device, f"cpu {SPEED_UP}")
+        yield from measure(smaller, device, "CPU workloads")
     yield from streamed_steps(device)
 
 
 def portable(device: torch.device) -> Iterator[Row]:
     with forced_path("portable"):
         for case in LARGE:
-            yield from measure(case, device, "", f"{SHARE}, portable path")
+            yield from measure(case, device, share=f"{SHARE}, portable path")
 
 
 def one_thread(device: torch.device) -> Iterator[Row]:
-    """Backward on the calling thread, which saves waking autograd's own."""
+    """With backward on the calling thread, which saves waking autograd's own."""
     with torch.autograd.set_multithreading_enabled(False):
-        for case in LARGE:
-            yield from measure(case, device, "", f"{SHARE}, one thread")
-        yield from measure(SMALL[2], device, "one thread: speed-up over nn.LSTM")
+        for case in (REVIEWS, LARGE[-1]):
+            yield from measure(case, device, share=f"{SHARE}, one thread")
 
 
 def small_stacks(device: torch.device) -> Iterator[Row]:
     for units in (64, 100, 128, 192, 256):
         for steps, batch in ((50, 32), (200, 128)):
             case = Case(f"({steps}, {batch}, {units})", steps, batch, units, units, layers=2)
-            yield from measure(case, device, "small stacks: speed-up over nn.LSTM")
+            yield from measure(case, device, "small stacks")
 
 
 def over_its_product(device: torch.device) -> Iterator[Row]:
@@ -160,10 +169,12 @@ def unaligned(device: torch.device) -> Iterator[Row]:
     for steps, batch in ((70, 20), (500, 64)):
         cases = [Case("", steps, batch, units, units) for units in (1552, 1550)]
         stacks = [(case.module(device), case.input(device)) for case in cases]
-        for precision, autocast in PRECISIONS.items():
+        for precision, autocast in precisions(device).items():
             check(*stacks[1], autocast)
             for mode in MODES:
-                calls = {str(n): make_call(*stack, mode, autocast) for n, stack in enumerate(stacks)}
+                calls = {
+                    str(n): make_call(*stack, mode, autocast) for n, stack in enumerate(stacks)
+                }
                 even, odd = time_eagerly(calls, device).values()
                 table = "time of a layer of 1550 over one of 1552"
                 yield compare(table, f"({steps}, {batch})", even, odd, series=f"{precision} {mode}")

@@ -30,8 +30,8 @@ struct ScanArgs : Sequences {
 struct WindowArgs : Sequences {
   std::int64_t width = 1;
   Strided input;
-  Strided history;  ///< Optional (width − 1, sequences, units), oldest step first.
-  Strided windows;  ///< (steps, batch, width · units)
+  Strided history;               ///< Optional (width − 1, sequences, units), oldest step first.
+  Strided windows;               ///< (steps, batch, width · units)
   std::int64_t accumulates = 0;  ///< Backward adds to what the input holds.
 
   /// One window. Its taps from `taps` on are zero: they lie behind a reset, or it is padding.

@@ -30,7 +30,9 @@ def test_all_layers_and_directions_share_a_node(device):
     module = DropInLSTM(4, 6, 3, dropout=0.2, bidirectional=True, window=2, device=device)
     output, (h, c) = module(leaf(9, 2, 4, device=device, dtype=torch.float32))
     assert output.grad_fn is h.grad_fn is c.grad_fn
-    assert [node.name() for node, _ in output.grad_fn.next_functions] == ["torch::autograd::AccumulateGrad"] * 13
+    assert [node.name() for node, _ in output.grad_fn.next_functions] == [
+        "torch::autograd::AccumulateGrad"
+    ] * 13
 
 
 @pytest.mark.parametrize("order", [1, 2])
@@ -42,7 +44,9 @@ def test_it_draws_and_differentiates_as_the_operators_do(device, bidirectional, 
 
     def work():
         torch.manual_seed(1)
-        results = tensors(module(x, state[0] if bidirectional else QRNNState(*state), lengths=[11, 4, 0]))
+        results = tensors(
+            module(x, state[0] if bidirectional else QRNNState(*state), lengths=[11, 4, 0])
+        )
         if order == 2:
             loss = sum(result.sin().sum() for result in results)
             results = torch.autograd.grad(loss, sources, create_graph=True)
@@ -91,7 +95,11 @@ def test_a_residual_may_overwrite_an_input_that_no_product_reads(device, case):
         x = source * 1
         with torch.autocast(device, torch.bfloat16, case == "autocast"):
             output = module(x, lengths=[6, 5] if case == "lengths" else None)[0]
-        results.append(gradients(add(x, output), [source, *(p for p in module.parameters() if p.requires_grad)]))
+        results.append(
+            gradients(
+                add(x, output), [source, *(p for p in module.parameters() if p.requires_grad)]
+            )
+        )
     assert_equal(*results)
 
 
@@ -116,3 +124,13 @@ def test_compiled_autograd_runs_its_backward(device):
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
         loss.backward()
     assert_close(*([parameter.grad for parameter in m.parameters()] for m in (compiled, eager)))
+
+
+@pytest.mark.parametrize("with_state", [False, True])
+def test_long_cpu_inference_in_pieces_equals_the_whole(with_state):
+    module, x = DropInLSTM(3, 1024, bidirectional=True, forget_bias=5), torch.randn(701, 4, 3)
+    state = tuple(torch.randn(2, 2, 4, 1024)) if with_state else None
+    with torch.no_grad():
+        actual = module(x, state)
+        expected = reference.drop_in_lstm(module, x, state[1] if with_state else None)
+    assert_close(actual, expected)

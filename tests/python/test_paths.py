@@ -16,6 +16,7 @@ pytestmark = pytest.mark.cuda
 # The distance between neighbouring numbers, for operands of each precision.
 EPSILON = {"tf32": 2**-10, "float16": 2**-10, "bfloat16": 2**-7, "autocast": 2**-7}
 POOLINGS = {"f": {"output_gate": False}, "fo": {}, "ifo": {"input_gate": True}}
+DIRECTIONS = [{}, {"reverse": True}, {"bidirectional": True}]
 
 
 @pytest.fixture(params=["portable", "fused"])
@@ -32,7 +33,10 @@ def precision(request, monkeypatch):
 
 
 def placement(precision):
-    return {"device": "cuda", "dtype": getattr(torch, precision, None) if "16" in precision else torch.float32}
+    return {
+        "device": "cuda",
+        "dtype": getattr(torch, precision, None) if "16" in precision else torch.float32,
+    }
 
 
 def call(module, precision, *arguments, **options):
@@ -69,7 +73,9 @@ def remember_long(module):
     """So that a cell must cross many tiles."""
     with torch.no_grad():
         for layer in module.all_layers():
-            layer.linear.bias[layer.hidden_size : 2 * layer.hidden_size] -= torch.linspace(0, 5, layer.hidden_size).cuda()
+            layer.linear.bias[layer.hidden_size : 2 * layer.hidden_size] -= torch.linspace(
+                0, 5, layer.hidden_size
+            ).cuda()
     return module
 
 
@@ -88,7 +94,7 @@ def test_a_random_stack_equals_the_loop(path, precision, pooling, form):
     steps, batch = draw.choice([(5, 19), (37, 7), (150, 3), (300, 2)])
     layers, window, like = draw.randint(1, 2), draw.randint(1, 3), placement(precision)
     module = QRNN(
-        features, units, layers, window=window, bidirectional=draw.random() < 0.5,
+        features, units, layers, window=window, **draw.choice(DIRECTIONS),
         batch_first=draw.random() < 0.5, zoneout=draw.choice([0, 0.2]), **POOLINGS[pooling], **like,
     )  # fmt: skip
     remember_long(module).eval()
@@ -108,14 +114,18 @@ def test_a_random_stack_equals_the_loop(path, precision, pooling, form):
     given = state[0] if module.bidirectional else QRNNState(*state)
 
     if form == "packed":
-        output, last = call(module, precision, pack_padded_sequence(x, lengths, first, False), given)
+        output, last = call(
+            module, precision, pack_padded_sequence(x, lengths, first, False), given
+        )
         output = pad_packed_sequence(output, first)[0]
     else:
         output, last = call(module, precision, x, given, lengths=lengths, resets=resets)
     actual = [output, *tensors(last)]
     twin = exact_twin(module)
     expected = reference.qrnn(twin, x, *state, lengths=lengths, resets=resets)[: len(actual)]
-    assert_near_with_gradients(actual, expected, [x, *state], (module, twin), layers * EPSILON[precision])
+    assert_near_with_gradients(
+        actual, expected, [x, *state], (module, twin), layers * EPSILON[precision]
+    )
 
 
 @pytest.mark.parametrize("form", ["whole", "lengths", "packed"])
@@ -157,7 +167,13 @@ def test_zoneout_in_training_stops_the_units_that_were_drawn(path, precision, po
     torch.manual_seed(1)
     mask = torch.empty(43, 9, 75, dtype=torch.bool, device="cuda").bernoulli_(0.6)
     torch.manual_seed(1)
-    assert_near_with_gradients(call(layer, precision, x), whole_rows(layer, x, mask), [x], (layer, layer), EPSILON[precision])
+    assert_near_with_gradients(
+        call(layer, precision, x),
+        whole_rows(layer, x, mask),
+        [x],
+        (layer, layer),
+        EPSILON[precision],
+    )
 
 
 @pytest.mark.parametrize(
@@ -171,7 +187,9 @@ def test_large_products_with_shifts_transposes_and_more_jobs_than_blocks(
     layer = QRNNLayer(features, units, window=window, reverse=reverse, **like)
     x = leaf(steps, batch, features, **like)
     sources = [x, *layer.parameters()]
-    assert_near_with_gradients(call(layer, precision, x), whole_rows(layer, x), [x], (layer, layer), EPSILON[precision])
+    assert_near_with_gradients(
+        call(layer, precision, x), whole_rows(layer, x), [x], (layer, layer), EPSILON[precision]
+    )
     first, second = (call(layer, precision, x) for _ in range(2))
     assert_equal((first, gradients(first, sources)), (second, gradients(second, sources)))
 
@@ -216,6 +234,20 @@ def test_calls_on_two_streams_finish_with_the_same_bits(path):
     assert_equal(results, [expected] * len(results))
 
 
+def test_more_than_2_to_the_31_gates(path):
+    like = placement("bfloat16")
+    layer = QRNNLayer(16, 4104, output_gate=False, **like)
+    x = leaf(4100, 64, 16, **like)
+    output = layer(x)[0]
+    assert 2 * output.numel() > 2**31
+    actual = output[:, -1:], torch.autograd.grad(output, x, output)[0][:, -1:]
+    expected = whole_rows(layer, x[:, -1:])[0]
+    grad = torch.autograd.grad(expected, x, expected)[0][:, -1:]
+    assert_near(actual, (expected, grad), EPSILON["bfloat16"])
+    del output, actual
+    torch.cuda.empty_cache()
+
+
 def test_a_graph_replays_either_path(path):
     layer = QRNNLayer(24, 70, window=2, **placement("float16")).requires_grad_(False)
     x, lengths = torch.randn(200, 3, 24).cuda().half(), torch.tensor([200, 9, 0]).cuda()
@@ -256,5 +288,7 @@ def test_the_plan_and_the_switch_choose_the_kernels(monkeypatch):
     assert "scan_forward" in launched(exact, many.float(), "fused")
     assert "scan_forward" in launched(module, many.new_ones(200_000, 1, 128))
     assert "::step<" in launched(module, many[:1, :2])
-    with pytest.raises(ValueError, match="TORCHQRNN_PATH must be auto, portable or fused, got 'on'"):
+    with pytest.raises(
+        ValueError, match="TORCHQRNN_PATH must be auto, portable or fused, got 'on'"
+    ):
         launched(module, many, "on")

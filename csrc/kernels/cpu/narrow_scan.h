@@ -35,7 +35,9 @@ class NarrowScan {
  public:
   using Scalar = at::opmath_type<T>;
 
-  static bool suits(const ScanArgs& args) { return args.channels() < Vector<T>::size() && !args.has_cuts(); }
+  static bool suits(const ScanArgs& args) {
+    return args.channels() < Vector<T>::size() && !args.has_cuts();
+  }
 
   NarrowScan(const ScanArgs& args, const Block& /*all*/) : args_(args), cells_(args.channels()) {
     if (args.carry_in != nullptr) {
@@ -50,7 +52,8 @@ class NarrowScan {
       const Span steps{begin, std::min(begin + kStepsInCache, end)};
       for (std::int64_t b = 0; b < args_.batch; ++b) {
         for (std::int64_t h = 0; h < args_.units; h += kMostAtOnce) {
-          constexpr std::array kRuns{&NarrowScan::run<1>, &NarrowScan::run<2>, &NarrowScan::run<3>, &NarrowScan::run<kMostAtOnce>};
+          constexpr std::array kRuns{&NarrowScan::run<1>, &NarrowScan::run<2>, &NarrowScan::run<3>,
+                                     &NarrowScan::run<kMostAtOnce>};
           (this->*kRuns[std::min<std::int64_t>(args_.units - h, kMostAtOnce) - 1])(steps, b, h);
         }
       }

@@ -144,7 +144,8 @@ void map_output_pages(const ScanArgs& args) {
   constexpr std::int64_t kFreshPages = 8192;
   const std::int64_t pages = args.steps * args.channels() / kPage;
   // Not where the other direction's output lies between its rows.
-  const std::int64_t extent = args.output.offset(0, args.batch - 1, args.units) + std::abs(args.output.step) * (args.steps - 1);
+  const std::int64_t extent = args.output.offset(0, args.batch - 1, args.units) +
+                              std::abs(args.output.step) * (args.steps - 1);
   if (extent == args.steps * args.channels() && pages >= kFreshPages && at::get_num_threads() > 1) {
     T* output = args.output.at<T>(args.output.step < 0 ? args.steps - 1 : 0, 0, 0);
     at::parallel_for(0, pages, 1, [&](std::int64_t begin, std::int64_t end) {
@@ -161,7 +162,8 @@ void forward(const ScanArgs& args) {
   if constexpr (!R::kPooling) {
     const std::int64_t spans = std::min(useful_threads(args), args.steps / (8 * kForgettingSteps));
     if (NarrowScan<T, R>::suits(args)) {
-      return spans > 1 ? forward_by_time<NarrowScan<T, R>>(args, spans) : NarrowScan<T, R>(args, {}).forward(0, args.steps);
+      return spans > 1 ? forward_by_time<NarrowScan<T, R>>(args, spans)
+                       : NarrowScan<T, R>(args, {}).forward(0, args.steps);
     }
     if (spans > 1 && args.channels() < spans * kForwardChannels) {
       return forward_by_time<BlockScan<T, R>>(args, spans);

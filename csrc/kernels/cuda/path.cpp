@@ -12,24 +12,31 @@ constexpr double kLaunch = 5;
 constexpr double kProductBytes = 5.2e6;  ///< Multiplications, times the element's bytes.
 constexpr double kMemoryBytes = 2e4;
 
-/// A job of the fused layer: a line of depth for 3 gates of 128 tokens, and each epilogue.
-constexpr double kLine = 0.6;
-constexpr double kForwardEpilogue = 4.5;
-constexpr double kBackwardEpilogue = 11;
+/// A job of the fused layer, for 3 gates of 128 tokens.
+struct JobTimes {
+  double line;  ///< Of the product's depth.
+  double epilogue;
+  double unaligned_rows;  ///< What they add to the epilogue.
+};
+constexpr JobTimes kForward{0.53, 4.5, 3};
+constexpr JobTimes kBackward{0.65, 10, 12};
 
 /// For a cell to pass from one tile to the next.
-constexpr double kLink = 1;
+constexpr double kLink = 0.4;
 
 double real(std::int64_t count) {
   return static_cast<double>(count);
 }
 
-double fused_time(const LayerSizes& layer, int multiprocessors, double epilogue) {
+double fused_time(const LayerSizes& layer, int multiprocessors, const JobTimes& job) {
   const sm90::Tiling tiling = layer.tiling();
   const double size = layer.gates * tiling.steps / 48.0;
-  const double product = kLine * size * real(layer.window * ceil_div(layer.features * layer.element_bytes, 128));
-  const double pooling = epilogue * size;
-  const double turns = real(ceil_div(tiling.tickets(), std::max(multiprocessors / sm90::kClusterBlocks, 1)));
+  const double product =
+      job.line * size * real(layer.window * ceil_div(layer.features * layer.element_bytes, 128));
+  const bool is_aligned = layer.batch.units * layer.element_bytes % 16 == 0;
+  const double pooling = (job.epilogue + (is_aligned ? 0 : job.unaligned_rows)) * size;
+  const double turns =
+      real(ceil_div(tiling.tickets(), std::max(multiprocessors / sm90::kClusterBlocks, 1)));
   const double links = real(layer.longest / (std::int64_t{sm90::kTileSegments} * tiling.steps));
   const double busy = (turns - 1) * std::max(product, (product + pooling) / 2);
   return 2 * kLaunch + product + pooling + std::max(busy, links * kLink);
@@ -40,7 +47,8 @@ double portable_time(const LayerSizes& layer, int multiprocessors) {
   const double units = real(layer.batch.units);
   const double depth = real(layer.window * layer.features);
   const double per_element = rows * layer.element_bytes / multiprocessors;
-  const double product = std::max(depth * units * layer.gates / kProductBytes, (depth + units * layer.gates) / kMemoryBytes);
+  const double product = std::max(depth * units * layer.gates / kProductBytes,
+                                  (depth + units * layer.gates) / kMemoryBytes);
   const int scan_passes = layer.gates + 1 + (layer.training ? 2 * layer.gates + 1 : 0);
   const double moved = units * scan_passes + (layer.window > 1 ? depth + real(layer.features) : 0);
   const int launches = 2 + layer.directions * (layer.training ? 4 : 2);
@@ -51,12 +59,14 @@ double portable_time(const LayerSizes& layer, int multiprocessors) {
 
 bool fits_fused(const LayerSizes& layer) {
   constexpr std::int64_t kWidest = 1 << 24;
-  return layer.tiling().tiles > 0 && layer.features * layer.window < kWidest && layer.batch.units < kWidest;
+  return layer.tiling().tiles > 0 && layer.features * layer.window < kWidest &&
+         layer.batch.units < kWidest;
 }
 
 bool fused_is_faster(const LayerSizes& layer, int multiprocessors) {
-  const double backward = layer.training ? fused_time(layer, multiprocessors, kBackwardEpilogue) : 0;
-  return fused_time(layer, multiprocessors, kForwardEpilogue) + backward < portable_time(layer, multiprocessors);
+  const double backward = layer.training ? fused_time(layer, multiprocessors, kBackward) : 0;
+  return fused_time(layer, multiprocessors, kForward) + backward <
+         portable_time(layer, multiprocessors);
 }
 
 bool step_is_faster(const LayerSizes& layer) {

@@ -46,7 +46,8 @@ bool is_autocast(const at::Tensor& tensor) {
 }
 
 at::ScalarType product_type(const at::Tensor& tensor) {
-  return is_autocast(tensor) ? at::autocast::get_autocast_dtype(tensor.device().type()) : tensor.scalar_type();
+  return is_autocast(tensor) ? at::autocast::get_autocast_dtype(tensor.device().type())
+                             : tensor.scalar_type();
 }
 
 void check_positive(const char* name, std::int64_t value) {

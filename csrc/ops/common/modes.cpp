@@ -31,7 +31,8 @@ bool is_plain(const at::Tensor& tensor) {
   if (!tensor.defined()) {
     return true;
   }
-  constexpr auto kUsual = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+  constexpr auto kUsual =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
   const c10::DispatchKeySet own(tensor.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
   return tensor.key_set() - kUsual == own && !tensor._fw_grad(/*level=*/0).defined();
 }

@@ -8,7 +8,8 @@ namespace torchqrnn::ops {
 /// The gradient of each input that requires one, given those of `compute(inputs)`. Any of the
 /// tensors may be undefined.
 template <typename Compute>
-torch::autograd::variable_list replayed_grads(torch::autograd::variable_list inputs, at::TensorList grads, const Compute& compute) {
+torch::autograd::variable_list replayed_grads(torch::autograd::variable_list inputs,
+                                              at::TensorList grads, const Compute& compute) {
   using torch::autograd::variable_list;
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode record(true);

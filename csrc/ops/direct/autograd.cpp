@@ -18,7 +18,8 @@ variable_list list_slots(const Run& run) {
   slots.reserve(Slots::count(run.layers.size()));
   for (std::size_t row = 0; row < run.layers.size(); ++row) {
     const Layer& layer = run.layers[row];
-    slots.insert(slots.end(), {layer.weight, layer.bias.value_or(at::Tensor()), run.histories[row]});
+    slots.insert(slots.end(),
+                 {layer.weight, layer.bias.value_or(at::Tensor()), run.histories[row]});
   }
   return slots;
 }
@@ -29,9 +30,10 @@ void visit_numbers(Tape& tape, const Visit& visit) {
   visit_all(tape.dropout, tape.returns_inputs, tape.input_type);
   for (Level& level : tape.levels) {
     Pooling& pooling = level.pooling;
-    visit_all(pooling.rule.number, pooling.zoneout, pooling.training, pooling.lstm_sign, level.layout.batch_first,
-              level.precision, level.directions, level.reverse[0], level.reverse[1], level.window, level.features,
-              level.gate_rows, level.dtype, level.weight_grad_type, level.tf32, level.path, level.padded_features,
+    visit_all(pooling.rule.number, pooling.zoneout, pooling.training, pooling.lstm_sign,
+              level.layout.batch_first, level.precision, level.directions, level.reverse[0],
+              level.reverse[1], level.window, level.features, level.gate_rows, level.dtype,
+              level.weight_grad_type, level.tf32, level.path, level.padded_features,
               level.padded_gate_rows, level.group_size);
   }
 }
@@ -43,7 +45,8 @@ void visit_tensors(Tape& tape, const Visit& visit) {
   for (Level& level : tape.levels) {
     visit_all(level.input, level.dropout_mask);
     for (int i = 0; i < level.directions; ++i) {
-      visit_all(level.weights[i], level.biases[i], level.histories[i], level.masks[i], level.gates[i], level.checkpoints[i]);
+      visit_all(level.weights[i], level.biases[i], level.histories[i], level.masks[i],
+                level.gates[i], level.checkpoints[i]);
     }
   }
 }
@@ -62,9 +65,11 @@ Tape load(AutogradContext* context) {
   const variable_list tensors = context->get_saved_variables();
   const std::vector<double> numbers = context->saved_data["numbers"].toDoubleVector();
   Tape tape;
-  tape.levels.resize(static_cast<std::size_t>(numbers[0]), {SequenceLayout::from_end_of(tensors, false, false)});
+  tape.levels.resize(static_cast<std::size_t>(numbers[0]),
+                     {SequenceLayout::from_end_of(tensors, false, false)});
   const double* number = &numbers[1];
-  visit_numbers(tape, [&]<typename Number>(Number& field) { field = static_cast<Number>(*number++); });
+  visit_numbers(tape,
+                [&]<typename Number>(Number& field) { field = static_cast<Number>(*number++); });
   const at::Tensor* tensor = tensors.data();
   visit_tensors(tape, [&](at::Tensor& field) { field = aligned_again(*tensor++); });
   for (Level& level : tape.levels) {
@@ -75,22 +80,26 @@ Tape load(AutogradContext* context) {
 
 /// The tape holds copies where the caller's tensors did not fit, so the node's own edges are what
 /// ties a replay to the graph.
-variable_list replayed(const Tape& tape, const std::vector<std::int64_t>& edge_slots, const std::vector<bool>& wanted, const variable_list& grads) {
+variable_list replayed(const Tape& tape, const std::vector<std::int64_t>& edge_slots,
+                       const std::vector<bool>& wanted, const variable_list& grads) {
   variable_list slots = slots_of(tape);
   for (std::size_t edge = 0; edge < edge_slots.size(); ++edge) {
     at::Tensor& slot = slots[edge_slots[edge]];
     if (at::GradMode::is_enabled()) {
-      torch::autograd::impl::set_gradient_edge(slot, torch::autograd::get_current_node()->next_edge(edge));
+      torch::autograd::impl::set_gradient_edge(
+          slot, torch::autograd::get_current_node()->next_edge(edge));
     } else {
       slot.set_requires_grad(wanted[edge_slots[edge]]);
     }
   }
-  return replayed_grads(slots, grads, [&](const variable_list& aliases) { return replay_levels(tape, aliases); });
+  return replayed_grads(slots, grads,
+                        [&](const variable_list& aliases) { return replay_levels(tape, aliases); });
 }
 
 struct StackFunction : torch::autograd::Function<StackFunction> {
   /// `sources` are the run's tensors that require a gradient, and `edge_slots` their slots.
-  static variable_list forward(AutogradContext* context, at::TensorList /*sources*/, const Run& run, at::IntArrayRef edge_slots) {
+  static variable_list forward(AutogradContext* context, at::TensorList /*sources*/, const Run& run,
+                               at::IntArrayRef edge_slots) {
     Tape tape;
     variable_list results = forward_levels(run, &tape);
     save(tape, context);
@@ -106,8 +115,10 @@ struct StackFunction : torch::autograd::Function<StackFunction> {
     for (std::size_t edge = 0; edge < edge_slots.size(); ++edge) {
       wanted[edge_slots[edge]] = context->needs_input_grad(edge);
     }
-    const bool is_direct = !at::GradMode::is_enabled() && is_unobserved() && std::ranges::all_of(grads, is_plain);
-    variable_list all = is_direct ? backward_levels(tape, grads, wanted) : replayed(tape, edge_slots, wanted, grads);
+    const bool is_direct =
+        !at::GradMode::is_enabled() && is_unobserved() && std::ranges::all_of(grads, is_plain);
+    variable_list all = is_direct ? backward_levels(tape, grads, wanted)
+                                  : replayed(tape, edge_slots, wanted, grads);
     variable_list results(edge_slots.size() + 2);
     for (std::size_t edge = 0; edge < edge_slots.size(); ++edge) {
       results[edge] = std::move(all[edge_slots[edge]]);
@@ -118,26 +129,31 @@ struct StackFunction : torch::autograd::Function<StackFunction> {
 
 /// What does not fit is left to the operators, which say what is wrong with it.
 bool fits_input(const at::Tensor& parameter, const at::Tensor& input) {
-  return parameter.device() == input.device() && product_type(parameter) == product_type(input) && parameter.numel() > 0;
+  return parameter.device() == input.device() && product_type(parameter) == product_type(input) &&
+         parameter.numel() > 0;
 }
 
 bool share_a_level(const Layer& first, const Layer& other) {
   return first.weight.sizes() == other.weight.sizes() && first.window == other.window &&
-         is_given(first.bias) == is_given(other.bias) && first.pooling.rule.number == other.pooling.rule.number &&
-         first.pooling.zoneout == other.pooling.zoneout && first.pooling.training == other.pooling.training;
+         is_given(first.bias) == is_given(other.bias) &&
+         first.pooling.rule.number == other.pooling.rule.number &&
+         first.pooling.zoneout == other.pooling.zoneout &&
+         first.pooling.training == other.pooling.training;
 }
 
 }  // namespace
 
 bool can_run(const Run& run) {
-  if (!is_unobserved() || !std::ranges::all_of(list_slots(run), is_plain) || backend_of(run.input) == nullptr || run.input.numel() == 0) {
+  if (!is_unobserved() || !std::ranges::all_of(list_slots(run), is_plain) ||
+      backend_of(run.input) == nullptr || run.input.numel() == 0) {
     return false;
   }
   variable_list tables;
   run.layout.append_to(tables);
   for (std::size_t row = 0; row < run.layers.size(); ++row) {
     const Layer& layer = run.layers[row];
-    if (is_given(layer.condition) || !fits_input(layer.weight, run.input) || (is_given(layer.bias) && !fits_input(*layer.bias, run.input)) ||
+    if (is_given(layer.condition) || !fits_input(layer.weight, run.input) ||
+        (is_given(layer.bias) && !fits_input(*layer.bias, run.input)) ||
         !share_a_level(run.layers[row - row % run.directions], layer)) {
       return false;
     }
@@ -158,8 +174,11 @@ Results run(const Run& run) {
       }
     }
   }
-  variable_list results = sources.empty() ? forward_levels(run, nullptr) : StackFunction::apply(at::TensorList(sources), run, at::IntArrayRef(edge_slots));
-  return {{std::move(results[kOutput]), std::move(results[kLastCells]), std::move(results[kLastOutputs])},
+  variable_list results = sources.empty() ? forward_levels(run, nullptr)
+                                          : StackFunction::apply(at::TensorList(sources), run,
+                                                                 at::IntArrayRef(edge_slots));
+  return {{std::move(results[kOutput]), std::move(results[kLastCells]),
+           std::move(results[kLastOutputs])},
           Tensors(results.begin() + kLaterInputs, results.end())};
 }
 

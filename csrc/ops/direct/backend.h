@@ -29,14 +29,18 @@ struct Backend {
 
   // Only a GPU has these.
 
+  /// Of a matrix with contiguous rows.
+  void (*clear)(const at::Tensor& matrix) = nullptr;
   /// A copy of a contiguous float32 matrix's transpose, with zeros up to this many columns.
   at::Tensor (*transposed)(const at::Tensor& matrix, std::int64_t columns) = nullptr;
   /// The paths that are one kernel. Forward returns the checkpoints, if it trains.
-  at::Tensor (*forward_at_once)(const Level& level, const States& states,
-                                const at::Tensor& output, bool training) = nullptr;
+  at::Tensor (*forward_at_once)(const Level& level, const States& states, const at::Tensor& output,
+                                bool training) = nullptr;
   /// Fills each group's gate gradients, and returns rows whose sum is every bias gradient.
   at::Tensor (*backward_at_once)(const Level& level, const States& states,
-                                 const at::Tensor& output_grad, const PerDirection<at::Tensor>& gate_grads, bool with_bias) = nullptr;
+                                 const at::Tensor& output_grad,
+                                 const PerDirection<at::Tensor>& gate_grads,
+                                 bool with_bias) = nullptr;
 };
 
 const Backend& cpu_backend();
@@ -53,7 +57,8 @@ inline const Backend* backend_of(const at::Tensor& tensor) {
 }
 
 /// On the device of `like`, and with its dtype unless another is given.
-inline at::Tensor allocate(at::IntArrayRef sizes, const at::Tensor& like, std::optional<at::ScalarType> dtype = {}) {
+inline at::Tensor allocate(at::IntArrayRef sizes, const at::Tensor& like,
+                           std::optional<at::ScalarType> dtype = {}) {
   return backend_of(like)->allocate(sizes, dtype.value_or(like.scalar_type()), like.device());
 }
 

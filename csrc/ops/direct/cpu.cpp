@@ -23,9 +23,10 @@ void copy_on_cpu(c10::ArrayRef<Copy> copies) {
 }
 
 void multiply_on_cpu(const Product& product, at::Tensor& output, at::ScalarType dtype) {
-  const at::Tensor result = product.left.scalar_type() == at::kFloat
-                                ? float_linear(product.left, product.right, if_defined(product.bias))
-                                : at::linear(product.left, product.right, product.bias);
+  const at::Tensor result =
+      product.left.scalar_type() == at::kFloat
+          ? float_linear(product.left, product.right, if_defined(product.bias))
+          : at::linear(product.left, product.right, product.bias);
   if (!output.defined()) {
     output = result.to(dtype);
   } else if (product.accumulates) {
@@ -38,7 +39,9 @@ void multiply_on_cpu(const Product& product, at::Tensor& output, at::ScalarType 
 }  // namespace
 
 const Backend& cpu_backend() {
-  static constexpr Backend kBackend{1, scan_on_cpu, window_on_cpu, allocate_on_cpu, sum_rows_on_cpu, plan_on_cpu, copy_on_cpu, multiply_on_cpu};
+  static constexpr Backend kBackend{
+      1,           scan_on_cpu, window_on_cpu,  allocate_on_cpu, sum_rows_on_cpu,
+      plan_on_cpu, copy_on_cpu, multiply_on_cpu};
   return kBackend;
 }
 

@@ -1,3 +1,5 @@
+#include "ops/linear/cuda.h"
+
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAException.h>
@@ -8,7 +10,6 @@
 #include "kernels/cuda/step/step.h"
 #include "kernels/cuda/sum/sum.h"
 #include "ops/direct/fused.h"
-#include "ops/linear/cuda.h"
 
 namespace torchqrnn::ops::direct {
 namespace {
@@ -26,7 +27,9 @@ at::Tensor sum_rows_on_cuda(const at::Tensor& matrix) {
     return matrix.sum(0);
   }
   at::Tensor sums = allocate({matrix.size(1)}, matrix);
-  gpu::launch_row_sum(matrix.const_data_ptr<float>(), sums.data_ptr<float>(), static_cast<int>(matrix.size(0)), matrix.size(1), c10::cuda::getCurrentCUDAStream());
+  gpu::launch_row_sum(matrix.const_data_ptr<float>(), sums.data_ptr<float>(),
+                      static_cast<int>(matrix.size(0)), matrix.size(1),
+                      c10::cuda::getCurrentCUDAStream());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return sums;
 }
@@ -46,14 +49,23 @@ void plan_on_cuda(Level& level, const at::Tensor& input, bool training) {
   const std::optional<Path> forced = forced_path();
   const SequenceLayout& layout = level.layout;
   const KernelLayout steps(layout, input);
-  gpu::LayerSizes sizes{steps.sequences, layout.longest.value_or(steps.sequences.steps), level.features, level.window,
-                        level.pooling.rule.gates, level.directions, static_cast<int>(c10::elementSize(level.dtype)), training};
+  gpu::LayerSizes sizes{steps.sequences,
+                        layout.longest.value_or(steps.sequences.steps),
+                        level.features,
+                        level.window,
+                        level.pooling.rule.gates,
+                        level.directions,
+                        static_cast<int>(c10::elementSize(level.dtype)),
+                        training};
   sizes.batch.units = level.units();
-  const bool is_plain_step = sizes.batch.steps == 1 && !training && !layout.has_padding() && !layout.has_resets() && !level.masks[0].defined();
+  const bool is_plain_step = sizes.batch.steps == 1 && !training && !layout.has_padding() &&
+                             !layout.has_resets() && !level.masks[0].defined();
   if (!forced && is_plain_step && gpu::step_is_faster(sizes)) {
     level.path = Path::Step;
-  } else if (forced != Path::Portable && (level.tf32 || sizes.element_bytes == 2) && has_fused_kernels() && gpu::fits_fused(sizes) &&
-             (forced || gpu::fused_is_faster(sizes, at::cuda::getCurrentDeviceProperties()->multiProcessorCount))) {
+  } else if (forced != Path::Portable && (level.tf32 || sizes.element_bytes == 2) &&
+             has_fused_kernels() && gpu::fits_fused(sizes) &&
+             (forced || gpu::fused_is_faster(
+                            sizes, at::cuda::getCurrentDeviceProperties()->multiProcessorCount))) {
     level.path = Path::Fused;
   }
 }
@@ -63,7 +75,8 @@ void copy_on_cuda(c10::ArrayRef<Copy> copies) {
   Tensors sources;
   for (const auto& [given, target] : copies) {
     const bool rounds = given.scalar_type() == at::kFloat && target.element_size() == 2;
-    const at::Tensor& source = sources.emplace_back(rounds || given.dtype() == target.dtype() ? given : given.to(target.dtype()));
+    const at::Tensor& source = sources.emplace_back(
+        rounds || given.dtype() == target.dtype() ? given : given.to(target.dtype()));
     all.of[all.count++] = {{address(source), source.stride(0), source.stride(1), source.stride(2)},
                            rounds ? 1 : 0,
                            {source.size(0), source.size(1), source.size(2)},
@@ -81,11 +94,20 @@ void multiply_on_cuda(const Product& product, at::Tensor& output, at::ScalarType
   cuda::multiply(product, output);
 }
 
+void clear(const at::Tensor& matrix) {
+  const std::size_t bytes = matrix.element_size();
+  C10_CUDA_CHECK(cudaMemset2DAsync(matrix.data_ptr(), matrix.stride(0) * bytes, 0,
+                                   matrix.size(1) * bytes, matrix.size(0),
+                                   c10::cuda::getCurrentCUDAStream()));
+}
+
 at::Tensor transposed(const at::Tensor& matrix, std::int64_t columns) {
   constexpr std::int64_t kCacheLine = 32;
   const std::int64_t pitch = kernels::ceil_div(columns, kCacheLine) * kCacheLine;
   const at::Tensor result = allocate({matrix.size(1), pitch}, matrix);
-  gpu::launch_transpose({matrix.const_data_ptr<float>(), result.data_ptr<float>(), matrix.size(0), matrix.size(1), pitch}, c10::cuda::getCurrentCUDAStream());
+  gpu::launch_transpose({matrix.const_data_ptr<float>(), result.data_ptr<float>(), matrix.size(0),
+                         matrix.size(1), pitch},
+                        c10::cuda::getCurrentCUDAStream());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return part(result, 1, 0, columns);
 }
@@ -93,28 +115,29 @@ at::Tensor transposed(const at::Tensor& matrix, std::int64_t columns) {
 void step(const Level& level, const States& states, const at::Tensor& output) {
   const ScanOptions options = level.pooling.scan_options();
   for (int direction = 0; direction < level.directions; ++direction) {
-    gpu::launch_step(
-        {.input = address(level.input),
-         .history = address(level.histories[direction]),
-         .weight = address(level.weights[direction]),
-         .bias = address(level.biases[direction]),
-         .first_cell = states.of(states.entering, direction),
-         .last_cell = states.of(states.leaving, direction),
-         .last_output = states.of(states.last_outputs, direction),
-         .output = static_cast<char*>(address(output)) + direction * level.units() * output.element_size(),
-         .output_pitch = output.size(2),
-         .batch = static_cast<int>(level.rows()),
-         .features = static_cast<int>(level.padded_features),
-         .units = static_cast<int>(level.units()),
-         .window = static_cast<int>(level.window),
-         .gate_scale = options.gate_scale,
-         .forget_sign = options.forget_sign()},
-        options.rule, element_of(output), c10::cuda::getCurrentCUDAStream());
+    gpu::launch_step({.input = address(level.input),
+                      .history = address(level.histories[direction]),
+                      .weight = address(level.weights[direction]),
+                      .bias = address(level.biases[direction]),
+                      .first_cell = states.of(states.entering, direction),
+                      .last_cell = states.of(states.leaving, direction),
+                      .last_output = states.of(states.last_outputs, direction),
+                      .output = static_cast<char*>(address(output)) +
+                                direction * level.units() * output.element_size(),
+                      .output_pitch = output.size(2),
+                      .batch = static_cast<int>(level.rows()),
+                      .features = static_cast<int>(level.padded_features),
+                      .units = static_cast<int>(level.units()),
+                      .window = static_cast<int>(level.window),
+                      .gate_scale = options.gate_scale,
+                      .forget_sign = options.forget_sign()},
+                     options.rule, element_of(output), c10::cuda::getCurrentCUDAStream());
     C10_CUDA_KERNEL_LAUNCH_CHECK();
   }
 }
 
-at::Tensor forward_at_once(const Level& level, const States& states, const at::Tensor& output, bool training) {
+at::Tensor forward_at_once(const Level& level, const States& states, const at::Tensor& output,
+                           bool training) {
   if (level.path == Path::Step) {
     step(level, states, output);
     return {};
@@ -125,7 +148,10 @@ at::Tensor forward_at_once(const Level& level, const States& states, const at::T
 }  // namespace
 
 const Backend& cuda_backend() {
-  static constexpr Backend kBackend{kAlignment, scan_on_cuda, window_on_cuda, allocate_on_cuda, sum_rows_on_cuda, plan_on_cuda, copy_on_cuda, multiply_on_cuda, transposed, forward_at_once, launch_fused_backward};
+  static constexpr Backend kBackend{kAlignment,       scan_on_cuda,     window_on_cuda,
+                                    allocate_on_cuda, sum_rows_on_cuda, plan_on_cuda,
+                                    copy_on_cuda,     multiply_on_cuda, clear,
+                                    transposed,       forward_at_once,  launch_fused_backward};
   return kBackend;
 }
 

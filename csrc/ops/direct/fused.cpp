@@ -18,14 +18,17 @@ constexpr bool kBuiltForHopper = false;
 #endif
 
 void* element_address(const at::Tensor& tensor, std::int64_t index) {
-  return tensor.defined() ? static_cast<char*>(address(tensor)) + index * tensor.element_size() : nullptr;
+  return tensor.defined() ? static_cast<char*>(address(tensor)) + index * tensor.element_size()
+                          : nullptr;
 }
 
 /// The columns of a matrix from `first` on, in runs of `units`.
 sm90::Rows describe_rows(const at::Tensor& matrix, std::int64_t first, std::int64_t units) {
   void* data = element_address(matrix, first);
-  const auto bytes = static_cast<std::uintptr_t>((matrix.stride(0) | units) * matrix.element_size());
-  return {data, static_cast<int>(matrix.stride(0)), (reinterpret_cast<std::uintptr_t>(data) | bytes) % 16 == 0 ? 1 : 0};
+  const auto bytes =
+      static_cast<std::uintptr_t>((matrix.stride(0) | units) * matrix.element_size());
+  return {data, static_cast<int>(matrix.stride(0)),
+          (reinterpret_cast<std::uintptr_t>(data) | bytes) % 16 == 0 ? 1 : 0};
 }
 
 class FusedLaunch {
@@ -46,17 +49,20 @@ class FusedLaunch {
     args.inverse_gate_scale = static_cast<float>(options.inverse_gate_scale());
     args.forget_sign = static_cast<float>(options.forget_sign());
     args.multiprocessors = at::cuda::getCurrentDeviceProperties()->multiProcessorCount;
-    args.tiling = sm90::tile_layer(args.sequences, options.rule.gates, level.window, level.directions);
+    args.tiling =
+        sm90::tile_layer(args.sequences, options.rule.gates, level.window, level.directions);
     for (int direction = 0; direction < level.directions; ++direction) {
       const at::Tensor& weight = level.weights[level.group_of(direction)];
       const at::Tensor& history = level.histories[direction];
       args.directions[direction] = {
           .weight = element_address(weight, level.first_gate(direction) * weight.size(1)),
-          .bias = element_address(level.biases[level.group_of(direction)], level.first_gate(direction)),
+          .bias =
+              element_address(level.biases[level.group_of(direction)], level.first_gate(direction)),
           .history_end = element_address(history, history.defined() ? history.numel() : 0),
           .mask = static_cast<const std::uint8_t*>(address(level.masks[direction])),
           .carry_in = static_cast<const float*>(states.of(states.entering, direction)),
           .carry_out = static_cast<float*>(states.of(states.leaving, direction)),
+          .rounded_cell = states.of(states.rounded_cells, direction),
           .last_output = states.of(states.last_outputs, direction),
           .output = describe_rows(joined, direction * level.units(), level.units()),
           .gate_grads = {},
@@ -73,11 +79,13 @@ class FusedLaunch {
 
   void launch(bool backward) {
     if constexpr (kBuiltForHopper) {
-      const c10::DataPtr workspace = at::cuda::getCUDADeviceAllocator()->allocate(args.tiling.workspace_bytes());
+      const c10::DataPtr workspace =
+          at::cuda::getCUDADeviceAllocator()->allocate(args.tiling.workspace_bytes());
       args.workspace = workspace.get();
       cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
       C10_CUDA_CHECK(sm90::launch_tables(args, stream));
-      C10_CUDA_CHECK((backward ? sm90::launch_backward : sm90::launch_forward)(args, level_.pooling.rule, element_of(level_.input), stream));
+      C10_CUDA_CHECK((backward ? sm90::launch_backward : sm90::launch_forward)(
+          args, level_.pooling.rule, element_of(level_.input), stream));
     }
   }
 
@@ -93,15 +101,18 @@ bool has_fused_kernels() {
   return kBuiltForHopper && device->major == 9 && device->minor == 0;
 }
 
-at::Tensor launch_fused_forward(const Level& level, const States& states, const at::Tensor& output, bool training) {
+at::Tensor launch_fused_forward(const Level& level, const States& states, const at::Tensor& output,
+                                bool training) {
   FusedLaunch fused(level, states, matrix_of(output));
-  at::Tensor checkpoints = training ? fused.floats({fused.args.tiling.checkpoints()}) : at::Tensor();
+  at::Tensor checkpoints =
+      training ? fused.floats({fused.args.tiling.checkpoints()}) : at::Tensor();
   fused.args.checkpoints = static_cast<float*>(address(checkpoints));
   fused.launch(/*backward=*/false);
   return checkpoints;
 }
 
-at::Tensor launch_fused_backward(const Level& level, const States& states, const at::Tensor& output_grad,
+at::Tensor launch_fused_backward(const Level& level, const States& states,
+                                 const at::Tensor& output_grad,
                                  const PerDirection<at::Tensor>& gate_grads, bool with_bias) {
   constexpr std::int64_t kLongestPitch = 1 << 28;
   at::Tensor rows = output_grad.is_contiguous() ? matrix_of(output_grad) : as_rows(output_grad);
@@ -110,10 +121,14 @@ at::Tensor launch_fused_backward(const Level& level, const States& states, const
   }
   FusedLaunch fused(level, states, rows);
   fused.args.checkpoints = static_cast<float*>(address(level.checkpoints[0]));
-  at::Tensor sums = with_bias ? fused.floats({fused.args.tiling.paired_tiles(), level.directions * level.gate_rows}) : at::Tensor();
+  at::Tensor sums =
+      with_bias
+          ? fused.floats({fused.args.tiling.paired_tiles(), level.directions * level.gate_rows})
+          : at::Tensor();
   for (int direction = 0; direction < level.directions; ++direction) {
     sm90::Direction& own = fused.args.directions[direction];
-    own.gate_grads = describe_rows(gate_grads[level.group_of(direction)], level.first_gate(direction), level.units());
+    own.gate_grads = describe_rows(gate_grads[level.group_of(direction)],
+                                   level.first_gate(direction), level.units());
     if (with_bias) {
       own.bias_grads = describe_rows(sums, direction * level.gate_rows, level.units());
     }

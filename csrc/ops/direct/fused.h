@@ -9,8 +9,10 @@ namespace torchqrnn::ops::direct {
 bool has_fused_kernels();
 
 /// See `Backend`.
-at::Tensor launch_fused_forward(const Level& level, const States& states, const at::Tensor& output, bool training);
-at::Tensor launch_fused_backward(const Level& level, const States& states, const at::Tensor& output_grad,
+at::Tensor launch_fused_forward(const Level& level, const States& states, const at::Tensor& output,
+                                bool training);
+at::Tensor launch_fused_backward(const Level& level, const States& states,
+                                 const at::Tensor& output_grad,
                                  const PerDirection<at::Tensor>& gate_grads, bool with_bias);
 
 }  // namespace torchqrnn::ops::direct

@@ -23,7 +23,7 @@ struct Level {
   PerDirection<bool> reverse{};
   std::int64_t window = 1;
   std::int64_t features = 0;
-  std::int64_t gate_rows = 0;  ///< Of one direction.
+  std::int64_t gate_rows = 0;         ///< Of one direction.
   at::ScalarType dtype = at::kFloat;  ///< Of the products and the output.
   at::ScalarType weight_grad_type = at::kFloat;
 
@@ -63,11 +63,12 @@ struct Level {
 
 /// The states of a whole run, each contiguous (layers, B, H) or missing, from a level's row on.
 struct States {
-  const at::Tensor& entering;  ///< The first cells, or the gradient of the last.
-  const at::Tensor& leaving;   ///< The last cells, or the gradient of the first.
+  const at::Tensor& entering;      ///< The first cells, or the gradient of the last.
+  const at::Tensor& leaving;       ///< The last cells, or the gradient of the first.
   const at::Tensor& last_outputs;  ///< Or their gradient.
   std::int64_t row;
-  const at::Tensor& first_cells = entering;
+  at::Tensor first_cells;
+  at::Tensor rounded_cells{};  ///< The fused forward also writes the last cells here.
 
   void* of(const at::Tensor& all, int direction) const;
 };
@@ -89,6 +90,7 @@ struct Grads {
 /// Returns the output. In training, the level keeps what backward needs.
 at::Tensor forward(Level& level, const States& states, bool training);
 
-void backward(const Level& level, const at::Tensor& output_grad, const States& states, const Wanted& wanted, Grads& grads);
+void backward(const Level& level, const at::Tensor& output_grad, const States& states,
+              const Wanted& wanted, Grads& grads);
 
 }  // namespace torchqrnn::ops::direct

@@ -32,7 +32,8 @@ enum ResultSlot : std::uint8_t { kOutput, kLastCells, kLastOutputs, kLaterInputs
 /// Fills the tape, if one is given.
 std::vector<at::Tensor> forward_levels(const Run& run, Tape* tape);
 
-std::vector<at::Tensor> backward_levels(const Tape& tape, at::TensorList result_grads, const std::vector<bool>& wanted);
+std::vector<at::Tensor> backward_levels(const Tape& tape, at::TensorList result_grads,
+                                        const std::vector<bool>& wanted);
 
 /// The values of the run's slots, outside any graph.
 std::vector<at::Tensor> slots_of(const Tape& tape);

@@ -6,7 +6,8 @@
 namespace torchqrnn::ops::direct {
 
 /// Plans the level that starts at `first_row`, and copies what does not fit its products.
-Level prepare_level(const Run& run, std::size_t first_row, const at::Tensor& input, at::ScalarType dtype, bool training);
+Level prepare_level(const Run& run, std::size_t first_row, const at::Tensor& input,
+                    at::ScalarType dtype, bool training);
 
 /// An input or a history without its padding. It may be undefined.
 at::Tensor without_padding(const Level& level, const at::Tensor& steps);

@@ -11,7 +11,8 @@ constexpr double kWorthPreparing = 1 << 30;
 /// Shifting the input adds each later tap to the gates, which only a product this deep hides.
 constexpr std::int64_t kFeaturesWorthShifting = 1024;
 
-/// Transposing the input is a pass over it, which a narrower product does not repay.
+/// Transposing an operand is a pass over it, which only so many of the other's rows repay.
+constexpr std::int64_t kRowsWorthTransposing = 2048;
 constexpr std::int64_t kGatesWorthTransposing = 1024;
 
 /// The rows of the gates and of the input that one tap pairs, and its columns of the weight.
@@ -27,16 +28,17 @@ struct Tap {
 /// itself, some rows earlier. Otherwise the windows are written out, and are a single tap.
 class Taps {
  public:
-  Taps(const Level& level, int group, bool may_shift = true) : level_(level), direction_(group * level.group_size) {
-    const SequenceLayout& layout = level.layout;
+  Taps(const Level& level, int group, bool may_shift = true)
+      : level_(level), direction_(group * level.group_size) {
     const std::int64_t rows = level.rows();
     const std::int64_t batch = level.input.size(1);
     is_large_ = backend_of(level.input)->alignment > 1 &&
-                static_cast<double>(rows) * static_cast<double>(level.weights[group].numel()) >= kWorthPreparing;
+                static_cast<double>(rows) * static_cast<double>(level.weights[group].numel()) >=
+                    kWorthPreparing;
     // A shift must keep a transposed input's alignment.
-    const bool shifts = may_shift && is_large_ && !layout.batch_first && !layout.is_ragged() && !layout.has_padding() &&
-                        !layout.has_resets() && !level.histories[direction_].defined() &&
-                        batch % 4 == 0 && level.input.size(0) >= 4 * level.window;
+    const bool shifts = may_shift && is_large_ && level.layout.is_whole_and_time_first() &&
+                        !level.histories[direction_].defined() && batch % 4 == 0 &&
+                        level.input.size(0) >= 4 * level.window;
     reads_input_ = level.window == 1 || shifts;
     if (!reads_input_) {
       all.push_back({0, 0, rows, 0, level.window * level.padded_features});
@@ -45,7 +47,8 @@ class Taps {
     const bool reverse = level.reverse[direction_];
     for (std::int64_t lag = 0; lag < level.window; ++lag) {
       const std::int64_t shift = lag * batch;
-      all.push_back({reverse ? 0 : shift, reverse ? shift : 0, rows - shift, lag * level.padded_features, level.padded_features});
+      all.push_back({reverse ? 0 : shift, reverse ? shift : 0, rows - shift,
+                     lag * level.padded_features, level.padded_features});
     }
   }
 
@@ -56,10 +59,11 @@ class Taps {
 
   /// TF32 products are fastest with the summed dimension contiguous, and of an aligned length.
   bool transposes_weight() const {
-    return is_large_ && level_.tf32 && level_.rows() >= 2 * level_.window * level_.padded_features;
+    return is_large_ && level_.tf32 && level_.rows() >= kRowsWorthTransposing;
   }
   bool transposes_input() const {
-    return is_large_ && level_.tf32 && level_.group_size * level_.gate_rows >= kGatesWorthTransposing;
+    return is_large_ && level_.tf32 &&
+           level_.group_size * level_.gate_rows >= kGatesWorthTransposing;
   }
   std::int64_t summed_rows(std::int64_t rows) const {
     return transposes_input() ? kernels::ceil_div(rows, 4) * 4 : rows;
@@ -70,13 +74,16 @@ class Taps {
     if (reads_input_ && !(needs_clean_padding && level_.layout.has_padding())) {
       return matrix_of(level_.input);
     }
-    at::Tensor windows = allocate({level_.rows(), level_.window * level_.padded_features}, level_.input);
-    run_window({level_.input, level_.histories[direction_], steps_of(windows, level_.input)}, /*backward=*/false);
+    at::Tensor windows =
+        allocate({level_.rows(), level_.window * level_.padded_features}, level_.input);
+    run_window({level_.input, level_.histories[direction_], steps_of(windows, level_.input)},
+               /*backward=*/false);
     return windows;
   }
 
   void run_window(const WindowTensors& tensors, bool backward) const {
-    launch_window_kernel(backend_of(level_.input)->window, level_.layout_of(direction_), tensors, level_.window, backward);
+    launch_window_kernel(backend_of(level_.input)->window, level_.layout_of(direction_), tensors,
+                         level_.window, backward);
   }
 
  private:
@@ -86,45 +93,63 @@ class Taps {
   bool reads_input_;
 };
 
-void add_input_grad(const Level& level, const Taps& taps, const at::Tensor& weight, const at::Tensor& gate_grads, Grads& grads) {
+void add_input_grad(const Level& level, const Taps& taps, const at::Tensor& weight,
+                    const at::Tensor& gate_grads, Grads& grads) {
   const Backend& backend = *backend_of(weight);
-  const at::Tensor by_feature = taps.transposes_weight() ? backend.transposed(weight, weight.size(0)) : turned(weight);
+  const at::Tensor by_feature =
+      taps.transposes_weight() ? backend.transposed(weight, weight.size(0)) : turned(weight);
   if (taps.reads_input()) {
     for (const Tap& tap : taps.all) {
-      const Product product{part(gate_grads, 0, tap.first_gate_row, tap.rows), part(by_feature, 0, tap.first_column, tap.columns), {}, level.tf32, grads.input.defined()};
-      at::Tensor rows = product.accumulates ? part(grads.input, 0, tap.first_input_row, tap.rows) : at::Tensor();
+      const Product product{part(gate_grads, 0, tap.first_gate_row, tap.rows),
+                            part(by_feature, 0, tap.first_column, tap.columns),
+                            {},
+                            level.tf32,
+                            grads.input.defined()};
+      at::Tensor rows =
+          product.accumulates ? part(grads.input, 0, tap.first_input_row, tap.rows) : at::Tensor();
       backend.multiply(product, product.accumulates ? rows : grads.input, grads.input_type);
     }
     return;
   }
   at::Tensor windows;
-  backend.multiply({part(gate_grads, 0, 0, level.rows()), by_feature, {}, level.tf32}, windows, level.dtype);
+  backend.multiply({part(gate_grads, 0, 0, level.rows()), by_feature, {}, level.tf32}, windows,
+                   level.dtype);
   const at::Tensor& history = level.histories[taps.direction()];
   const at::Tensor history_grad = history.defined() ? allocate(history.sizes(), history) : history;
   const bool accumulates = grads.input.defined();
   if (!accumulates) {
     grads.input = allocate({level.rows(), level.padded_features}, windows);
   }
-  taps.run_window({steps_of(grads.input, level.input), history_grad, steps_of(windows, level.input), accumulates}, /*backward=*/true);
+  taps.run_window({steps_of(grads.input, level.input), history_grad, steps_of(windows, level.input),
+                   accumulates},
+                  /*backward=*/true);
   grads.histories[taps.direction()] = without_padding(level, history_grad);
 }
 
-void set_weight_grads(const Level& level, const Taps& taps, const at::Tensor& gate_grads, Grads& grads) {
+void set_weight_grads(const Level& level, const Taps& taps, const at::Tensor& gate_grads,
+                      Grads& grads) {
   const Backend& backend = *backend_of(gate_grads);
   // Padding may hold NaN, which its zero gradient would not cancel.
   at::Tensor by_feature = taps.source(/*needs_clean_padding=*/true);
-  by_feature = taps.transposes_input() ? backend.transposed(by_feature, gate_grads.size(0)) : turned(by_feature);
+  by_feature = taps.transposes_input() ? backend.transposed(by_feature, gate_grads.size(0))
+                                       : turned(by_feature);
   const at::Tensor by_gate = turned(gate_grads);
   at::Tensor all;
   if (taps.all.size() > 1) {
-    all = allocate({by_gate.size(0), level.window * level.padded_features}, by_gate, level.weight_grad_type);
+    all = allocate({by_gate.size(0), level.window * level.padded_features}, by_gate,
+                   level.weight_grad_type);
   }
   for (const Tap& tap : taps.all) {
     const std::int64_t rows = taps.summed_rows(tap.rows);
     at::Tensor columns = all.defined() ? part(all, 1, tap.first_column, tap.columns) : all;
-    backend.multiply({part(by_gate, 1, tap.first_gate_row, rows), part(by_feature, 1, tap.first_input_row, rows), {}, level.tf32}, all.defined() ? columns : all, level.weight_grad_type);
+    backend.multiply({part(by_gate, 1, tap.first_gate_row, rows),
+                      part(by_feature, 1, tap.first_input_row, rows),
+                      {},
+                      level.tf32},
+                     all.defined() ? columns : all, level.weight_grad_type);
   }
-  for (int direction = taps.direction(); direction < taps.direction() + level.group_size; ++direction) {
+  for (int direction = taps.direction(); direction < taps.direction() + level.group_size;
+       ++direction) {
     grads.weights[direction] = own_weight(level, direction, all);
   }
 }
@@ -138,9 +163,10 @@ at::Tensor group_gates(const Level& level, int group) {
   for (const Tap& tap : taps.all) {
     const bool first = !gates.defined();
     at::Tensor rows = first ? gates : part(gates, 0, tap.first_gate_row, tap.rows);
-    backend_of(source)->multiply({part(source, 0, tap.first_input_row, tap.rows), part(level.weights[group], 1, tap.first_column, tap.columns),
-                               first ? level.biases[group] : at::Tensor(), level.tf32, !first},
-                              first ? gates : rows, level.dtype);
+    backend_of(source)->multiply({part(source, 0, tap.first_input_row, tap.rows),
+                                  part(level.weights[group], 1, tap.first_column, tap.columns),
+                                  first ? level.biases[group] : at::Tensor(), level.tf32, !first},
+                                 first ? gates : rows, level.dtype);
   }
   return gates;
 }
@@ -148,17 +174,20 @@ at::Tensor group_gates(const Level& level, int group) {
 at::Tensor allocate_gate_grads(const Level& level, int group) {
   const std::int64_t rows = level.rows();
   const std::int64_t pitch = level.padded_gate_rows;
-  at::Tensor grads = allocate({Taps(level, group).summed_rows(rows), level.group_size * pitch}, level.input);
+  at::Tensor grads =
+      allocate({Taps(level, group).summed_rows(rows), level.group_size * pitch}, level.input);
   if (level.gate_rows < pitch) {
-    restrided(grads, {rows * level.group_size, pitch - level.gate_rows}, {pitch, 1}, level.gate_rows).zero_();
+    backend_of(grads)->clear(restrided(grads, {rows * level.group_size, pitch - level.gate_rows},
+                                       {pitch, 1}, level.gate_rows));
   }
   if (rows < grads.size(0)) {
-    part(grads, 0, rows, grads.size(0) - rows).zero_();
+    backend_of(grads)->clear(part(grads, 0, rows, grads.size(0) - rows));
   }
   return grads;
 }
 
-void add_product_grads(const Level& level, int group, const at::Tensor& gate_grads, const Wanted& wanted, Grads& grads) {
+void add_product_grads(const Level& level, int group, const at::Tensor& gate_grads,
+                       const Wanted& wanted, Grads& grads) {
   const Taps taps(level, group);
   if (wanted.weights) {
     set_weight_grads(level, taps, gate_grads, grads);

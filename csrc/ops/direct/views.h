@@ -1,4 +1,5 @@
-// Views that skip the dispatcher, as nothing here is recorded and small stacks are bound by the host.
+// Views that skip the dispatcher, as nothing here is recorded and small stacks are bound by the
+// host.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,8 +8,10 @@
 namespace torchqrnn::ops::direct {
 
 /// `offset` counts from the tensor's first element.
-inline at::Tensor restrided(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides, std::int64_t offset = 0) {
-  return at::native::as_strided_tensorimpl(tensor, sizes, strides, tensor.storage_offset() + offset);
+inline at::Tensor restrided(const at::Tensor& tensor, at::IntArrayRef sizes,
+                            at::IntArrayRef strides, std::int64_t offset = 0) {
+  return at::native::as_strided_tensorimpl(tensor, sizes, strides,
+                                           tensor.storage_offset() + offset);
 }
 
 inline at::Tensor part(const at::Tensor& tensor, int dim, std::int64_t first, std::int64_t count) {
@@ -26,10 +29,12 @@ inline at::Tensor turned(const at::Tensor& matrix) {
 
 /// A matrix with a row for each step, and that back in the first two sizes of `like`.
 inline at::Tensor matrix_of(const at::Tensor& contiguous) {
-  return restrided(contiguous, {contiguous.size(0) * contiguous.size(1), contiguous.size(2)}, {contiguous.size(2), 1});
+  return restrided(contiguous, {contiguous.size(0) * contiguous.size(1), contiguous.size(2)},
+                   {contiguous.size(2), 1});
 }
 inline at::Tensor steps_of(const at::Tensor& matrix, const at::Tensor& like) {
-  return restrided(matrix, {like.size(0), like.size(1), matrix.size(1)}, {like.size(1) * matrix.stride(0), matrix.stride(0), matrix.stride(1)});
+  return restrided(matrix, {like.size(0), like.size(1), matrix.size(1)},
+                   {like.size(1) * matrix.stride(0), matrix.stride(0), matrix.stride(1)});
 }
 
 }  // namespace torchqrnn::ops::direct

@@ -85,19 +85,27 @@ at::Tensor Pooling::draw_mask(const at::Tensor& steps, const c10::SymInt& units)
   if (!training || zoneout == 0) {
     return {};
   }
-  return steps.new_empty_symint({steps.sym_size(0), steps.sym_size(1), units}, steps.options().dtype(at::kBool)).bernoulli_(1 - zoneout);
+  return steps
+      .new_empty_symint({steps.sym_size(0), steps.sym_size(1), units},
+                        steps.options().dtype(at::kBool))
+      .bernoulli_(1 - zoneout);
 }
 
 Pooled pool(const SequenceLayout& layout, const at::Tensor& gates, const OptionalTensor& cell,
             const Pooling& pooling, const at::Tensor& mask) {
-  const ScanInputs inputs{.x = gates, .cell = cast_if_given(cell, at::toOpMathType(gates.scalar_type())),
-    .mask = if_defined(mask.defined() ? mask : pooling.draw_mask(gates, gates.sym_size(2) / pooling.rule.gates))};
+  const ScanInputs inputs{
+      .x = gates,
+      .cell = cast_if_given(cell, at::toOpMathType(gates.scalar_type())),
+      .mask = if_defined(mask.defined()
+                             ? mask
+                             : pooling.draw_mask(gates, gates.sym_size(2) / pooling.rule.gates))};
   auto [output, last_cell, last_output, checkpoints] = scan(layout, inputs, pooling.scan_options());
   return {std::move(output), std::move(last_cell), std::move(last_output)};
 }
 
 Pooled run_layer(const SequenceLayout& layout, const at::Tensor& input, const Layer& layer,
-                 const OptionalTensor& cell, const OptionalTensor& history, const at::Tensor& mask) {
+                 const OptionalTensor& cell, const OptionalTensor& history,
+                 const at::Tensor& mask) {
   at::Tensor gates = linear_map(layer_input(layout, input, history, layer.window), layer.weight,
                                 layer.bias, layer.precision);
   if (is_given(layer.condition)) {

@@ -64,7 +64,8 @@ Pooled pool(const SequenceLayout& layout, const at::Tensor& gates, const Optiona
 /// All but the projection. The caller has checked the arguments, and turned the layout in the
 /// layer's direction.
 Pooled run_layer(const SequenceLayout& layout, const at::Tensor& input, const Layer& layer,
-                 const OptionalTensor& cell, const OptionalTensor& history, const at::Tensor& mask = {});
+                 const OptionalTensor& cell, const OptionalTensor& history,
+                 const at::Tensor& mask = {});
 
 /// Applies the layer's projection, if it has one.
 void project(const SequenceLayout& layout, const Layer& layer, Pooled& pooled);

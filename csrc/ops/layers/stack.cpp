@@ -37,10 +37,12 @@ class StackRun {
     const at::Tensor input = arranged_.input();
     for (std::size_t row = 0; row < layers_.size(); ++row) {
       given_histories_.push_back(given_history(row, input));
-      first_histories_.push_back(arranged_.arrange_state(given_histories_.back()).value_or(at::Tensor()));
+      first_histories_.push_back(
+          arranged_.arrange_state(given_histories_.back()).value_or(at::Tensor()));
     }
     const OptionalTensor output = run_at_once(input);
-    std::vector<at::Tensor> results{arranged_.restore_output(output ? *output : run_one_by_one(input))};
+    std::vector<at::Tensor> results{
+        arranged_.restore_output(output ? *output : run_one_by_one(input))};
     if (options_.is_lstm()) {
       results.push_back(last_outputs(input));
     }
@@ -63,9 +65,21 @@ class StackRun {
   /// All layers under one autograd node, if nothing comes between them but dropout.
   OptionalTensor run_at_once(const at::Tensor& input) {
     const std::size_t directions = options_.directions();
-    const direct::Run run{layout_, input, layers_, directions, first_cells_, first_histories_, dropout(),
-                          returns_inputs() && std::ranges::any_of(layers_, [](const Layer& layer) { return layer.window > 1; }), rounds_cells()};
-    if (options_.dense || std::ranges::any_of(layers_, [](const Layer& layer) { return is_given(layer.projection); }) || !direct::can_run(run)) {
+    const direct::Run run{
+        layout_,
+        input,
+        layers_,
+        directions,
+        first_cells_,
+        first_histories_,
+        dropout(),
+        returns_inputs() &&
+            std::ranges::any_of(layers_, [](const Layer& layer) { return layer.window > 1; }),
+        rounds_cells()};
+    if (options_.dense ||
+        std::ranges::any_of(layers_,
+                            [](const Layer& layer) { return is_given(layer.projection); }) ||
+        !direct::can_run(run)) {
       return std::nullopt;
     }
     auto [last, later_inputs] = direct::run(run);
@@ -74,7 +88,8 @@ class StackRun {
     for (std::size_t row = 0; run.returns_inputs && row < layers_.size(); ++row) {
       keep_latest_inputs(row, row < directions ? input : later_inputs[row / directions - 1]);
     }
-    return options_.feeds_more && dropout() > 0 ? at::dropout(last.output, dropout(), true) : last.output;
+    return options_.feeds_more && dropout() > 0 ? at::dropout(last.output, dropout(), true)
+                                                : last.output;
   }
 
   at::Tensor run_one_by_one(at::Tensor features) {
@@ -101,10 +116,12 @@ class StackRun {
     const Layer& layer = layers_[row];
     layout_.reverse = layer.reverse;
     const at::Tensor cell = first_cells_.defined() && layers_.size() > 1
-                                    ? first_cells_.narrow(0, static_cast<std::int64_t>(row), 1)
-                                    : first_cells_;
+                                ? first_cells_.narrow(0, static_cast<std::int64_t>(row), 1)
+                                : first_cells_;
     const direct::Run alone{layout_, input, layer, 1, cell, {first_histories_[row]}};
-    Pooled pooled = direct::can_run(alone) ? direct::run(alone).last : run_layer(layout_, input, layer, if_defined(cell), if_defined(first_histories_[row]));
+    Pooled pooled = direct::can_run(alone) ? direct::run(alone).last
+                                           : run_layer(layout_, input, layer, if_defined(cell),
+                                                       if_defined(first_histories_[row]));
     project(layout_, layer, pooled);
     last_cells_.push_back(std::move(pooled.last_cell));
     last_outputs_.push_back(std::move(pooled.last_output));
@@ -118,9 +135,11 @@ class StackRun {
     }
     layout_.reverse = layer.reverse;
     const at::Tensor latest = arranged_.restore_state(
-        latest_inputs(layout_, input, if_defined(first_histories_[row]), layer.window), given_histories_[row]);
+        latest_inputs(layout_, input, if_defined(first_histories_[row]), layer.window),
+        given_histories_[row]);
     // A copy, since a view would keep the layer's whole input. Joining them makes one later.
-    histories_.push_back(options_.returns_history() ? as_history_row(latest) : latest.clone(at::MemoryFormat::Contiguous));
+    histories_.push_back(options_.returns_history() ? as_history_row(latest)
+                                                    : latest.clone(at::MemoryFormat::Contiguous));
   }
 
   OptionalTensor given_cells() const {
@@ -140,7 +159,8 @@ class StackRun {
   OptionalTensor given_history(std::size_t row, const at::Tensor& input) const {
     const std::int64_t width = layers_[row].window;
     if (width > 1 && !state_.saved_inputs.empty() && is_given(state_.saved_inputs[row])) {
-      return state_.saved_inputs[row]->to(input.device(), row < options_.directions() ? input.scalar_type() : product_type(input));
+      return state_.saved_inputs[row]->to(
+          input.device(), row < options_.directions() ? input.scalar_type() : product_type(input));
     }
     if (width > 1 && is_given(state_.history)) {
       return layer_history(*state_.history, static_cast<std::int64_t>(row), width,

@@ -14,6 +14,9 @@ namespace {
 /// oneDNN generates code for each new shape, which only a large product repays.
 constexpr double kMultiplicationsWorthOneDnn = 1 << 24;
 
+/// It also needs a contiguous weight, and transposing one takes as long as this many rows do.
+constexpr std::int64_t kRowsWorthTransposing = 1024;
+
 const std::optional<c10::OperatorHandle>& onednn_linear() {
   static const auto op = c10::Dispatcher::singleton().findSchema({"mkldnn::_linear_pointwise", ""});
   return op;
@@ -25,6 +28,7 @@ at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
   const double multiplications =
       static_cast<double>(input.numel()) * static_cast<double>(weight.size(0));
   if (multiplications >= kMultiplicationsWorthOneDnn && input.is_contiguous() &&
+      (weight.is_contiguous() || input.numel() >= kRowsWorthTransposing * input.size(-1)) &&
       at::globalContext().userEnabledMkldnn() && onednn_linear().has_value()) {
     torch::jit::Stack stack{input,
                             weight.contiguous(),

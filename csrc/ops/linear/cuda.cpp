@@ -41,7 +41,8 @@ struct Operand {
     } else {
       matrix = matrix.contiguous();
     }
-    TORCH_CUDABLAS_CHECK(cublasLtMatrixLayoutInit(&layout, data_type(matrix), depth_first ? depth : rows,
+    TORCH_CUDABLAS_CHECK(cublasLtMatrixLayoutInit(&layout, data_type(matrix),
+                                                  depth_first ? depth : rows,
                                                   depth_first ? rows : depth, leading));
   }
 };
@@ -73,7 +74,8 @@ at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
   const bool copy_weight = tf32 && rows.stride(1) == 1 && rows.size(0) >= 8 * weight.size(0);
   at::Tensor aligned_bias;
   if (is_given(bias)) {
-    aligned_bias = alignment(*bias) >= 16 ? bias->contiguous() : bias->clone(at::MemoryFormat::Contiguous);
+    aligned_bias =
+        alignment(*bias) >= 16 ? bias->contiguous() : bias->clone(at::MemoryFormat::Contiguous);
   }
   multiply({rows, copy_weight ? weight.contiguous() : weight, aligned_bias, tf32}, as_rows(output));
   return output;
@@ -99,7 +101,9 @@ void multiply(const Product& product, const at::Tensor& output) {
   const bool tf32 = product.tf32 && left.matrix.scalar_type() == at::kFloat;
   cublasLtMatmulDescOpaque_t description{};
   TORCH_CUDABLAS_CHECK(cublasLtMatmulDescInit(
-      &description, is_double ? CUBLAS_COMPUTE_64F : (tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F), is_double ? CUDA_R_64F : CUDA_R_32F));
+      &description,
+      is_double ? CUBLAS_COMPUTE_64F : (tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F),
+      is_double ? CUDA_R_64F : CUDA_R_32F));
   set(&description, CUBLASLT_MATMUL_DESC_TRANSA, right.depth_first ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(&description, CUBLASLT_MATMUL_DESC_TRANSB, left.depth_first ? CUBLAS_OP_N : CUBLAS_OP_T);
   if (product.bias.defined()) {
@@ -107,7 +111,9 @@ void multiply(const Product& product, const at::Tensor& output) {
     set(&description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.const_data_ptr());
   }
   cublasLtMatrixLayoutOpaque_t layout{};
-  TORCH_CUDABLAS_CHECK(cublasLtMatrixLayoutInit(&layout, data_type(output), output.size(1), output.size(0), std::max(output.stride(0), output.size(1))));
+  TORCH_CUDABLAS_CHECK(cublasLtMatrixLayoutInit(&layout, data_type(output), output.size(1),
+                                                output.size(0),
+                                                std::max(output.stride(0), output.size(1))));
 
   cublasLtMatmulPreferenceOpaque_t preference{};
   TORCH_CUDABLAS_CHECK(cublasLtMatmulPreferenceInit(&preference));
@@ -118,7 +124,8 @@ void multiply(const Product& product, const at::Tensor& output) {
   set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(output));
   if (output.element_size() == 2) {
     // The parts of a split sum must not be rounded to halves.
-    set(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    set(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+        std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   }
 
   cublasLtHandle_t handle = at::cuda::getCurrentCUDABlasLtHandle();
@@ -127,19 +134,20 @@ void multiply(const Product& product, const at::Tensor& output) {
   TORCH_CUDABLAS_CHECK(cublasLtMatmulAlgoGetHeuristic(handle, &description, &right.layout,
                                                       &left.layout, &layout, &layout, &preference,
                                                       1, &choice, &choices));
-  TORCH_CHECK(choices > 0, "torchqrnn: cuBLASLt has no kernel for the product of ", left.matrix.sizes(),
-              " and ", right.matrix.sizes());
+  TORCH_CHECK(choices > 0, "torchqrnn: cuBLASLt has no kernel for the product of ",
+              left.matrix.sizes(), " and ", right.matrix.sizes());
   const c10::DataPtr workspace = at::cuda::getCUDADeviceAllocator()->allocate(choice.workspaceSize);
   const auto factor = [&](bool is_one) -> const void* {
     static constexpr float kFloats[] = {0, 1};
     static constexpr double kDoubles[] = {0, 1};
-    return is_double ? static_cast<const void*>(&kDoubles[is_one ? 1 : 0]) : &kFloats[is_one ? 1 : 0];
+    return is_double ? static_cast<const void*>(&kDoubles[is_one ? 1 : 0])
+                     : &kFloats[is_one ? 1 : 0];
   };
-  TORCH_CUDABLAS_CHECK(cublasLtMatmul(handle, &description, factor(true), right.matrix.const_data_ptr(),
-                                      &right.layout, left.matrix.const_data_ptr(), &left.layout,
-                                      factor(product.accumulates), output.data_ptr(), &layout, output.data_ptr(), &layout,
-                                      &choice.algo, workspace.get(), choice.workspaceSize,
-                                      c10::cuda::getCurrentCUDAStream()));
+  TORCH_CUDABLAS_CHECK(cublasLtMatmul(
+      handle, &description, factor(true), right.matrix.const_data_ptr(), &right.layout,
+      left.matrix.const_data_ptr(), &left.layout, factor(product.accumulates), output.data_ptr(),
+      &layout, output.data_ptr(), &layout, &choice.algo, workspace.get(), choice.workspaceSize,
+      c10::cuda::getCurrentCUDAStream()));
 }
 
 TORCH_LIBRARY_IMPL(torchqrnn, CUDA, library) {

@@ -16,11 +16,13 @@ using torch::autograd::variable_list;
 variable_list differentiable_scan_grads(const SequenceLayout& layout, const ScanInputs& inputs,
                                         const ScanOptions& options, const variable_list& grads) {
   const at::Tensor none;
-  return replayed_grads({inputs.x, inputs.f.value_or(none), inputs.cell.value_or(none)}, grads, [&](const variable_list& own) {
-    const auto [output, last_cell, last_output, checkpoints] =
-        decomposed_scan(layout, {own[0], if_defined(own[1]), if_defined(own[2]), inputs.mask}, options, false);
-    return variable_list{output, last_cell, last_output};
-  });
+  return replayed_grads(
+      {inputs.x, inputs.f.value_or(none), inputs.cell.value_or(none)}, grads,
+      [&](const variable_list& own) {
+        const auto [output, last_cell, last_output, checkpoints] = decomposed_scan(
+            layout, {own[0], if_defined(own[1]), if_defined(own[2]), inputs.mask}, options, false);
+        return variable_list{output, last_cell, last_output};
+      });
 }
 
 struct ScanFunction : torch::autograd::Function<ScanFunction> {

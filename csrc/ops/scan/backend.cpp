@@ -39,8 +39,8 @@ void describe_gates(Strided (&gates)[kMaxGates], const SequenceLayout& layout, c
 }
 
 at::Tensor launch_scan(ScanKernel kernel, ScanArgs& args, const SequenceLayout& layout,
-            const ScanInputs& inputs, const at::Tensor& output, const ScanOptions& options,
-            ScanPass pass) {
+                       const ScanInputs& inputs, const at::Tensor& output,
+                       const ScanOptions& options, ScanPass pass) {
   const KernelLayout steps(layout, output);
   static_cast<kernels::Sequences&>(args) = steps.sequences;
   if (args.count() * args.units == 0) {

@@ -10,13 +10,15 @@ namespace torchqrnn::ops {
 
 enum class ScanPass : std::uint8_t { Forward, Backward, BackwardWithBias };
 
-/// `like` gives the device and the dtype. The Meta back end has no kernel. If asked, the backward of
-/// a pooling may return rows whose sum is the bias gradient; otherwise it returns nothing.
+/// `like` gives the device and the dtype. The Meta back end has no kernel. If asked, the backward
+/// of a pooling may return rows whose sum is the bias gradient; otherwise it returns nothing.
 using ScanKernel = at::Tensor (*)(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass,
                                   const at::Tensor& like);
 
-at::Tensor scan_on_cpu(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass, const at::Tensor& like);
-at::Tensor scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass, const at::Tensor& like);
+at::Tensor scan_on_cpu(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass,
+                       const at::Tensor& like);
+at::Tensor scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass,
+                        const at::Tensor& like);
 
 void describe_gates(kernels::Strided (&gates)[kernels::kMaxGates], const SequenceLayout& layout,
                     const at::Tensor& x, const OptionalTensor& f, const Rule& rule);

@@ -3,7 +3,8 @@
 
 namespace torchqrnn::ops {
 
-at::Tensor scan_on_cpu(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass, const at::Tensor& like) {
+at::Tensor scan_on_cpu(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass,
+                       const at::Tensor& like) {
   kernels::cpu::instruction_set().scan(args, rule, element_of(like), pass != ScanPass::Forward);
   return {};
 }

@@ -14,7 +14,8 @@
 
 namespace torchqrnn::ops {
 
-at::Tensor scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass, const at::Tensor& like) {
+at::Tensor scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass,
+                        const at::Tensor& like) {
   namespace gpu = kernels::cuda;
   const c10::cuda::CUDAGuard guard(like.device());
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
@@ -32,7 +33,9 @@ at::Tensor scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, ScanPas
   }
   at::Tensor sums;
   if (sums_gates) {
-    sums = at::detail::empty_cuda({plan.sum_rows, rule.gates * args.units}, at::toOpMathType(like.scalar_type()), like.device(), std::nullopt);
+    sums =
+        at::detail::empty_cuda({plan.sum_rows, rule.gates * args.units},
+                               at::toOpMathType(like.scalar_type()), like.device(), std::nullopt);
     plan.tiling.gate_sums = sums.data_ptr();
   }
   (backward ? gpu::launch_scan_backward : gpu::launch_scan_forward)(args, rule, element_of(like),

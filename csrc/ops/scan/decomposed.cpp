@@ -36,8 +36,8 @@ TensorGates activate_all(const SequenceLayout& layout, const ScanInputs& inputs,
       zero_padding(layout, is_given(inputs.mask) ? everywhere * *inputs.mask : everywhere);
   TensorGates gates;
   Rules::with(rule, [&]<typename R>() {
-    gates = R::template activate<TensorMath>(raw.data(), scale,
-                                             x.new_full({}, options.forget_sign()));
+    gates =
+        R::template activate<TensorMath>(raw.data(), scale, x.new_full({}, options.forget_sign()));
   });
   return gates;
 }

@@ -29,6 +29,9 @@ struct SequenceLayout {
   bool has_padding() const { return is_given(lengths); }
   bool has_resets() const { return is_given(resets); }
   bool is_ragged() const { return is_given(bounds); }
+  bool is_whole_and_time_first() const {
+    return !batch_first && !has_padding() && !has_resets() && !is_ragged();
+  }
 
   int time_dim() const { return batch_first ? 1 : 0; }
   int batch_dim() const { return batch_first ? 0 : 1; }

@@ -40,7 +40,7 @@ SequenceLayout ragged_layout(at::IntArrayRef lengths, const at::Tensor& like, co
   const at::Tensor tables = upload(staged, like);
   return {.tokens = tables.as_strided({2, total}, {total, 1}),
           .bounds = tables.slice(0, 2 * total),
- .longest = lengths.empty() ? 0 : std::ranges::max(lengths)};
+          .longest = lengths.empty() ? 0 : std::ranges::max(lengths)};
 }
 
 }  // namespace torchqrnn::ops

@@ -31,8 +31,12 @@ inline void launch_window_kernel(WindowKernel kernel, const SequenceLayout& layo
     return;
   }
   const KernelLayout steps(layout, tensors.input);
-  const kernels::WindowArgs args{steps.sequences, width, strided(tensors.input, layout),
-                                 strided(tensors.history, {}), strided(tensors.windows, layout), tensors.accumulates ? 1 : 0};
+  const kernels::WindowArgs args{steps.sequences,
+                                 width,
+                                 strided(tensors.input, layout),
+                                 strided(tensors.history, {}),
+                                 strided(tensors.windows, layout),
+                                 tensors.accumulates ? 1 : 0};
   if (args.channels() > 0) {
     kernel(args, backward, tensors.input);
   }

@@ -1,7 +1,6 @@
-#include "kernels/cuda/copy/copy.h"
-
 #include "kernels/cuda/common/geometry.h"
 #include "kernels/cuda/common/packed.cuh"
+#include "kernels/cuda/copy/copy.h"
 
 namespace torchqrnn::kernels::cuda {
 namespace {
@@ -16,7 +15,8 @@ TORCHQRNN_INLINE std::int64_t elements(const Copy& copy) {
 /// Returns the remainder. A 64-bit division would take longer than the copy.
 __device__ __forceinline__ std::int64_t divide(std::int64_t& value, std::int64_t by) {
   const std::int64_t whole = value;
-  value = (whole | by) >> 32 == 0 ? static_cast<unsigned>(whole) / static_cast<unsigned>(by) : whole / by;
+  value = (whole | by) >> 32 == 0 ? static_cast<unsigned>(whole) / static_cast<unsigned>(by)
+                                  : whole / by;
   return whole - value * by;
 }
 
@@ -72,13 +72,15 @@ struct Bounds {
 };
 
 template <typename T>
-__global__ void copy_arrays(const __grid_constant__ Copies copies, const __grid_constant__ Bounds bounds) {
+__global__ void copy_arrays(const __grid_constant__ Copies copies,
+                            const __grid_constant__ Bounds bounds) {
   int own = 0;
   while (blockIdx.x >= bounds.of[own + 1]) {
     ++own;
   }
   const Copy& copy = copies.of[own];
-  const std::int64_t first = (std::int64_t{blockIdx.x - bounds.of[own]} * kMaxThreads + threadIdx.x) * kChunk<T>;
+  const std::int64_t first =
+      (std::int64_t{blockIdx.x - bounds.of[own]} * kMaxThreads + threadIdx.x) * kChunk<T>;
   if (first >= elements(copy)) {
     return;
   }
@@ -102,7 +104,8 @@ __global__ void transpose(const __grid_constant__ Transpose args, unsigned squar
 #pragma unroll
   for (int i = 0; i < kSquare / kLinesAtOnce; ++i) {
     const std::int64_t row = top + first_line + i * kLinesAtOnce;
-    values[i] = Packed<float, 1>::load(args.source + row * args.columns + left + along, row < args.rows && left + along < args.columns)[0];
+    values[i] = Packed<float, 1>::load(args.source + row * args.columns + left + along,
+                                       row < args.rows && left + along < args.columns)[0];
   }
 #pragma unroll
   for (int i = 0; i < kSquare / kLinesAtOnce; ++i) {

@@ -11,7 +11,8 @@ class GateSums {
  public:
   using Vector = typename Scan::Vector;
 
-  __device__ __forceinline__ GateSums(const Scan& scan, const Tiling& tiling) : scan_(scan), tiling_(tiling) {
+  __device__ __forceinline__ GateSums(const Scan& scan, const Tiling& tiling)
+      : scan_(scan), tiling_(tiling) {
 #pragma unroll
     for (int g = 0; wanted() && g < R::kGates; ++g) {
       own(g) = Vector{};
@@ -19,7 +20,8 @@ class GateSums {
   }
 
   template <typename Value, int Width>
-  static __device__ __forceinline__ void add_step(Vector& sum, const Value (&grads)[Width], bool is_valid) {
+  static __device__ __forceinline__ void add_step(Vector& sum, const Value (&grads)[Width],
+                                                  bool is_valid) {
 #pragma unroll
     for (int lane = 0; lane < Width; ++lane) {
       sum.of[lane] = is_valid ? sum.of[lane] + grads[lane] : sum.of[lane];
@@ -44,7 +46,8 @@ class GateSums {
     if (gate < R::kGates && channels.exist) {
       Vector sum{};
       for (int segment = 0; segment < blockDim.y; ++segment) {
-        add_step(sum, scan_.shared(kFirstSumArray + gate)[segment * blockDim.x + threadIdx.x].of, true);
+        add_step(sum, scan_.shared(kFirstSumArray + gate)[segment * blockDim.x + threadIdx.x].of,
+                 true);
       }
       const std::int64_t row = scan_.first_tile() * args.batch + channels.b;
       auto* sums = static_cast<std::remove_extent_t<decltype(sum.of)>*>(tiling_.gate_sums);
@@ -53,8 +56,12 @@ class GateSums {
   }
 
  private:
-  __device__ __forceinline__ bool wanted() const { return R::kPooling && tiling_.gate_sums != nullptr; }
-  __device__ __forceinline__ Vector& own(int gate) const { return scan_.shared(kFirstSumArray + gate)[scan_.thread()]; }
+  __device__ __forceinline__ bool wanted() const {
+    return R::kPooling && tiling_.gate_sums != nullptr;
+  }
+  __device__ __forceinline__ Vector& own(int gate) const {
+    return scan_.shared(kFirstSumArray + gate)[scan_.thread()];
+  }
 
   const Scan& scan_;
   const Tiling& tiling_;

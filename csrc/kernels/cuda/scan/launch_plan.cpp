@@ -131,7 +131,8 @@ ScanPlan plan_scan(const ScanArgs& args, ScanKind kind, int multiprocessors) {
     plan.mailbox_bytes = value_bytes * kLettersPerTile * tiling.tiles * args.channels();
   }
   tiling.arrays = kind.backward ? kFirstSumArray + (kind.sums_gates ? kind.rule.gates : 0) : 2;
-  plan.shared_bytes = value_bytes * tile_width * (tiling.arrays * block.segments + 2 * tiling.reach);
+  plan.shared_bytes =
+      value_bytes * tile_width * (tiling.arrays * block.segments + 2 * tiling.reach);
   plan.sum_rows = plan.blocks / tiling.columns * args.batch;
   return plan;
 }

@@ -17,7 +17,8 @@ struct BackwardEpilogue {
   Work work;
 
   /// The output's gradient arrives during the product.
-  __device__ __forceinline__ BackwardEpilogue(const LayerArgs& args, const Job& job) : work(args, job) {
+  __device__ __forceinline__ BackwardEpilogue(const LayerArgs& args, const Job& job)
+      : work(args, job) {
     staging().begin_load(work.direction().output, staging().look_up_rows());
   }
 
@@ -88,7 +89,8 @@ struct BackwardEpilogue {
 
   /// One run at a time, since the registers hold the cells of only one. Returns the gradient that
   /// leaves it.
-  __device__ __forceinline__ float replay(int run, const Gates& gates, float cell, float grad, Sums& gate_grads) const {
+  __device__ __forceinline__ float replay(int run, const Gates& gates, float cell, float grad,
+                                          Sums& gate_grads) const {
     float before[Work::kSteps];
 #pragma unroll
     for (int step = 0; step < Work::kSteps; ++step) {
@@ -98,7 +100,8 @@ struct BackwardEpilogue {
 #pragma unroll
     for (int step = Work::kSteps - 1; step >= 0; --step) {
       const int i = kRuns * step + run;
-      const auto slopes = gates[i].slopes({before[step], gates[i].advance(before[step]), work.args.inverse_gate_scale, work.args.forget_sign});
+      const auto slopes = gates[i].slopes({before[step], gates[i].advance(before[step]),
+                                           work.args.inverse_gate_scale, work.args.forget_sign});
       const float own = output_grad(run, step);
       const float total = grad + gates[i].gate_output(own);
       grad = work.is_reset(run, step) ? 0 : gates[i].decay(total);
@@ -110,7 +113,8 @@ struct BackwardEpilogue {
     return grad;
   }
 
-  __device__ __forceinline__ void store_bias_grads(int gate, const float (&grads)[Work::kValues]) const {
+  __device__ __forceinline__ void store_bias_grads(int gate,
+                                                   const float (&grads)[Work::kValues]) const {
     float runs[kRuns] = {};
 #pragma unroll
     for (int i = 0; i < Work::kValues; ++i) {
@@ -123,7 +127,8 @@ struct BackwardEpilogue {
       sum += __shfl_xor_sync(~0U, sum, 1);
       sum += __shfl_xor_sync(~0U, sum, 2);
       if (threadIdx.x % 4 == 0 && work.exists(u) && sums.data != nullptr) {
-        static_cast<float*>(sums.data)[std::int64_t{work.job.tile} * sums.pitch + gate * work.args.units + work.unit(u)] = sum;
+        static_cast<float*>(sums.data)[std::int64_t{work.job.tile} * sums.pitch +
+                                       gate * work.args.units + work.unit(u)] = sum;
       }
     }
   }

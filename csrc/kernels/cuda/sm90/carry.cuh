@@ -1,5 +1,5 @@
-// Carries cells forwards, or their gradients backwards, through a tile's segments and on to the next
-// tile. Four neighbouring lanes hold a unit's eight segments.
+// Carries cells forwards, or their gradients backwards, through a tile's segments and on to the
+// next tile. Four neighbouring lanes hold a unit's eight segments.
 #pragma once
 
 #include "kernels/cuda/sm90/fragment.cuh"
@@ -13,7 +13,9 @@ struct Map {
   float decay = 1;
   float gain = 0;
 
-  __device__ __forceinline__ float operator()(float value) const { return Cutting::apply(decay, gain, value); }
+  __device__ __forceinline__ float operator()(float value) const {
+    return Cutting::apply(decay, gain, value);
+  }
   __device__ __forceinline__ bool forgets() const { return signbit(decay); }
   __device__ __forceinline__ Map then(const Map& next) const {
     return {Cutting::chain(decay, next.decay), next(gain)};
@@ -23,7 +25,8 @@ struct Map {
 template <bool Backward>
 __device__ __forceinline__ Map map_of_earlier_lane(const Map& own, int distance) {
   const auto fetch = [&](float value) {
-    return Backward ? __shfl_down_sync(~0U, value, distance, 4) : __shfl_up_sync(~0U, value, distance, 4);
+    return Backward ? __shfl_down_sync(~0U, value, distance, 4)
+                    : __shfl_up_sync(~0U, value, distance, 4);
   };
   const Map other{fetch(own.decay), fetch(own.gain)};
   const int position = Backward ? 3 - threadIdx.x % 4 : threadIdx.x % 4;
@@ -33,10 +36,12 @@ __device__ __forceinline__ Map map_of_earlier_lane(const Map& own, int distance)
 template <bool Backward, typename Work>
 class Carry {
  public:
-  /// Looks early for the neighbour's letters. They are mostly there, and then nobody waits for them.
+  /// Looks early for the neighbour's letters. They are mostly there, and then nobody waits for
+  /// them.
   __device__ __forceinline__ explicit Carry(const Work& work) : work_(work) {
     const int neighbour = work.job.tile + (Backward ? 1 : -1);
-    if (__shfl_sync(~0U, !work.has_end(kFirst, kEntry), Backward ? 3 : 0) && neighbour >= 0 && neighbour < work.args.tiling.tiles) {
+    if (__shfl_sync(~0U, !work.has_end(kFirst, kEntry), Backward ? 3 : 0) && neighbour >= 0 &&
+        neighbour < work.args.tiling.tiles) {
       read_letters();
     }
   }
@@ -112,7 +117,8 @@ class Carry {
       post();
     }
 #pragma unroll 1
-    while (__any_sync(~0U, Letter<float>::is_empty(arriving_[0]) || Letter<float>::is_empty(arriving_[1]))) {
+    while (__any_sync(
+        ~0U, Letter<float>::is_empty(arriving_[0]) || Letter<float>::is_empty(arriving_[1]))) {
       read_letters();
     }
     if (!is_cut) {
@@ -129,7 +135,12 @@ template <bool Backward, typename Work>
 __device__ __forceinline__ void store_leaving(const Work& work, int run, float value) {
   constexpr unsigned kExit = Backward ? Segment::kOpens : Segment::kCloses;
   if (work.has_state(run, kExit)) {
-    work.direction().carry_out[work.state(run)] = work.steps(run) > 0 ? value : work.given(run, kExit);
+    value = work.steps(run) > 0 ? value : work.given(run, kExit);
+    work.direction().carry_out[work.state(run)] = value;
+    if (auto* rounded = static_cast<typename Work::Scalar*>(work.direction().rounded_cell);
+        !Backward && rounded != nullptr) {
+      rounded[work.state(run)] = typename Work::Scalar(value);
+    }
   }
 }
 

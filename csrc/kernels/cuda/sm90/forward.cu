@@ -3,7 +3,8 @@
 
 namespace torchqrnn::kernels::cuda::sm90 {
 
-cudaError_t launch_forward(const LayerArgs& args, const Rule& rule, Element element, cudaStream_t stream) {
+cudaError_t launch_forward(const LayerArgs& args, const Rule& rule, Element element,
+                           cudaStream_t stream) {
   return launch_layer<ForwardEpilogue>(args, rule, element, stream);
 }
 

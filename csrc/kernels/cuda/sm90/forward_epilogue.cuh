@@ -14,7 +14,8 @@ struct ForwardEpilogue {
 
   Work work;
 
-  __device__ __forceinline__ ForwardEpilogue(const LayerArgs& args, const Job& job) : work(args, job) {}
+  __device__ __forceinline__ ForwardEpilogue(const LayerArgs& args, const Job& job)
+      : work(args, job) {}
 
   __device__ __forceinline__ void finish(typename Shared<T, R>::Sums& sums) {
     Carry<false, Work> carry(work);

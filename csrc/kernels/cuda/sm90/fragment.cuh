@@ -16,7 +16,9 @@ struct BFloat16Math : Math<__nv_bfloat16> {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
   }
-  static __device__ __forceinline__ float sigmoid(float x) { return fma(0.5F, tanh(0.5F * x), 0.5F); }
+  static __device__ __forceinline__ float sigmoid(float x) {
+    return fma(0.5F, tanh(0.5F * x), 0.5F);
+  }
   static __device__ __forceinline__ float sigmoid(float x, float factor) {
     return Math::sigmoid(x, factor);
   }
@@ -37,31 +39,47 @@ class Fragment {
   using Memory = Shared<T, R>;
   static constexpr int kSteps = Memory::kSteps;
   static constexpr int kValues = kRuns * kSteps;
-  using Activated = Step<R, std::conditional_t<std::is_same_v<T, __nv_bfloat16>, BFloat16Math, Math<T>>>;
+  using Activated =
+      Step<R, std::conditional_t<std::is_same_v<T, __nv_bfloat16>, BFloat16Math, Math<T>>>;
 
   const LayerArgs& args;
   const Job job;
 
-  __device__ __forceinline__ Fragment(const LayerArgs& layer, const Job& own) : args(layer), job(own) {
+  __device__ __forceinline__ Fragment(const LayerArgs& layer, const Job& own)
+      : args(layer), job(own) {
     const Segment* segments = Tables(args).segments(direction_of(args, job));
-    const int4 both = __ldg(reinterpret_cast<const int4*>(segments + job.tile * kTileSegments + tile_segment(0)));
+    const int4 both =
+        __ldg(reinterpret_cast<const int4*>(segments + job.tile * kTileSegments + tile_segment(0)));
     memcpy(segments_, &both, sizeof both);
     const auto* bias = static_cast<const T*>(direction().bias);
 #pragma unroll
     for (int i = 0; i < 2 * R::kGates; ++i) {
-      biases_[i / 2][i % 2] = Packed<T, 1>::load(bias + (i / 2 * args.units + unit(i % 2)), bias != nullptr && exists(i % 2));
+      biases_[i / 2][i % 2] = Packed<T, 1>::load(bias + (i / 2 * args.units + unit(i % 2)),
+                                                 bias != nullptr && exists(i % 2));
     }
   }
 
-  __device__ __forceinline__ const Direction& direction() const { return args.directions[direction_of(args, job)]; }
-  __device__ __forceinline__ const std::int32_t* rows() const { return Tables(args).rows(direction_of(args, job)); }
-  __device__ __forceinline__ int unit(int u) const { return first_unit_of(args, job) + column_unit(u); }
+  __device__ __forceinline__ const Direction& direction() const {
+    return args.directions[direction_of(args, job)];
+  }
+  __device__ __forceinline__ const std::int32_t* rows() const {
+    return Tables(args).rows(direction_of(args, job));
+  }
+  __device__ __forceinline__ int unit(int u) const {
+    return first_unit_of(args, job) + column_unit(u);
+  }
   __device__ __forceinline__ bool exists(int u) const { return unit(u) < args.units; }
 
   __device__ __forceinline__ int steps(int run) const { return bits(run) >> 16 & 0xFF; }
-  __device__ __forceinline__ bool is_reset(int run, int step) const { return HasResets && (bits(run) & 1U << step) != 0; }
-  __device__ __forceinline__ bool is_reset_by(int run, int step) const { return HasResets && (bits(run) & ((2U << step) - 1)) != 0; }
-  __device__ __forceinline__ bool has_end(int run, unsigned end) const { return (bits(run) & end << 24) != 0; }
+  __device__ __forceinline__ bool is_reset(int run, int step) const {
+    return HasResets && (bits(run) & 1U << step) != 0;
+  }
+  __device__ __forceinline__ bool is_reset_by(int run, int step) const {
+    return HasResets && (bits(run) & ((2U << step) - 1)) != 0;
+  }
+  __device__ __forceinline__ bool has_end(int run, unsigned end) const {
+    return (bits(run) & end << 24) != 0;
+  }
 
   /// Whether a state comes or goes at this end of the run, and where it is in an array of states.
   __device__ __forceinline__ bool has_state(int run, unsigned end) const {
@@ -78,7 +96,12 @@ class Fragment {
   }
 
   /// The cells that enter the runs.
-  __device__ __forceinline__ float4& checkpoint() const { return reinterpret_cast<float4*>(args.checkpoints)[std::int64_t{job.tile * args.tiling.columns() + job.column} * kGroupThreads + group_thread()]; }
+  __device__ __forceinline__ float4& checkpoint() const {
+    return reinterpret_cast<float4*>(
+        args.checkpoints)[std::int64_t{job.tile * args.tiling.columns() + job.column} *
+                              kGroupThreads +
+                          group_thread()];
+  }
 
   __device__ __forceinline__ void start_from_biases(typename Memory::Sums& sums) const {
 #pragma unroll
@@ -91,7 +114,8 @@ class Fragment {
     }
   }
 
-  __device__ __forceinline__ void activate(const typename Memory::Sums& sums, Activated (&gates)[kValues]) const {
+  __device__ __forceinline__ void activate(const typename Memory::Sums& sums,
+                                           Activated (&gates)[kValues]) const {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       float raw[R::kGates];
@@ -105,7 +129,8 @@ class Fragment {
 
  private:
   // The fields stay packed as they were loaded, since registers are few.
-  static_assert(offsetof(Segment, resets) == 4 && offsetof(Segment, steps) == 6 && offsetof(Segment, ends) == 7);
+  static_assert(offsetof(Segment, resets) == 4 && offsetof(Segment, steps) == 6 &&
+                offsetof(Segment, ends) == 7);
   __device__ __forceinline__ int sequence(int run) const { return segments_[run % 2].x; }
   __device__ __forceinline__ unsigned bits(int run) const { return segments_[run % 2].y; }
 
@@ -118,14 +143,16 @@ class Fragment {
 #pragma unroll
       for (int u = 0; u < 2; ++u) {
         const std::uint8_t* flag = row_address(direction().mask + unit(u), row, args.units);
-        stopped[u] |= static_cast<unsigned>(load_or_zero<1>(flag, row >= 0 && exists(u)) == 0) << token;
+        stopped[u] |= static_cast<unsigned>(load_or_zero<1>(flag, row >= 0 && exists(u)) == 0)
+                      << token;
       }
     }
   }
 
   /// Zoneout and padding as a bias of −∞, so that the epilogue need not know of them.
   __device__ __forceinline__ void close_stopped_gates(typename Memory::Sums& sums) const {
-    const unsigned padding = ((1U << kSteps) - (1U << steps(0))) | ((1U << kSteps) - (1U << steps(1))) << kSteps;
+    const unsigned padding =
+        ((1U << kSteps) - (1U << steps(0))) | ((1U << kSteps) - (1U << steps(1))) << kSteps;
     unsigned stopped[] = {padding, padding};
     if (direction().mask != nullptr) {
       read_mask(stopped);

@@ -21,7 +21,9 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
 /// The same place in the shared memory of the cluster's block `rank`.
 __device__ __forceinline__ std::uint32_t address_in(int rank, const void* pointer) {
   std::uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(rank));
   return address;
 }
 
@@ -45,15 +47,19 @@ __device__ __forceinline__ void wait_for(Barrier& barrier, unsigned parity) {
 }
 
 __device__ __forceinline__ void arrive_in(int rank, Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, &barrier)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, &barrier))
+               : "memory");
 }
 
 /// Writes two words in block `rank`, and completes its barrier when they have landed.
-__device__ __forceinline__ void send_to(int rank, void* target, Barrier& barrier, int first, int second) {
+__device__ __forceinline__ void send_to(int rank, void* target, Barrier& barrier, int first,
+                                        int second) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%1], 8;"
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];"
-      ::"r"(address_in(rank, target)), "r"(address_in(rank, &barrier)), "r"(first), "r"(second) : "memory");
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(
+          address_in(rank, target)),
+      "r"(address_in(rank, &barrier)), "r"(first), "r"(second)
+      : "memory");
 }
 
 __device__ __forceinline__ void sync_cluster() {
@@ -81,12 +87,16 @@ __device__ __forceinline__ T* row_address(T* first, int row, int row_bytes) {
 /// Starts a copy of 16 bytes to shared memory, or of zeros without reading `source`.
 __device__ __forceinline__ void copy_or_zero(void* target, const void* source, bool wanted) {
   asm volatile(
-      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}"
-      ::"r"(shared_address(target)), "l"(source), "r"(static_cast<int>(wanted)) : "memory");
+      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(
+          shared_address(target)),
+      "l"(source), "r"(static_cast<int>(wanted))
+      : "memory");
 }
 
 __device__ __forceinline__ void arrive_after_copies(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+  asm volatile(
+      "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
+      : "memory");
 }
 
 __device__ __forceinline__ void wait_for_copies() {
@@ -95,8 +105,10 @@ __device__ __forceinline__ void wait_for_copies() {
 
 /// A warp stores four 8 × 8 matrices of halves, transposed. Each lane says where one row goes.
 __device__ __forceinline__ void store_transposed(void* row, const std::uint32_t (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+  asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
 }
 
 /// Describes rows of 128 swizzled bytes to `multiply`. Adding 1 moves on by 16 bytes.
@@ -129,7 +141,8 @@ __device__ __forceinline__ std::uint64_t describe_operand(const void* rows) {
 
 /// A warp group starts sums += left · rightᵀ over 32 bytes of depth, with 64 rows on the left.
 template <typename T, int Count>
-__device__ __forceinline__ void multiply(float (&sums)[Count], std::uint64_t left, std::uint64_t right) {
+__device__ __forceinline__ void multiply(float (&sums)[Count], std::uint64_t left,
+                                         std::uint64_t right) {
   static_assert(Count == 48 || Count == 64);
   if constexpr (std::is_same_v<T, float>) {
     TORCHQRNN_MULTIPLY("k8.f32.tf32.tf32", "")

@@ -23,10 +23,11 @@ struct Direction {
   const std::uint8_t* mask = nullptr;  ///< Optional (rows, units); zero stops a unit for a step.
   const float* carry_in = nullptr;     ///< Optional: the first cell, or the last one's gradient.
   float* carry_out = nullptr;          ///< The last cell, or the first one's gradient.
-  void* last_output = nullptr;         ///< In backward, its optional gradient.
-  Rows output;                         ///< In backward, its gradient.
-  Rows gate_grads;                     ///< Backward only: the gates side by side.
-  Rows bias_grads;                     ///< Backward only: a row of float32 sums for each tile.
+  void* rounded_cell = nullptr;  ///< Optional in forward: the last cell once more, as an output.
+  void* last_output = nullptr;   ///< In backward, its optional gradient.
+  Rows output;                   ///< In backward, its gradient.
+  Rows gate_grads;               ///< Backward only: the gates side by side.
+  Rows bias_grads;               ///< Backward only: a row of float32 sums for each tile.
   std::int64_t reverse = 0;
 };
 

@@ -50,19 +50,23 @@ bool describe_weights(CUtensorMap& map, const void* weight, const LayerArgs& arg
   // Asked of the runtime, so that the library loads on a machine without a driver.
   static const auto encode = [] {
     void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr);
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault,
+                                     nullptr);
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const auto size = [](int count) { return static_cast<cuuint64_t>(count); };
-  const cuuint64_t sizes[] = {size(args.features), size(args.tiling.window), size(args.units), size(gates)};
+  const cuuint64_t sizes[] = {size(args.features), size(args.tiling.window), size(args.units),
+                              size(gates)};
   const cuuint64_t tap_bytes = sizes[0] * sizeof(T);
   const cuuint64_t strides[] = {tap_bytes, tap_bytes * sizes[1], tap_bytes * sizes[1] * sizes[2]};
   const cuuint32_t box[] = {kLineBytes / sizeof(T), 1, kUnitsPerLoad, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   return encode != nullptr &&
-         encode(&map, sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
-                const_cast<void*>(weight), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+         encode(&map,
+                sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                4, const_cast<void*>(weight), sizes, strides, box, steps,
+                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
@@ -70,7 +74,8 @@ template <typename T, typename R, typename Epilogue>
 cudaError_t launch_instance(const LayerArgs& args, cudaStream_t stream) {
   WeightMaps maps{};
   for (int direction = 0; direction < args.tiling.directions; ++direction) {
-    if (!describe_weights<T>(maps.of[direction], args.directions[direction].weight, args, R::kGates)) {
+    if (!describe_weights<T>(maps.of[direction], args.directions[direction].weight, args,
+                             R::kGates)) {
       return cudaErrorInvalidValue;
     }
   }
@@ -80,22 +85,21 @@ cudaError_t launch_instance(const LayerArgs& args, cudaStream_t stream) {
   const int clusters = std::clamp(args.multiprocessors / kClusterBlocks, 1, args.tiling.tickets());
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(clusters * kClusterBlocks), dim3(kBlockThreads), kBytes, stream, &overlap, 1};
+  const cudaLaunchConfig_t config{
+      dim3(clusters * kClusterBlocks), dim3(kBlockThreads), kBytes, stream, &overlap, 1};
   return cudaLaunchKernelEx(&config, kernel, args, maps);
 }
 
 template <template <typename, typename, bool> typename Epilogue>
-cudaError_t launch_layer(const LayerArgs& args, const Rule& rule, Element element, cudaStream_t stream) {
+cudaError_t launch_layer(const LayerArgs& args, const Rule& rule, Element element,
+                         cudaStream_t stream) {
   cudaError_t result = cudaErrorNotSupported;
   with_element(element, [&]<typename T>() {
     Rules::with(rule, [&]<typename R>() {
-      #ifdef QUICK
-if constexpr (R::kGates == 3 && sizeof(T) <= 4 && !std::is_same_v<T, __half>)
-#else
-if constexpr (R::kPooling && sizeof(T) <= 4)
-#endif
- {
-        result = args.sequences.resets.data != nullptr ? launch_instance<T, R, Epilogue<T, R, true>>(args, stream) : launch_instance<T, R, Epilogue<T, R, false>>(args, stream);
+      if constexpr (R::kPooling && sizeof(T) <= 4) {
+        result = args.sequences.resets.data != nullptr
+                     ? launch_instance<T, R, Epilogue<T, R, true>>(args, stream)
+                     : launch_instance<T, R, Epilogue<T, R, false>>(args, stream);
       }
     });
   });

@@ -36,16 +36,20 @@ __device__ __forceinline__ void load_weights(const LayerArgs& args, const Weight
     for (int line = 0; line < lines; ++line) {
       const int stage = claim_stage(shared, claimed);
       if (is_elected()) {
-      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &shared.filled[stage], sizeof shared.stages[0].weights);
+        ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
+                                       &shared.filled[stage], sizeof shared.stages[0].weights);
 #pragma unroll
-      for (int gate = 0; gate < R::kGates; ++gate) {
-        corner[3] = gate;
-        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared.stages[stage].weights[gate][first], &maps.of[direction_of(args, job)], corner, &shared.filled[stage], std::uint16_t{(1 << kClusterBlocks) - 1});
-      }
-      // No sooner, or one cluster would hold work that an idle one could do.
-      if (line == max(lines - kStages, 0)) {
-        ask_for_job(shared);
-      }
+        for (int gate = 0; gate < R::kGates; ++gate) {
+          corner[3] = gate;
+          ptx::cp_async_bulk_tensor(
+              ptx::space_cluster, ptx::space_global, shared.stages[stage].weights[gate][first],
+              &maps.of[direction_of(args, job)], corner, &shared.filled[stage],
+              std::uint16_t{(1 << kClusterBlocks) - 1});
+        }
+        // No sooner, or one cluster would hold work that an idle one could do.
+        if (line == max(lines - kStages, 0)) {
+          ask_for_job(shared);
+        }
       }
       if (corner[0] += shared.kLineElements; corner[0] >= args.features) {
         corner[0] = 0;
@@ -55,10 +59,12 @@ __device__ __forceinline__ void load_weights(const LayerArgs& args, const Weight
   });
 }
 
-/// Eight lanes move one tap of a segment, a chunk of every line each. Each looks up two of its rows.
-/// These warps share their schedulers with the consumers, so the usual cases take few instructions.
+/// Eight lanes move one tap of a segment, a chunk of every line each. Each looks up two of its
+/// rows. These warps share their schedulers with the consumers, so the usual cases take few
+/// instructions.
 template <typename T, typename R>
-__device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job, int lag, unsigned& claimed) {
+__device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job, int lag,
+                                           unsigned& claimed) {
   constexpr int kSteps = Shared<T, R>::kSteps;
   auto& shared = Shared<T, R>::get();
   const int chunk = threadIdx.x % kLineChunks;
@@ -67,14 +73,18 @@ __device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job
   const int direction = direction_of(args, job);
   const int own_step = min(2 * chunk, kSteps - 2);
   const std::int32_t* sources = Tables(args).sources(direction, lag);
-  const int2 own = __ldg(reinterpret_cast<const int2*>(sources + ((job.tile * kTileSegments + segment) * kSteps + own_step)));
-  const auto row_of = [&](int step) { return __shfl_sync(~0U, step % 2 == 0 ? own.x : own.y, step / 2, kLineChunks); };
+  const int2 own = __ldg(reinterpret_cast<const int2*>(
+      sources + ((job.tile * kTileSegments + segment) * kSteps + own_step)));
+  const auto row_of = [&](int step) {
+    return __shfl_sync(~0U, step % 2 == 0 ? own.x : own.y, step / 2, kLineChunks);
+  };
   const auto for_each_line = [&](const auto& copy) {
 #pragma unroll 1
     for (int line_start = 0; line_start < row_bytes; line_start += kLineBytes) {
       const int stage = claim_stage(shared, claimed);
       const int byte = line_start + chunk * kChunkBytes;
-      copy([&](int step) { return &shared.stages[stage].inputs.at(segment, step, chunk); }, byte, byte < row_bytes);
+      copy([&](int step) { return &shared.stages[stage].inputs.at(segment, step, chunk); }, byte,
+           byte < row_bytes);
       arrive_after_copies(shared.filled[stage]);
     }
   };
@@ -82,7 +92,8 @@ __device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job
 
   const unsigned first = row_of(0);
   const unsigned stride = row_of(1) - first;
-  const bool is_evenly_spaced = min(own.x, own.y) >= 0 && own.x == first + own_step * stride && own.y == own.x + stride;
+  const bool is_evenly_spaced =
+      min(own.x, own.y) >= 0 && own.x == first + own_step * stride && own.y == own.x + stride;
   if (__all_sync(~0U, is_evenly_spaced)) {
     const char* start = row_address(input, first, row_bytes);
     const std::int64_t hop = std::int64_t{static_cast<int>(stride)} * row_bytes;
@@ -109,7 +120,9 @@ __device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job
 #pragma unroll 2
       for (int step = 0; step < kSteps; ++step) {
         const int row = row_of(step);
-        copy_or_zero(target(step), row_address((row >= 0 ? input : history_end) + byte, row, row_bytes), exists && row != kNoRow);
+        copy_or_zero(target(step),
+                     row_address((row >= 0 ? input : history_end) + byte, row, row_bytes),
+                     exists && row != kNoRow);
       }
     });
   }

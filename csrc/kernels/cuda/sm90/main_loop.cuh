@@ -7,7 +7,8 @@ namespace torchqrnn::kernels::cuda::sm90 {
 
 /// Waits until the other consumer has taken its stages, and multiplies this turn's.
 template <typename T, typename R>
-__device__ __forceinline__ void multiply_job(const LayerArgs& args, unsigned turn, typename Shared<T, R>::Sums& sums) {
+__device__ __forceinline__ void multiply_job(const LayerArgs& args, unsigned turn,
+                                             typename Shared<T, R>::Sums& sums) {
   using Memory = Shared<T, R>;
   Memory& shared = Memory::get();
   const auto release = [&](unsigned count) {
@@ -36,7 +37,8 @@ __device__ __forceinline__ void multiply_job(const LayerArgs& args, unsigned tur
     for (int chunk = 0; chunk < kLineChunks; chunk += 2) {
 #pragma unroll
       for (int gate = 0; gate < R::kGates; ++gate) {
-        multiply<T>(sums[gate], weights + gate * kColumnUnits * kLineChunks + chunk, inputs + chunk);
+        multiply<T>(sums[gate], weights + gate * kColumnUnits * kLineChunks + chunk,
+                    inputs + chunk);
       }
     }
     commit_products();

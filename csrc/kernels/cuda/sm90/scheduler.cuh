@@ -37,7 +37,8 @@ __device__ __forceinline__ void ask_for_job(Memory& shared) {
 
 /// A whole warp calls `function(job, turn)` for every `stride`-th job of this block.
 template <typename Memory, typename Function>
-__device__ __forceinline__ void for_each_job(Memory& shared, unsigned first, unsigned stride, const Function& function) {
+__device__ __forceinline__ void for_each_job(Memory& shared, unsigned first, unsigned stride,
+                                             const Function& function) {
 #pragma unroll 1
   for (unsigned turn = first;; turn += stride) {
     wait_for(shared.posted[turn % kJobSlots], turn / kJobSlots % 2);

@@ -15,7 +15,8 @@ struct CopyShare {
   int segment = group_thread() / kLineChunks % kTileSegments;
   int first_step = group_thread() / (kLineChunks * kTileSegments) * kRows;
 
-  __device__ __forceinline__ void look_up(const std::int32_t* table, int tile, int (&rows)[kRows]) const {
+  __device__ __forceinline__ void look_up(const std::int32_t* table, int tile,
+                                          int (&rows)[kRows]) const {
     constexpr int kWidth = kRows % 4 == 0 ? 4 : 2;
     const std::int32_t* own = table + ((tile * kTileSegments + segment) * Steps + first_step);
 #pragma unroll
@@ -52,7 +53,9 @@ class Staging {
   }
 
   /// Among the threads of this consumer.
-  __device__ __forceinline__ void sync() const { sync_named<kGroupThreads>(kStagingBarrier + consumer()); }
+  __device__ __forceinline__ void sync() const {
+    sync_named<kGroupThreads>(kStagingBarrier + consumer());
+  }
 
   /// The thread's own element.
   __device__ __forceinline__ T& at(int run, int step) const {
@@ -73,7 +76,8 @@ class Staging {
         std::uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          pairs[i] = Packed<T, 2>::round_pair(values[kRuns * step + 2 * i], values[kRuns * step + 2 * i + 1]);
+          pairs[i] = Packed<T, 2>::round_pair(values[kRuns * step + 2 * i],
+                                              values[kRuns * step + 2 * i + 1]);
         }
         store_transposed(&lines(0).at(lane % 8, step + lane / 16, chunk), pairs);
       }
@@ -82,8 +86,10 @@ class Staging {
 
   /// After `put` and `sync`: writes the job's units of the array, from column `offset` on. Padding
   /// gets zeros.
-  __device__ __forceinline__ void store(const Rows& array, const OwnRows& rows, int offset = 0) const {
-    copy(array, rows, offset,
+  __device__ __forceinline__ void store(const Rows& array, const OwnRows& rows,
+                                        int offset = 0) const {
+    copy(
+        array, rows, offset,
         [](uint4& chunk, T* place, int row, bool exists) {
           const uint4 value = chunk;
           store_if<kChunkBytes>(place, value, exists && row >= 0);
@@ -98,9 +104,14 @@ class Staging {
 
   /// Starts to read them, with zeros for padding. `finish_load` ends it.
   __device__ __forceinline__ void begin_load(const Rows& array, const OwnRows& rows) const {
-    copy(array, rows, 0,
-        [](uint4& chunk, T* place, int row, bool exists) { copy_or_zero(&chunk, place, exists && row >= 0); },
-        [](T& value, T* place, int row, bool exists) { value = exists && row >= 0 ? __ldg(place) : T(0.0F); });
+    copy(
+        array, rows, 0,
+        [](uint4& chunk, T* place, int row, bool exists) {
+          copy_or_zero(&chunk, place, exists && row >= 0);
+        },
+        [](T& value, T* place, int row, bool exists) {
+          value = exists && row >= 0 ? __ldg(place) : T(0.0F);
+        });
   }
 
   __device__ __forceinline__ void finish_load() const {
@@ -113,16 +124,20 @@ class Staging {
   static constexpr int kChunk = Memory::kChunkElements;
 
   static __device__ __forceinline__ int consumer() { return threadIdx.x / kGroupThreads; }
-  static __device__ __forceinline__ TokenLines<kSteps>& lines(int line) { return Memory::get().staging[consumer()][line]; }
+  static __device__ __forceinline__ TokenLines<kSteps>& lines(int line) {
+    return Memory::get().staging[consumer()][line];
+  }
 
   static __device__ __forceinline__ T& element(int segment, int step, unsigned unit) {
-    uint4& chunk = lines(unit / Memory::kLineElements).at(segment, step, unit % Memory::kLineElements / kChunk);
+    uint4& chunk = lines(unit / Memory::kLineElements)
+                       .at(segment, step, unit % Memory::kLineElements / kChunk);
     return reinterpret_cast<T*>(&chunk)[unit % kChunk];
   }
 
   /// Pairs each chunk with its place in the array, or each element where rows are not aligned.
   template <typename ByChunk, typename ByElement>
-  __device__ __forceinline__ void copy(const Rows& array, const OwnRows& own, int offset, const ByChunk& by_chunk, const ByElement& by_element) const {
+  __device__ __forceinline__ void copy(const Rows& array, const OwnRows& own, int offset,
+                                       const ByChunk& by_chunk, const ByElement& by_element) const {
     const int first_unit = first_unit_of(work_.args, work_.job);
     const int units = work_.args.units - first_unit;
     T* const first = static_cast<T*>(array.data) + (offset + first_unit);
@@ -137,15 +152,18 @@ class Staging {
 #pragma unroll
         for (int line = 0; line < Memory::kUnitLines; ++line) {
           const int unit = line * Memory::kLineElements + share.chunk * kChunk;
-          by_chunk(share.in(lines(line), i), place(rows[i], unit), rows[i], rows[i] != kNoRow && unit < units);
+          by_chunk(share.in(lines(line), i), place(rows[i], unit), rows[i],
+                   rows[i] != kNoRow && unit < units);
         }
       }
     } else {
       const int unit = group_thread() % kColumnUnits;
 #pragma unroll 8
-      for (unsigned token = group_thread() / kColumnUnits; token < Memory::kTokens; token += kGroupThreads / kColumnUnits) {
+      for (unsigned token = group_thread() / kColumnUnits; token < Memory::kTokens;
+           token += kGroupThreads / kColumnUnits) {
         const int row = __ldg(work_.rows() + work_.job.tile * Memory::kTokens + token);
-        by_element(element(token / kSteps, token % kSteps, unit), place(row, unit), row, row != kNoRow && unit < units);
+        by_element(element(token / kSteps, token % kSteps, unit), place(row, unit), row,
+                   row != kNoRow && unit < units);
       }
     }
   }

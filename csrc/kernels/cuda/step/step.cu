@@ -1,6 +1,5 @@
-#include "kernels/cuda/step/step.h"
-
 #include "kernels/cuda/common/packed.cuh"
+#include "kernels/cuda/step/step.h"
 
 namespace torchqrnn::kernels::cuda {
 namespace {
@@ -21,7 +20,8 @@ __global__ void step(const __grid_constant__ StepArgs args) {
   const std::int64_t depth = std::int64_t{args.window} * args.features;
   for (int lag = 0; lag < (args.history != nullptr ? args.window : 1); ++lag) {
     const std::int64_t row = lag == 0 ? b : (args.window - 1 - lag) * args.batch + b;
-    const T* tap = static_cast<const T*>(lag == 0 ? args.input : args.history) + row * args.features;
+    const T* tap =
+        static_cast<const T*>(lag == 0 ? args.input : args.history) + row * args.features;
     const T* weights = static_cast<const T*>(args.weight) + unit * depth + lag * args.features;
 #pragma unroll 8
     for (int i = threadIdx.x; i < args.features; i += kWarp) {
@@ -37,12 +37,14 @@ __global__ void step(const __grid_constant__ StepArgs args) {
     for (int distance = kWarp / 2; distance > 0; distance /= 2) {
       raw[g] += __shfl_xor_sync(~0U, raw[g], distance);
     }
-    raw[g] += args.bias != nullptr ? Value(static_cast<const T*>(args.bias)[g * args.units + unit]) : 0;
+    raw[g] +=
+        args.bias != nullptr ? Value(static_cast<const T*>(args.bias)[g * args.units + unit]) : 0;
   }
   if (threadIdx.x == 0) {
     const std::int64_t state = b * args.units + unit;
     const auto gates = Step<R, Math<T>>::activate(raw, args.gate_scale, args.forget_sign);
-    const Value cell = gates.advance(args.first_cell != nullptr ? static_cast<const Value*>(args.first_cell)[state] : 0);
+    const Value cell = gates.advance(
+        args.first_cell != nullptr ? static_cast<const Value*>(args.first_cell)[state] : 0);
     const T output(gates.gate_output(cell));
     static_cast<Value*>(args.last_cell)[state] = cell;
     static_cast<T*>(args.last_output)[state] = output;

@@ -1,6 +1,5 @@
-#include "kernels/cuda/sum/sum.h"
-
 #include "kernels/arrays.h"
+#include "kernels/cuda/sum/sum.h"
 
 namespace torchqrnn::kernels::cuda {
 namespace {
@@ -8,7 +7,8 @@ namespace {
 constexpr int kColumns = 16;
 constexpr int kRowsAtOnce = 32;
 
-__global__ void sum_rows(const float* __restrict__ matrix, float* sums, int rows, std::int64_t columns) {
+__global__ void sum_rows(const float* __restrict__ matrix, float* sums, int rows,
+                         std::int64_t columns) {
   __shared__ float parts[kRowsAtOnce][kColumns];
   const std::int64_t column = std::int64_t{blockIdx.x} * kColumns + threadIdx.x;
   float sum = 0;
@@ -30,8 +30,10 @@ __global__ void sum_rows(const float* __restrict__ matrix, float* sums, int rows
 
 }  // namespace
 
-void launch_row_sum(const float* matrix, float* sums, int rows, std::int64_t columns, cudaStream_t stream) {
-  sum_rows<<<ceil_div(columns, kColumns), dim3(kColumns, kRowsAtOnce), 0, stream>>>(matrix, sums, rows, columns);
+void launch_row_sum(const float* matrix, float* sums, int rows, std::int64_t columns,
+                    cudaStream_t stream) {
+  sum_rows<<<ceil_div(columns, kColumns), dim3(kColumns, kRowsAtOnce), 0, stream>>>(matrix, sums,
+                                                                                    rows, columns);
 }
 
 }  // namespace torchqrnn::kernels::cuda

@@ -12,6 +12,7 @@ namespace torchqrnn::kernels::cuda {
 inline constexpr std::int64_t kMostSummedRows = 4096;
 
 /// From a contiguous (rows, columns) matrix to one row.
-void launch_row_sum(const float* matrix, float* sums, int rows, std::int64_t columns, cudaStream_t stream);
+void launch_row_sum(const float* matrix, float* sums, int rows, std::int64_t columns,
+                    cudaStream_t stream);
 
 }  // namespace torchqrnn::kernels::cuda

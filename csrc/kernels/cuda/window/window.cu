@@ -25,7 +25,8 @@ __global__ void window_forward(const __grid_constant__ WindowArgs args) {
       Packed<T, Width> values[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        values[i] = Packed<T, Width>::load(source.at<T>(0, 0, h + i * hop), source.data != nullptr && h + i * hop < args.units);
+        values[i] = Packed<T, Width>::load(source.at<T>(0, 0, h + i * hop),
+                                           source.data != nullptr && h + i * hop < args.units);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
@@ -49,7 +50,8 @@ __global__ void window_backward(const __grid_constant__ WindowArgs args) {
       Packed<T, Width> values[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        values[i] = Packed<T, Width>::load(terms + (h + i * hop) * stride, h + i * hop < args.units);
+        values[i] =
+            Packed<T, Width>::load(terms + (h + i * hop) * stride, h + i * hop < args.units);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce * Width; ++i) {
@@ -64,7 +66,8 @@ __global__ void window_backward(const __grid_constant__ WindowArgs args) {
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      Packed<T, Width>::round(sums[i]).store(target.row.at<T>(0, 0, h + i * hop), h + i * hop < args.units);
+      Packed<T, Width>::round(sums[i]).store(target.row.at<T>(0, 0, h + i * hop),
+                                             h + i * hop < args.units);
     }
   }
 }
