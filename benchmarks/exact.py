@@ -1,5 +1,7 @@
 """Float64 results from plain PyTorch, against which each benchmark checks before it times."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,12 @@ def layer(x: Tensor, weight: Tensor, bias: Tensor, lstm_sign: bool) -> Tensor:
     shifted = [torch.cat([torch.zeros_like(x[:back]), x[: len(x) - back]]) for back in backs]
     z, f, o = (torch.cat(shifted, 2).double() @ weight.double().T + bias.double()).chunk(3, 2)
     return fo_pooling(z, -f if lstm_sign else f, o)
+
+
+def layers(x: Tensor, parameters: Sequence[Tensor], lstm_sign: bool) -> Tensor:
+    for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
+        x = layer(x, weight, bias, lstm_sign)
+    return x
 
 
 def drop_in_lstm(module: DropInLSTM, sequence: Tensor) -> Tensor:

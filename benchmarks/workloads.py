@@ -7,9 +7,10 @@ from functools import partial
 import torch
 from torch import nn
 
+import exact
 from cases import MODES, Case, check, data_of, forced_path, make_call
 from timing import Call, Row, Timing, compare, peak_bytes, require_close, time_eagerly
-from torchqrnn_cpp import QRNN
+from torchqrnn_cpp import QRNN, DropInLSTM
 
 WIDE = Case("wide", 512, 256, 320, 320)
 DEEP = Case("deep", 256, 128, 512, 512, layers=4, window=2)
@@ -56,6 +57,18 @@ def precisions(device: torch.device) -> dict[str, bool]:
     return {"TF32": False, "bfloat16": True} if device.type == "cuda" else {"float32": False}
 
 
+def peak_memory(title: str, case: str, series: str, ours: Call, lstm: Call) -> Row:
+    peaks = [peak_bytes(call, torch.device("cuda")) for call in (ours, lstm)]
+    table = f"{title}: peak memory over nn.LSTM's"
+    return {
+        "table": table,
+        "case": case,
+        "series": series,
+        "ratio": peaks[0] / peaks[1],
+        "bytes": peaks,
+    }
+
+
 def measure(case: Case, device: torch.device, versus: str = "", share: str = "") -> Iterator[Row]:
     """Fill the tables against nn.LSTM and against the limit, where they are given a title."""
     module, lstm, batch = case.module(device), case.lstm(device), case.input(device)
@@ -77,50 +90,43 @@ def measure(case: Case, device: torch.device, versus: str = "", share: str = "")
                 table = f"{versus}: speed-up over nn.LSTM"
                 yield compare(table, case.name, times["ours"], times["lstm"], series=series)
             if versus and device.type == "cuda":
-                peaks = [peak_bytes(call, device) for call in calls.values()]
-                yield {
-                    "table": f"{versus}: peak memory over nn.LSTM's",
-                    "case": case.name,
-                    "series": series,
-                    "ratio": peaks[0] / peaks[1],
-                    "bytes": peaks,
-                }
+                yield peak_memory(versus, case.name, series, calls["ours"], calls["lstm"])
 
 
 def streamed_steps(device: torch.device) -> Iterator[Row]:
     """One step with a state. With a window, the state holds a history too."""
     x = torch.randn(2, 1, STEP.features, device=device)
     first, second = x.split(1)
-    sizes = STEP.features, STEP.units, STEP.layers
-    modules: dict[str, nn.Module] = {"nn.LSTM": STEP.lstm(device)}
+    sizes, title = (STEP.features, STEP.units, STEP.layers), f"{device.type} step"
+    lstm = STEP.lstm(device)
+    modules: dict[str, nn.Module] = {}
     for window in (1, 2):
-        ours = replace(STEP, window=window).module(device)
-        ours.carry_history = window > 1
-        check(ours, x)
-        modules[f"DropInLSTM, window {window}"] = ours
+        modules[f"DropInLSTM, window {window}"] = DropInLSTM(
+            *sizes, window=window, carry_history=window > 1, device=device
+        )
         modules[f"QRNN.stream, window {window}"] = QRNN(*sizes, window=window, device=device)
     for precision, autocast in precisions(device).items():
-        with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, autocast):
-            calls: dict[str, Call] = {}
-            for name, module in modules.items():
-                step = module.stream if isinstance(module, QRNN) else module
-                state = step(first)[1]
+        for name, module in modules.items():
+            step = module.stream if isinstance(module, QRNN) else module
+            expected = exact.layers(x, list(module.parameters()), isinstance(module, DropInLSTM))
+            with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, autocast):
+                ours = partial(step, second, step(first)[1])
+                other = partial(lstm, second, lstm(first)[1])
                 require_close(
-                    step(second, state)[0],
-                    step(x)[0][1:].double(),
-                    2**-6 if autocast else 2**-9,
-                    name,
+                    ours()[0], expected[1:], 2**-7 * STEP.layers if autocast else 1e-5, name
                 )
-                calls[name] = partial(step, second, state)
-            times = time_eagerly(calls, device, 25)
-        for name in list(modules)[1:]:
-            table = f"{device.type}: step, speed-up over nn.LSTM"
-            yield compare(table, name, times[name], times["nn.LSTM"], series=precision)
+                times = time_eagerly({"ours": ours, "lstm": other}, device, 15).values()
+                rows = [compare(f"{title}: speed-up over nn.LSTM", name, *times, series=precision)]
+                if device.type == "cuda":
+                    rows.append(peak_memory(title, name, precision, ours, other))
+            yield from rows
 
 
 def on_the_gpu(device: torch.device) -> Iterator[Row]:
     for case in (*LARGE, *SMALL):
-        yield from measure(case, device, "workloads", SHARE if case in LARGE else "")
+        yield from measure(
+            case, device, "workloads", SHARE if case in LARGE else f"{SHARE}, bound by the host"
+        )
     yield from streamed_steps(device)
 
 

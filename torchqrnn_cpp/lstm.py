@@ -112,7 +112,12 @@ class DropInLSTM(Module):
 
     @property
     def _flat_weights(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self._flat_weights_names]
+        # A module's getattr is slow enough for a small stack to feel it.
+        own: dict[str, Any] = self._parameters
+        return [
+            own[name] if name in own and name not in self.__dict__ else getattr(self, name)
+            for name in self._flat_weights_names
+        ]
 
     def flatten_parameters(self) -> None:
         """Do nothing: only cuDNN needs this."""

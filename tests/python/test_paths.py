@@ -1,4 +1,4 @@
-"""Each way in which a GPU runs a layer, against float64, at sizes that are no multiple of a tile."""
+"""Each way that a GPU runs a layer, against float64, at sizes that are no multiple of a tile."""
 
 import copy
 import random
@@ -26,17 +26,15 @@ def path(request, monkeypatch):
 
 
 @pytest.fixture(params=EPSILON)
-def precision(request, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    return request.param
+def precision(request):
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    yield request.param
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def placement(precision):
-    return {
-        "device": "cuda",
-        "dtype": getattr(torch, precision, None) if "16" in precision else torch.float32,
-    }
+    halves = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+    return {"device": "cuda", "dtype": halves.get(precision, torch.float32)}
 
 
 def call(module, precision, *arguments, **options):
