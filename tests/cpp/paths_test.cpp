@@ -57,51 +57,57 @@ TEST(FusedTiling, ThePlanLeavesWhatItWouldLoseOrCannotIndex) {
   EXPECT_FALSE(is_fused(whole_rows(1 << 20, 1 << 11, 64), 64, false));
 }
 
+// compute-sanitizer runs these, so they reach every kernel of a layer, aligned and not.
 class Paths : public OnDevices {
  protected:
   void TearDown() override { unsetenv("TORCHQRNN_PATH"); }
-};
 
-// compute-sanitizer runs these, so they reach every kernel of a layer, aligned and not.
-TEST_P(Paths, EqualFloat64OnTheCpu) {
-  int trial = 0;
-  for (const char* path : {"portable", "fused", "auto"}) {
+  static void expect_halves_equal_float64(const char* path, std::int64_t steps) {
     setenv("TORCHQRNN_PATH", path, 1);
-    const bool single_step = path == std::string_view("auto");
-    for (const at::ScalarType dtype : {torch::kBFloat16, torch::kHalf}) {
-      for (int gates = 2; gates <= 4; ++gates, ++trial) {
-        SCOPED_TRACE(c10::str(path, " ", dtype, " ", gates));
-        const std::int64_t units = trial % 2 == 0 ? 72 : 37;
-        const std::int64_t features = trial % 4 < 2 ? 40 : 13;
-        const QRNNOptions options = QRNNOptions(features, units)
-                                        .window(2)
-                                        .bidirectional(true)
-                                        .output_gate(gates > 2)
-                                        .input_gate(gates > 3);
-        QRNN qrnn(options);
-        qrnn->to(dtype);
-        QRNN exact(std::dynamic_pointer_cast<QRNNImpl>(qrnn->clone()));
-        exact->to(torch::kDouble);
-        qrnn->to(device());
-        const std::int64_t steps = single_step ? 1 : 150;
-        const at::Tensor x = torch::randn({steps, 3, features}, dtype).requires_grad_(!single_step);
-        const at::Tensor cell = torch::randn({2, 3, units}, dtype);
-        const at::Tensor lengths = single_step ? at::Tensor() : torch::tensor({150, 0, 77});
-        const at::Tensor resets =
-            single_step || trial % 3 == 0 ? at::Tensor() : torch::rand({steps, 3}) < 0.02;
-        const at::AutoGradMode trains(!single_step);
-        const auto actual = qrnn(x.to(device()), cell.to(device()), lengths, resets);
-        const auto expected = exact(x.to(torch::kDouble), cell.to(torch::kDouble), lengths, resets);
-        const double tolerance = dtype == torch::kHalf ? 0x1p-9 : 0x1p-6;
-        expect_close(actual, expected, tolerance);
-        if (!single_step) {
-          expect_close(gradients(actual, {x}), gradients(expected, {x}), tolerance);
-          expect_close(gradients(actual, qrnn->parameters()),
-                       gradients(expected, exact->parameters()), tolerance);
-        }
+    const bool trains = steps > 1;
+    const at::AutoGradMode mode(trains);
+    for (int trial = 0; trial < 6; ++trial) {
+      SCOPED_TRACE(trial);
+      const at::ScalarType dtype = trial < 3 ? torch::kBFloat16 : torch::kHalf;
+      const std::int64_t units = trial % 2 == 0 ? 72 : 37;
+      const std::int64_t features = trial % 4 < 2 ? 40 : 13;
+      QRNN qrnn(QRNNOptions(features, units)
+                    .window(2)
+                    .bidirectional(true)
+                    .output_gate(trial % 3 > 0)
+                    .input_gate(trial % 3 > 1));
+      qrnn->to(dtype);
+      QRNN exact(std::dynamic_pointer_cast<QRNNImpl>(qrnn->clone()));
+      exact->to(torch::kDouble);
+      qrnn->to(device());
+      const at::Tensor x = torch::randn({steps, 3, features}, dtype).requires_grad_(trains);
+      const at::Tensor cell = torch::randn({2, 3, units}, dtype);
+      const at::Tensor lengths =
+          trains ? torch::tensor({steps, std::int64_t{0}, steps / 2}) : at::Tensor();
+      const at::Tensor resets = trains && trial > 1 ? torch::rand({steps, 3}) < 0.02 : at::Tensor();
+      const auto actual = qrnn(x.to(device()), cell.to(device()), lengths, resets);
+      const auto expected = exact(x.to(torch::kDouble), cell.to(torch::kDouble), lengths, resets);
+      const double tolerance = dtype == torch::kHalf ? 0x1p-9 : 0x1p-6;
+      expect_close(actual, expected, tolerance);
+      if (trains) {
+        expect_close(gradients(actual, {x}), gradients(expected, {x}), tolerance);
+        expect_close(gradients(actual, qrnn->parameters()),
+                     gradients(expected, exact->parameters()), tolerance);
       }
     }
   }
+};
+
+TEST_P(Paths, PortableHalvesEqualFloat64OnTheCpu) {
+  expect_halves_equal_float64("portable", 150);
+}
+
+TEST_P(Paths, FusedHalvesEqualFloat64OnTheCpu) {
+  expect_halves_equal_float64("fused", 150);
+}
+
+TEST_P(Paths, ASingleStepEqualsFloat64OnTheCpu) {
+  expect_halves_equal_float64("auto", 1);
 }
 
 TEST_P(Paths, APackedBatchInTf32EqualsFloat64OnTheCpu) {

@@ -67,7 +67,7 @@ struct States {
   const at::Tensor& leaving;       ///< The last cells, or the gradient of the first.
   const at::Tensor& last_outputs;  ///< Or their gradient.
   std::int64_t row;
-  at::Tensor first_cells;
+  at::Tensor first_cells;      ///< The backward of a ragged batch needs them too.
   at::Tensor rounded_cells{};  ///< The fused forward also writes the last cells here.
 
   void* of(const at::Tensor& all, int direction) const;

@@ -65,21 +65,19 @@ class StackRun {
   /// All layers under one autograd node, if nothing comes between them but dropout.
   OptionalTensor run_at_once(const at::Tensor& input) {
     const std::size_t directions = options_.directions();
-    const direct::Run run{
-        layout_,
-        input,
-        layers_,
-        directions,
-        first_cells_,
-        first_histories_,
-        dropout(),
-        returns_inputs() &&
-            std::ranges::any_of(layers_, [](const Layer& layer) { return layer.window > 1; }),
-        rounds_cells()};
-    if (options_.dense ||
-        std::ranges::any_of(layers_,
-                            [](const Layer& layer) { return is_given(layer.projection); }) ||
-        !direct::can_run(run)) {
+    const bool has_window =
+        std::ranges::any_of(layers_, [](const Layer& layer) { return layer.window > 1; });
+    const bool projects = std::ranges::any_of(layers_, is_given, &Layer::projection);
+    const direct::Run run{.layout = layout_,
+                          .input = input,
+                          .layers = layers_,
+                          .directions = directions,
+                          .first_cells = first_cells_,
+                          .histories = first_histories_,
+                          .dropout = dropout(),
+                          .returns_inputs = returns_inputs() && has_window,
+                          .rounds_cells = rounds_cells()};
+    if (options_.dense || projects || !direct::can_run(run)) {
       return std::nullopt;
     }
     auto [last, later_inputs] = direct::run(run);

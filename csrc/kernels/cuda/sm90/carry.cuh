@@ -36,8 +36,7 @@ __device__ __forceinline__ Map map_of_earlier_lane(const Map& own, int distance)
 template <bool Backward, typename Work>
 class Carry {
  public:
-  /// Looks early for the neighbour's letters. They are mostly there, and then nobody waits for
-  /// them.
+  /// Asks early for the neighbour's letters, which are mostly there already.
   __device__ __forceinline__ explicit Carry(const Work& work) : work_(work) {
     const int neighbour = work.job.tile + (Backward ? 1 : -1);
     if (__shfl_sync(~0U, !work.has_end(kFirst, kEntry), Backward ? 3 : 0) && neighbour >= 0 &&

@@ -52,7 +52,7 @@ struct LayerArgs {
 /// Fills the workspace. Each launch of a layer needs this just before it.
 cudaError_t launch_tables(const LayerArgs& args, cudaStream_t stream);
 
-/// Float32 is multiplied as TF32.
+/// Float32 is multiplied as TF32: the weights are rounded to it, and the input is truncated.
 cudaError_t launch_forward(const LayerArgs& args, const Rule& rule, Element element,
                            cudaStream_t stream);
 cudaError_t launch_backward(const LayerArgs& args, const Rule& rule, Element element,

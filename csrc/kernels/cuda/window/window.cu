@@ -7,7 +7,7 @@
 namespace torchqrnn::kernels::cuda {
 namespace {
 
-/// A thread has this many loads in flight, which also repays its index arithmetic.
+/// About this many accesses per thread repay its index arithmetic.
 constexpr int kAtOnce = 4;
 
 template <typename T, int Width>
@@ -20,18 +20,8 @@ __global__ void window_forward(const __grid_constant__ WindowArgs args) {
   for (std::int64_t lag = 0; lag < args.width; ++lag) {
     const Strided source = args.source<T>(window, lag);
     T* target = args.tap<T>(window.t, window.b, lag);
-    const int hop = blockDim.x * Width;
-    for (std::int64_t h = threadIdx.x * Width; h < args.units; h += kAtOnce * hop) {
-      Packed<T, Width> values[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        values[i] = Packed<T, Width>::load(source.at<T>(0, 0, h + i * hop),
-                                           source.data != nullptr && h + i * hop < args.units);
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        values[i].store(target + h + i * hop, h + i * hop < args.units);
-      }
+    for (std::int64_t h = threadIdx.x * Width; h < args.units; h += blockDim.x * Width) {
+      Packed<T, Width>::load(source.at<T>(0, 0, h), source.data != nullptr).store(target + h, true);
     }
   }
 }
