@@ -201,7 +201,9 @@ def test_refuses(f, x, first, message):
 
 
 @pytest.mark.parametrize("slow_steps", [slice(0), slice(None), slice(4400, 6900)], ids=str)
-@pytest.mark.parametrize("shape", [(9000, 1, 20), (40, 7, 300), (1100, 4, 2048)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(9000, 1, 20), (9500, 1, 7), (9000, 2, 3), (40, 7, 300), (1100, 4, 2048)], ids=str
+)
 def test_the_number_of_threads_changes_nothing(shape, slow_steps):
     f, x, first = sources = inputs(shape, "cpu", torch.float32)
     f.detach()[slow_steps] *= 0.001

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference
@@ -126,11 +127,14 @@ def test_compiled_autograd_runs_its_backward(device):
     assert_close(*([parameter.grad for parameter in m.parameters()] for m in (compiled, eager)))
 
 
+@pytest.mark.parametrize("lengths", [None, [700, 3, 1500, 1, 431]], ids=str)
 @pytest.mark.parametrize("with_state", [False, True])
-def test_long_cpu_inference_in_pieces_equals_the_whole(with_state):
-    module, x = DropInLSTM(3, 1024, bidirectional=True, forget_bias=5), torch.randn(701, 4, 3)
-    state = tuple(torch.randn(2, 2, 4, 1024)) if with_state else None
+def test_long_cpu_inference_in_pieces_equals_the_loop(with_state, lengths):
+    module = DropInLSTM(3, 1024, bidirectional=True, forget_bias=5)
+    x = torch.randn(561 if lengths is None else 1500, 5, 3)
+    h, c = torch.randn(2, 2, 5, 1024) if with_state else (None, None)
+    batch = x if lengths is None else pack_padded_sequence(x, lengths, enforce_sorted=False)
     with torch.no_grad():
-        actual = module(x, state)
-        expected = reference.drop_in_lstm(module, x, state[1] if with_state else None)
-    assert_close(actual, expected)
+        output, state = module(batch, (h, c) if with_state else None)
+        expected = reference.drop_in_lstm(module, x, c, lengths)
+    assert_close((output if lengths is None else pad_packed_sequence(output)[0], state), expected)

@@ -6,7 +6,10 @@
 namespace torchqrnn::kernels::cuda {
 namespace {
 
+/// What a launch costs the GPU, and the host. Autograd's thread makes it dearer in training.
+constexpr double kGap = 2;
 constexpr double kLaunch = 5;
+constexpr double kTrainingLaunch = 8;
 
 /// What a multiprocessor's share of the card does in a microsecond.
 constexpr double kProductBytes = 5.2e6;  ///< Multiplications, times the element's bytes.
@@ -28,7 +31,13 @@ double real(std::int64_t count) {
   return static_cast<double>(count);
 }
 
-double fused_time(const LayerSizes& layer, int multiprocessors, const JobTimes& job) {
+/// The host runs ahead of the GPU, so the slower of them counts.
+double call_time(const LayerSizes& layer, int launches, double kernels) {
+  return std::max(launches * (layer.training ? kTrainingLaunch : kLaunch),
+                  launches * kGap + kernels);
+}
+
+double fused_kernel_time(const LayerSizes& layer, int multiprocessors, const JobTimes& job) {
   const sm90::Tiling tiling = layer.tiling();
   const double size = layer.gates * tiling.steps / 48.0;
   const double product =
@@ -39,7 +48,13 @@ double fused_time(const LayerSizes& layer, int multiprocessors, const JobTimes& 
       real(ceil_div(tiling.tickets(), std::max(multiprocessors / sm90::kClusterBlocks, 1)));
   const double links = real(layer.longest / (std::int64_t{sm90::kTileSegments} * tiling.steps));
   const double busy = (turns - 1) * std::max(product, (product + pooling) / 2);
-  return 2 * kLaunch + product + pooling + std::max(busy, links * kLink);
+  return product + pooling + std::max(busy, links * kLink);
+}
+
+double fused_time(const LayerSizes& layer, int multiprocessors) {
+  const double backward = layer.training ? fused_kernel_time(layer, multiprocessors, kBackward) : 0;
+  return call_time(layer, layer.training ? 4 : 2,
+                   fused_kernel_time(layer, multiprocessors, kForward) + backward);
 }
 
 double portable_time(const LayerSizes& layer, int multiprocessors) {
@@ -51,8 +66,9 @@ double portable_time(const LayerSizes& layer, int multiprocessors) {
                                   (depth + units * layer.gates) / kMemoryBytes);
   const int scan_passes = layer.gates + 1 + (layer.training ? 2 * layer.gates + 1 : 0);
   const double moved = units * scan_passes + (layer.window > 1 ? depth + real(layer.features) : 0);
-  const int launches = 2 + layer.directions * (layer.training ? 4 : 2);
-  return launches * kLaunch + per_element * (product + moved / kMemoryBytes);
+  // The library's product takes the host as long as three launches, and a scan as long as two.
+  const int launches = 3 + layer.directions * (layer.training ? 4 : 2);
+  return call_time(layer, launches, per_element * (product + moved / kMemoryBytes));
 }
 
 }  // namespace
@@ -64,9 +80,7 @@ bool fits_fused(const LayerSizes& layer) {
 }
 
 bool fused_is_faster(const LayerSizes& layer, int multiprocessors) {
-  const double backward = layer.training ? fused_time(layer, multiprocessors, kBackward) : 0;
-  return fused_time(layer, multiprocessors, kForward) + backward <
-         portable_time(layer, multiprocessors);
+  return fused_time(layer, multiprocessors) < portable_time(layer, multiprocessors);
 }
 
 bool step_is_faster(const LayerSizes& layer) {

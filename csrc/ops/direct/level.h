@@ -69,6 +69,7 @@ struct States {
   std::int64_t row;
   at::Tensor first_cells;      ///< The backward of a ragged batch needs them too.
   at::Tensor rounded_cells{};  ///< The fused forward also writes the last cells here.
+  std::int64_t first_sequence = 0;
 
   void* of(const at::Tensor& all, int direction) const;
 };

@@ -44,4 +44,15 @@ at::Tensor upload(const at::Tensor& staged, const at::Tensor& like) {
   return uploaded.copy_(staged, /*non_blocking=*/true);
 }
 
+TokenRange token_range(const SequenceLayout& whole, std::int64_t first, std::int64_t count) {
+  const auto owners = whole.tokens->accessor<const std::int32_t, 2>()[1];
+  std::vector<std::int64_t> lengths(owners[first + count - 1] - owners[first] + 1);
+  for (std::int64_t token = first; token < first + count; ++token) {
+    ++lengths[owners[token] - owners[first]];
+  }
+  return {ragged_layout(lengths, *whole.tokens,
+                        [](std::int32_t, std::int32_t, std::int32_t token) { return token; }),
+          whole.tokens->select(0, 0).narrow(0, first, count).to(at::kLong), owners[first]};
+}
+
 }  // namespace torchqrnn::ops

@@ -43,4 +43,15 @@ SequenceLayout ragged_layout(at::IntArrayRef lengths, const at::Tensor& like, co
           .longest = lengths.empty() ? 0 : std::ranges::max(lengths)};
 }
 
+/// Some consecutive tokens of a ragged batch, as a ragged batch of their own that is stored in
+/// order.
+struct TokenRange {
+  SequenceLayout layout;
+  at::Tensor places;  ///< Where the whole batch stores them.
+  std::int64_t first_sequence;
+};
+
+/// For a batch on the CPU, without resets.
+TokenRange token_range(const SequenceLayout& whole, std::int64_t first, std::int64_t count);
+
 }  // namespace torchqrnn::ops

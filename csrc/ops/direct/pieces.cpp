@@ -1,0 +1,68 @@
+#include "ops/direct/pieces.h"
+
+#include "ops/direct/products.h"
+#include "ops/direct/scans.h"
+#include "ops/sequence/tokens.h"
+
+namespace torchqrnn::ops::direct {
+namespace {
+
+std::int64_t rows_per_piece(const Level& level) {
+  constexpr std::int64_t kPieceBytes = 12 << 20;
+  constexpr std::int64_t kRowsForAGoodProduct = 1024;
+  return std::max(kPieceBytes / (level.gate_rows * level.input.element_size()),
+                  kRowsForAGoodProduct);
+}
+
+/// Runs steps [first, first + count) of one direction.
+void run_piece(Level piece, int direction, States states, const at::Tensor& output,
+               std::int64_t first, std::int64_t count) {
+  const auto scan_into = [&](const at::Tensor& target) {
+    scan_direction(piece, direction, group_gates(piece, direction), {}, states, target,
+                   ScanPass::Forward);
+  };
+  if (!piece.layout.is_ragged()) {
+    piece.input = part(piece.input, 0, first, count);
+    return scan_into(part(output, 0, first, count));
+  }
+  const TokenRange range = token_range(piece.layout, first, count);
+  piece.layout = range.layout;
+  piece.input = piece.input.index_select(0, range.places);
+  states.first_sequence = range.first_sequence;
+  const at::Tensor own = allocate({count, 1, piece.units()}, output);
+  scan_into(own);
+  output.index_copy_(0, range.places, own);
+}
+
+}  // namespace
+
+bool suits_pieces(const Level& level) {
+  const SequenceLayout& layout = level.layout;
+  return level.input.is_cpu() && level.window == 1 && !level.masks[0].defined() &&
+         (layout.is_whole_and_time_first() || (layout.is_ragged() && !layout.has_resets())) &&
+         level.rows() >= 2 * rows_per_piece(level);
+}
+
+at::Tensor forward_in_pieces(const Level& level, const States& states) {
+  // Each piece takes its first cells from where the one before left its last.
+  const at::Tensor cells = part(states.leaving, 0, states.row, level.directions);
+  if (states.entering.defined()) {
+    cells.copy_(part(states.entering, 0, states.row, level.directions));
+  } else {
+    cells.zero_();
+  }
+  const States carried{states.leaving, states.leaving, states.last_outputs, states.row, {}};
+  at::Tensor output = allocate_output(level);
+  const std::int64_t steps = output.size(0);
+  const std::int64_t piece_steps = kernels::ceil_div(rows_per_piece(level), output.size(1));
+  for (int direction = 0; direction < level.directions; ++direction) {
+    for (std::int64_t done = 0; done < steps; done += piece_steps) {
+      const std::int64_t count = std::min(piece_steps, steps - done);
+      run_piece(level, direction, carried, side_of(level, direction, output),
+                level.reverse[direction] ? steps - done - count : done, count);
+    }
+  }
+  return output;
+}
+
+}  // namespace torchqrnn::ops::direct
