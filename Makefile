@@ -68,15 +68,15 @@ test-sanitize: $(ENVIRONMENT)
 	$(BUILD)-sanitize/bin/torchqrnn_tests --gtest_brief=1 --gtest_filter='-cuda/*:two_gpus/*'
 
 # The kernels under compute-sanitizer. Torch's allocator would hide an overrun in its own pool.
-# With a filter, racecheck crashes in cuBLAS's half-precision kernels, so Paths runs without one.
-SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --tool
-OWN_KERNELS = --kernel-name kns=torchqrnn
-CUDA_TESTS = $(BUILD)/bin/torchqrnn_tests --gtest_brief=1 --gtest_filter
+# racecheck crashes or stalls in cuBLAS's tensor-core kernels, so it leaves out the tests with those.
 test-gpu-sanitize: export TORCHQRNN_NO_SKIPS = 1
+test-gpu-sanitize: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
 test-gpu-sanitize: test-programs
-	$(SANITIZE) memcheck $(OWN_KERNELS) $(CUDA_TESTS)='cuda/*'
-	$(SANITIZE) racecheck $(OWN_KERNELS) $(CUDA_TESTS)='cuda/*-cuda/Paths.*'
-	$(SANITIZE) racecheck $(CUDA_TESTS)='cuda/Paths.*'
+	$(call SANITIZE,memcheck,cuda/*)
+	$(call SANITIZE,racecheck,cuda/*-*WithProducts*)
+
+SANITIZE = compute-sanitizer --tool $(1) --error-exitcode 1 --kernel-name kns=torchqrnn \
+    $(BUILD)/bin/torchqrnn_tests --gtest_brief=1 --gtest_filter='$(2)'
 
 # Installs from a wheel, the sdist and git into fresh environments. Needs the network.
 test-install: build

@@ -1,7 +1,5 @@
 """Pictures of a benchmark run."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from matplotlib.colors import LogNorm
@@ -37,7 +35,7 @@ def grid_heat_map(rows: list[Row], hardware: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def bars(rows: list[Row], hardware: str, path: Path, label: str = "(T, B, H)") -> None:
+def bars(rows: list[Row], hardware: str, path: Path) -> None:
     cases = list(dict.fromkeys(row["case"] for row in rows))
     series = list(dict.fromkeys(row["series"] for row in rows))
     figure = Figure(figsize=(10, 4), layout="constrained")
@@ -48,13 +46,29 @@ def bars(rows: list[Row], hardware: str, path: Path, label: str = "(T, B, H)") -
         axes.bar(positions, [row["ratio"] for row in own], width, label=name)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(cases)), cases)
-    axes.set(title=f"{rows[0]['table']}, {hardware}", xlabel=label)
+    axes.set(title=f"{rows[0]['table']}, {hardware}", xlabel="(T, B, H)")
     figure.legend(loc="outside right center")
     figure.savefig(path, dpi=110)
 
 
-PLOTS: dict[str, tuple[str, Callable[[list[Row], str, Path], None]]] = {
-    workloads.SHARE: ("workloads.png", partial(bars, label="workload")),
+def shares_of_the_limit(rows: list[Row], hardware: str, path: Path) -> None:
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure.suptitle(f"Whole stacks against the limit of their own products, {hardware}")
+    for axes, mode in zip(figure.subplots(1, 2, sharey=True), layers.MODES, strict=True):
+        for offset, precision in ((-0.2, "TF32"), (0.2, "bfloat16")):
+            own = [row for row in rows if row["series"] == f"{precision} {mode}"]
+            positions = [index + offset for index in range(len(own))]
+            drawn = axes.bar(positions, [100 * row["ratio"] for row in own], 0.4, label=precision)
+            axes.bar_label(drawn, fmt="%.0f")
+        axes.set_xticks(range(len(own)), [row["case"] for row in own])
+        axes.set(title=mode, ylim=(0, 100))
+    figure.axes[0].set_ylabel("percent of the limit")
+    figure.axes[1].legend()
+    figure.savefig(path, dpi=110)
+
+
+PLOTS = {
+    workloads.SHARE: ("workloads.png", shares_of_the_limit),
     "speed-up over nn.LSTM": ("lstm_grid.png", grid_heat_map),
     "share of the floor, large shapes": ("memory_floor.png", bars),
     "CPU: time over f + x": ("cpu_scan.png", bars),

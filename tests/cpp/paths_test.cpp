@@ -57,12 +57,15 @@ TEST(FusedTiling, ThePlanLeavesWhatItWouldLoseOrCannotIndex) {
   EXPECT_FALSE(is_fused(whole_rows(1 << 20, 1 << 11, 64), 64, false));
 }
 
-// compute-sanitizer runs these, so they reach every kernel of a layer, aligned and not.
+// Against float64 on the CPU. compute-sanitizer runs these, so they reach every kernel of a layer,
+// aligned and not.
 class Paths : public OnDevices {
  protected:
   void TearDown() override { unsetenv("TORCHQRNN_PATH"); }
 
-  static void expect_halves_equal_float64(const char* path, std::int64_t steps) {
+  /// The gradient of the biases alone needs no product from cuBLAS.
+  static void expect_halves_equal_float64(const char* path, std::int64_t steps,
+                                          bool with_products = true) {
     setenv("TORCHQRNN_PATH", path, 1);
     const bool trains = steps > 1;
     const at::AutoGradMode mode(trains);
@@ -89,28 +92,38 @@ class Paths : public OnDevices {
       const auto expected = exact(x.to(torch::kDouble), cell.to(torch::kDouble), lengths, resets);
       const double tolerance = dtype == torch::kHalf ? 0x1p-9 : 0x1p-6;
       expect_close(actual, expected, tolerance);
+      const auto sources = [&](const QRNN& module) {
+        std::vector<at::Tensor> all = module->parameters();
+        all.push_back(x);
+        std::erase_if(all,
+                      [&](const at::Tensor& source) { return !with_products && source.dim() > 1; });
+        return all;
+      };
       if (trains) {
-        expect_close(gradients(actual, {x}), gradients(expected, {x}), tolerance);
-        expect_close(gradients(actual, qrnn->parameters()),
-                     gradients(expected, exact->parameters()), tolerance);
+        expect_close(gradients(actual, sources(qrnn)), gradients(expected, sources(exact)),
+                     tolerance);
       }
     }
   }
 };
 
-TEST_P(Paths, PortableHalvesEqualFloat64OnTheCpu) {
+TEST_P(Paths, PortableHalvesWithProducts) {
   expect_halves_equal_float64("portable", 150);
 }
 
-TEST_P(Paths, FusedHalvesEqualFloat64OnTheCpu) {
+TEST_P(Paths, FusedHalvesWithProducts) {
   expect_halves_equal_float64("fused", 150);
 }
 
-TEST_P(Paths, ASingleStepEqualsFloat64OnTheCpu) {
+TEST_P(Paths, TheFusedKernelsAlone) {
+  expect_halves_equal_float64("fused", 150, /*with_products=*/false);
+}
+
+TEST_P(Paths, ASingleStep) {
   expect_halves_equal_float64("auto", 1);
 }
 
-TEST_P(Paths, APackedBatchInTf32EqualsFloat64OnTheCpu) {
+TEST_P(Paths, APackedBatchInTf32WithProducts) {
   for (const char* path : {"portable", "fused"}) {
     setenv("TORCHQRNN_PATH", path, 1);
     // Large enough for both operands to be transposed.
