@@ -122,8 +122,7 @@ void step(const Level& level, const States& states, const at::Tensor& output) {
                       .first_cell = states.of(states.entering, direction),
                       .last_cell = states.of(states.leaving, direction),
                       .last_output = states.of(states.last_outputs, direction),
-                      .output = static_cast<char*>(address(output)) +
-                                direction * level.units() * output.element_size(),
+                      .output = address(output, direction * level.units()),
                       .output_pitch = output.size(2),
                       .batch = static_cast<int>(level.rows()),
                       .features = static_cast<int>(level.padded_features),

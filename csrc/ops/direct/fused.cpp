@@ -4,6 +4,7 @@
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include "kernels/cuda/common/geometry.h"
 #include "kernels/cuda/sm90/launch.h"
 
 namespace torchqrnn::ops::direct {
@@ -17,18 +18,12 @@ constexpr bool kBuiltForHopper = true;
 constexpr bool kBuiltForHopper = false;
 #endif
 
-void* element_address(const at::Tensor& tensor, std::int64_t index) {
-  return tensor.defined() ? static_cast<char*>(address(tensor)) + index * tensor.element_size()
-                          : nullptr;
-}
-
 /// The columns of a matrix from `first` on, in runs of `units`.
 sm90::Rows describe_rows(const at::Tensor& matrix, std::int64_t first, std::int64_t units) {
-  void* data = element_address(matrix, first);
-  const auto bytes =
-      static_cast<std::uintptr_t>((matrix.stride(0) | units) * matrix.element_size());
-  return {data, static_cast<int>(matrix.stride(0)),
-          (reinterpret_cast<std::uintptr_t>(data) | bytes) % 16 == 0 ? 1 : 0};
+  void* data = address(matrix, first);
+  const bool is_aligned = kernels::cuda::is_aligned(data, 16) &&
+                          (matrix.stride(0) | units) * matrix.element_size() % 16 == 0;
+  return {data, static_cast<int>(matrix.stride(0)), is_aligned ? 1 : 0};
 }
 
 class FusedLaunch {
@@ -55,10 +50,9 @@ class FusedLaunch {
       const at::Tensor& weight = level.weights[level.group_of(direction)];
       const at::Tensor& history = level.histories[direction];
       args.directions[direction] = {
-          .weight = element_address(weight, level.first_gate(direction) * weight.size(1)),
-          .bias =
-              element_address(level.biases[level.group_of(direction)], level.first_gate(direction)),
-          .history_end = element_address(history, history.defined() ? history.numel() : 0),
+          .weight = address(weight, level.first_gate(direction) * weight.size(1)),
+          .bias = address(level.biases[level.group_of(direction)], level.first_gate(direction)),
+          .history_end = address(history, history.defined() ? history.numel() : 0),
           .mask = static_cast<const std::uint8_t*>(address(level.masks[direction])),
           .carry_in = static_cast<const float*>(states.of(states.entering, direction)),
           .carry_out = static_cast<float*>(states.of(states.leaving, direction)),

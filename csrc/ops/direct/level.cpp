@@ -76,7 +76,7 @@ void* States::of(const at::Tensor& all, int direction) const {
     return nullptr;
   }
   const std::int64_t sequence = (row + direction) * all.size(1) + first_sequence;
-  return static_cast<char*>(address(all)) + sequence * all.size(2) * all.element_size();
+  return address(all, sequence * all.size(2));
 }
 
 at::Tensor forward(Level& level, const States& states, bool training) {

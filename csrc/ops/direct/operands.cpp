@@ -2,12 +2,14 @@
 
 #include <ATen/OpMathType.h>
 
+#include "kernels/cuda/common/geometry.h"
+
 namespace torchqrnn::ops::direct {
 namespace {
 
 bool is_aligned(const at::Tensor& tensor, std::int64_t bytes) {
   return tensor.is_contiguous() &&
-         reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % bytes == 0;
+         kernels::cuda::is_aligned(address(tensor), static_cast<int>(bytes));
 }
 
 /// A matrix as (rows, taps, features).

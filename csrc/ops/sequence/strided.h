@@ -20,9 +20,14 @@ inline kernels::Element element_of(const at::Tensor& tensor) {
   }
 }
 
-/// Also for inputs: data_ptr() would copy a copy-on-write tensor.
-inline void* address(const at::Tensor& tensor) {
-  return tensor.defined() ? const_cast<void*>(tensor.const_data_ptr()) : nullptr;
+/// Of the element `offset` after the first, or null for an undefined tensor. Also for inputs:
+/// data_ptr() would copy a copy-on-write tensor.
+inline void* address(const at::Tensor& tensor, std::int64_t offset = 0) {
+  if (!tensor.defined()) {
+    return nullptr;
+  }
+  return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())) +
+         offset * tensor.element_size();
 }
 
 inline at::Tensor contiguous_if_given(const OptionalTensor& tensor) {
@@ -42,9 +47,8 @@ inline kernels::Strided strided(const at::Tensor& tensor, const SequenceLayout& 
   const std::int64_t step = stride(layout.time_dim());
   const std::int64_t unit = tensor.dim() > 2 && tensor.size(2) > 1 ? tensor.stride(2) : 1;
   const std::int64_t first_step = flipped ? tensor.size(layout.time_dim()) - 1 : 0;
-  return {static_cast<char*>(address(tensor)) +
-              (first_step * step + first_unit * unit) * tensor.element_size(),
-          flipped ? -step : step, stride(layout.batch_dim()), unit};
+  return {address(tensor, first_step * step + first_unit * unit), flipped ? -step : step,
+          stride(layout.batch_dim()), unit};
 }
 
 /// A checked layout as kernels take it. It holds the memory that `sequences` points to.
