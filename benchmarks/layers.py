@@ -1,59 +1,28 @@
 """Whole layers, called eagerly with torch's default flags, against nn.LSTM and each other."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-import exact
-from timing import Call, Row, compare, require_close, time_eagerly
+from cases import MODES, check, make_call
+from timing import Row, compare, time_eagerly
 from torchqrnn_cpp import DropInLSTM
 
 GRID_BATCHES = [8, 16, 32, 64, 128, 256]
 GRID_STEPS = [32, 64, 128, 256, 512]
 GRID_UNITS = 320
-TF32_TOLERANCE = 2e-3
 
 
 def checked(module: DropInLSTM, x: Tensor) -> DropInLSTM:
-    module.to(x.device)
-    weight, bias = module.parameters()
-    source = x.detach().requires_grad_()
-    actual = module(source)[0][:, -1:]
-    expected = exact.layer(source[:, -1:], weight, bias, lstm_sign=True)
-    grads: list[tuple[Tensor, ...]] = [
-        torch.autograd.grad(output.square().sum(), (source, weight))
-        for output in (actual, expected)
-    ]
-    for got, wanted in zip((actual, *grads[0]), (expected, *grads[1]), strict=True):
-        require_close(got, wanted, TF32_TOLERANCE if x.is_cuda else 1e-5, repr(module))
+    check(module.to(x.device), x.detach())
     return module
 
 
-def inference(module: nn.Module, x: Tensor) -> Call:
-    """To be called under no_grad."""
-    return partial(module, x)
-
-
-def training(module: nn.Module, x: Tensor) -> Call:
-    """Forward, and backward to the input and the weights."""
-    sources, grad = [x.detach().requires_grad_(), *module.parameters()], torch.randn_like(x)
-    return lambda: torch.autograd.grad(module(sources[0])[0], sources, grad)
-
-
-MODES: dict[str, Callable[[nn.Module, Tensor], Call]] = {
-    "inference": inference,
-    "training": training,
-}
-
-
 def race(table: str, x: Tensor, ours: nn.Module, other: nn.Module) -> Iterator[Row]:
-    for mode, make_call in MODES.items():
-        with torch.set_grad_enabled(mode == "training"):
-            timings = time_eagerly(
-                {"ours": make_call(ours, x), "other": make_call(other, x)}, x.device
-            )
+    for mode in MODES:
+        calls = {"ours": make_call(ours, x, mode), "other": make_call(other, x, mode)}
+        timings = time_eagerly(calls, x.device)
         yield compare(
             table,
             str(tuple(x.shape)),
@@ -105,11 +74,9 @@ def scaling(device: torch.device) -> Iterator[Row]:
     )
     module, case = checked(DropInLSTM(units, units), short), str(tuple(short.shape))
     table = f"{device.type}: ten times the length"
-    for mode, make_call in MODES.items():
-        with torch.set_grad_enabled(mode == "training"):
-            timings = time_eagerly(
-                {"short": make_call(module, short), "long": make_call(module, long)}, device, 5
-            )
+    for mode in MODES:
+        calls = {"short": make_call(module, short, mode), "long": make_call(module, long, mode)}
+        timings = time_eagerly(calls, device, 5)
         yield compare(table, case, timings["short"], timings["long"], series=f"{mode} time")
     kept = [kept_for_backward(module, x) for x in (short, long)]
     yield {"table": table, "case": case, "series": "memory", "ratio": kept[1] / kept[0]}

@@ -7,13 +7,14 @@ from matplotlib.figure import Figure
 
 import layers
 import workloads
+from cases import MODES
 from timing import Row
 
 
 def grid_heat_map(rows: list[Row], hardware: str, path: Path) -> None:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     figure.suptitle(f"Speed-up of DropInLSTM over nn.LSTM, H = {layers.GRID_UNITS}, {hardware}")
-    for axes, mode in zip(figure.subplots(1, 2), layers.MODES, strict=True):
+    for axes, mode in zip(figure.subplots(1, 2), MODES, strict=True):
         ratios = {tuple(row["shape"][:2]): row["ratio"] for row in rows if row["series"] == mode}
         cells = [
             [ratios[steps, batch] for steps in layers.GRID_STEPS] for batch in layers.GRID_BATCHES
@@ -54,7 +55,7 @@ def bars(rows: list[Row], hardware: str, path: Path) -> None:
 def shares_of_the_limit(rows: list[Row], hardware: str, path: Path) -> None:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     figure.suptitle(f"Whole stacks against the limit of their own products, {hardware}")
-    for axes, mode in zip(figure.subplots(1, 2, sharey=True), layers.MODES, strict=True):
+    for axes, mode in zip(figure.subplots(1, 2, sharey=True), MODES, strict=True):
         for offset, precision in ((-0.2, "TF32"), (0.2, "bfloat16")):
             own = [row for row in rows if row["series"] == f"{precision} {mode}"]
             positions = [index + offset for index in range(len(own))]

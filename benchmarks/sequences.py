@@ -9,13 +9,13 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence, unpack_sequence
 
 import exact
 from cases import MODES, Case, make_call
-from layers import TF32_TOLERANCE
-from timing import Call, Row, compare, peak_bytes, require_close, time_eagerly
+from timing import Call, Row, compare, compare_peaks, require_close, time_eagerly
 from torchqrnn_cpp import DropInLSTM
 from workloads import DEEP, RL, WIDE
 from workloads import REVIEWS as BATCH_FIRST_REVIEWS
 
 RESET_RATE = 0.02
+TF32_TOLERANCE = 2e-3
 
 REVIEWS = replace(BATCH_FIRST_REVIEWS, batch_first=False)
 ONE_LONG = Case("one long", 4505, 100, 64, 64)
@@ -53,14 +53,8 @@ def against(
     title = f"{device.type}: {table}"
     base, other = time_eagerly(calls, device, 15).values()
     yield compare(title, case.name, base, other, series=f"{mode} time")
-    peaks = [peak_bytes(call, device) for call in calls.values()]
-    yield {
-        "table": title,
-        "case": case.name,
-        "series": f"{mode} memory",
-        "ratio": peaks[1] / peaks[0],
-        "bytes": peaks,
-    }
+    under, over = calls.values()
+    yield compare_peaks(title, case.name, under, over, device, f"{mode} memory")
 
 
 def ragged_batches(device: torch.device) -> Iterator[Row]:

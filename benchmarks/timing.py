@@ -108,6 +108,15 @@ def compare(table: str, case: str, under: Timing, over: Timing, **details: Any) 
     }
 
 
+def compare_peaks(
+    table: str, case: str, under: Call, over: Call, device: torch.device, series: str
+) -> Row:
+    """The same for two calls' peak memory."""
+    peaks = {"denominator": peak_bytes(under, device), "numerator": peak_bytes(over, device)}
+    ratio = peaks["numerator"] / peaks["denominator"]
+    return {"table": table, "case": case, "series": series, "ratio": ratio, "bytes": peaks}
+
+
 def geometric_mean(rows: Iterable[Row]) -> float:
     return statistics.geometric_mean(row["ratio"] for row in rows)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import exact
 from cases import MODES, Case, check, data_of, forced_path, make_call
-from timing import Call, Row, Timing, compare, peak_bytes, require_close, time_eagerly
+from timing import Call, Row, Timing, compare, compare_peaks, require_close, time_eagerly
 from torchqrnn_cpp import QRNN, DropInLSTM
 
 WIDE = Case("wide", 512, 256, 320, 320)
@@ -37,6 +37,7 @@ SQUARE = 8192
 SAMPLE_SECONDS = 0.02
 
 SHARE = "share of the limit"
+MEMORY = "peak memory over nn.LSTM's"
 
 
 def large_product(autocast: bool, device: torch.device) -> Call:
@@ -55,18 +56,6 @@ def limit(module: nn.Module, tokens: int, mode: str, product: Timing) -> Timing:
 def precisions(device: torch.device) -> dict[str, bool]:
     """Whether each is autocast."""
     return {"TF32": False, "bfloat16": True} if device.type == "cuda" else {"float32": False}
-
-
-def peak_memory(title: str, case: str, series: str, ours: Call, lstm: Call) -> Row:
-    peaks = [peak_bytes(call, torch.device("cuda")) for call in (ours, lstm)]
-    table = f"{title}: peak memory over nn.LSTM's"
-    return {
-        "table": table,
-        "case": case,
-        "series": series,
-        "ratio": peaks[0] / peaks[1],
-        "bytes": peaks,
-    }
 
 
 def measure(case: Case, device: torch.device, versus: str = "", share: str = "") -> Iterator[Row]:
@@ -90,7 +79,8 @@ def measure(case: Case, device: torch.device, versus: str = "", share: str = "")
                 table = f"{versus}: speed-up over nn.LSTM"
                 yield compare(table, case.name, times["ours"], times["lstm"], series=series)
             if versus and device.type == "cuda":
-                yield peak_memory(versus, case.name, series, calls["ours"], calls["lstm"])
+                table = f"{versus}: {MEMORY}"
+                yield compare_peaks(table, case.name, calls["lstm"], calls["ours"], device, series)
 
 
 def streamed_steps(device: torch.device) -> Iterator[Row]:
@@ -118,7 +108,9 @@ def streamed_steps(device: torch.device) -> Iterator[Row]:
                 times = time_eagerly({"ours": ours, "lstm": other}, device, 15).values()
                 rows = [compare(f"{title}: speed-up over nn.LSTM", name, *times, series=precision)]
                 if device.type == "cuda":
-                    rows.append(peak_memory(title, name, precision, ours, other))
+                    rows.append(
+                        compare_peaks(f"{title}: {MEMORY}", name, other, ours, device, precision)
+                    )
             yield from rows
 
 
