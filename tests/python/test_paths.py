@@ -144,6 +144,26 @@ def test_an_lstms_last_outputs_and_their_gradients(path, precision, form):
     assert_near_with_gradients(state[0], expected[1], [x], (module, twin), EPSILON[precision])
 
 
+@pytest.mark.parametrize("form", ["lengths", "resets", "packed"])
+@pytest.mark.parametrize("kind", ["dense", "projection"])
+def test_reversed_layers_that_get_a_node_each(path, kind, form):
+    like, lengths = placement("float16"), [45, 33, 32, 16, 1]
+    if kind == "dense":
+        module, loop = QRNN(20, 70, 2, bidirectional=True, dense=True, **like), reference.qrnn
+    else:
+        module = DropInLSTM(20, 70, 2, bidirectional=True, proj_size=9, **like)
+        loop = reference.drop_in_lstm
+    x, resets = leaf(45, 5, 20, **like), torch.rand(45, 5) < 0.1 if form == "resets" else None
+    if form == "packed":
+        output, state = module(pack_padded_sequence(x, lengths))
+        output = pad_packed_sequence(output)[0]
+    else:
+        output, state = module(x, lengths=torch.tensor(lengths).cuda(), resets=resets)
+    actual, twin = tensors((output, state)), exact_twin(module)
+    expected = loop(twin, x, lengths=lengths, resets=resets)[: len(actual)]
+    assert_near_with_gradients(actual, expected, [x], (module, twin), 2 * EPSILON["float16"])
+
+
 def whole_rows(layer, x, scale=None):
     """One QRNNLayer, all sequences at once."""
     x, weight = reference.exact(x), reference.exact(layer.linear.weight)

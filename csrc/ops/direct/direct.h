@@ -12,7 +12,7 @@ using Tensors = c10::SmallVector<at::Tensor, 4>;
 
 /// Checked layers, each fed by those before it.
 struct Run {
-  SequenceLayout layout;
+  SequenceLayout layout;  ///< In the order of time: each layer has its own direction.
   at::Tensor input;
   Layers layers;
   std::size_t directions = 1;

@@ -16,7 +16,7 @@ using PerDirection = std::array<Value, 2>;
 
 /// All that either pass needs, as numbers and tensors.
 struct Level {
-  SequenceLayout layout;
+  SequenceLayout layout;  ///< In the order of time.
   Pooling pooling{};
   Precision precision = Precision::OfLinear;
   int directions = 1;
@@ -54,11 +54,7 @@ struct Level {
   /// Where a direction's gates start among its group's.
   std::int64_t first_gate(int direction) const { return direction % group_size * padded_gate_rows; }
 
-  SequenceLayout layout_of(int direction) const {
-    SequenceLayout turned = layout;
-    turned.reverse = reverse[direction];
-    return turned;
-  }
+  SequenceLayout layout_of(int direction) const { return layout.directed(reverse[direction]); }
 };
 
 /// The states of a whole run, each contiguous (layers, B, H) or missing, from a level's row on.

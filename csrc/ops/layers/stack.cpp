@@ -112,15 +112,15 @@ class StackRun {
 
   at::Tensor run_row(std::size_t row, const at::Tensor& input) {
     const Layer& layer = layers_[row];
-    layout_.reverse = layer.reverse;
+    const SequenceLayout layout = layout_.directed(layer.reverse);
     const at::Tensor cell = first_cells_.defined() && layers_.size() > 1
                                 ? first_cells_.narrow(0, static_cast<std::int64_t>(row), 1)
                                 : first_cells_;
     const direct::Run alone{layout_, input, layer, 1, cell, {first_histories_[row]}};
     Pooled pooled = direct::can_run(alone) ? direct::run(alone).last
-                                           : run_layer(layout_, input, layer, if_defined(cell),
+                                           : run_layer(layout, input, layer, if_defined(cell),
                                                        if_defined(first_histories_[row]));
-    project(layout_, layer, pooled);
+    project(layout, layer, pooled);
     last_cells_.push_back(std::move(pooled.last_cell));
     last_outputs_.push_back(std::move(pooled.last_output));
     return std::move(pooled.output);
@@ -131,10 +131,10 @@ class StackRun {
     if (layer.window == 1 || !returns_inputs()) {
       return;
     }
-    layout_.reverse = layer.reverse;
-    const at::Tensor latest = arranged_.restore_state(
-        latest_inputs(layout_, input, if_defined(first_histories_[row]), layer.window),
-        given_histories_[row]);
+    const at::Tensor latest =
+        arranged_.restore_state(latest_inputs(layout_.directed(layer.reverse), input,
+                                              if_defined(first_histories_[row]), layer.window),
+                                given_histories_[row]);
     // A copy, since a view would keep the layer's whole input. Joining them makes one later.
     histories_.push_back(options_.returns_history() ? as_history_row(latest)
                                                     : latest.clone(at::MemoryFormat::Contiguous));
@@ -198,7 +198,7 @@ class StackRun {
   Layers layers_;
   const StackState& state_;
   const StackOptions& options_;
-  SequenceLayout layout_;
+  const SequenceLayout& layout_;
   at::Tensor first_cells_;
   c10::SmallVector<OptionalTensor, 4> given_histories_;
   Tensors first_histories_;  ///< Those, arranged.

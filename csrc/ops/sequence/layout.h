@@ -43,6 +43,13 @@ struct SequenceLayout {
     return is_ragged() ? bounds->sym_size(0) - 1 : rows(tensor);
   }
 
+  /// The same batch, scanned in this direction.
+  SequenceLayout directed(bool backwards) const {
+    SequenceLayout layout = *this;
+    layout.reverse = backwards;
+    return layout;
+  }
+
   /// Puts time first, or puts it back.
   at::Tensor swap(const at::Tensor& tensor) const { return transpose_if(batch_first, tensor); }
 
