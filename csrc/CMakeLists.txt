@@ -25,7 +25,8 @@ add_source_group(autograd
   ops/scan/recurrence_autograd.cpp ops/window/autograd.cpp)
 add_source_group(direct
   ops/direct/autograd.cpp ops/direct/cpu.cpp ops/direct/level.cpp ops/direct/loop.cpp
-  ops/direct/operands.cpp ops/direct/pieces.cpp ops/direct/products.cpp)
+  ops/direct/operands.cpp ops/direct/pieces.cpp ops/direct/portable.cpp ops/direct/products.cpp
+  ops/direct/scans.cpp)
 add_source_group(cpu
   kernels/cpu/instruction_set.cpp kernels/cpu/window.cpp ops/linear/cpu.cpp ops/scan/cpu.cpp
   ops/window/cpu.cpp)

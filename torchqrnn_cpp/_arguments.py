@@ -1,5 +1,6 @@
 """Checks and conversions of Python arguments. Tensors are checked by the operators."""
 
+import warnings
 from collections.abc import Sequence, Sized
 from numbers import Integral, Real
 
@@ -24,6 +25,17 @@ def check_probabilities(**probabilities: object) -> None:
     for name, value in probabilities.items():
         if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
             raise ValueError(f"{name} must be a probability in [0, 1], got {value!r}")
+
+
+def warn_unless_flags(**flags: object) -> None:
+    """A number here is mostly an argument that was meant for another place."""
+    for name, value in flags.items():
+        if value not in (True, False, None):
+            warnings.warn(
+                f"{name} should be True or False, got {value!r}, which counts as {bool(value)}. "
+                "Check the order of the arguments.",
+                stacklevel=3,
+            )
 
 
 def check_is_tensor(name: str, value: object) -> None:

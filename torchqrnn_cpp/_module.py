@@ -22,3 +22,7 @@ class Module(nn.Module):
             super().load_state_dict(backup, strict=False, assign=assign)
             raise
         return keys
+
+    def _chosen_options(self, defaults: Mapping[str, object]) -> str:
+        chosen = [name for name, default in defaults.items() if getattr(self, name) != default]
+        return "".join(f", {name}={getattr(self, name)}" for name in chosen)

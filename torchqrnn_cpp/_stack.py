@@ -50,6 +50,8 @@ def call_stack(
     reversed: Sequence[int] = (),
     dense: bool = False,
     feeds_more: bool = False,
+    cell_weights: list[Tensor] | None = None,
+    cell_biases: list[Tensor] | None = None,
 ) -> list[Any]:
     """Return the output and the parts of the state. csrc/ops/layers/stack.h explains the arguments.
 
@@ -76,18 +78,20 @@ def call_stack(
             *(projections or ()),
             *(conditions or ()),
             *(saved_inputs or ()),
+            *(cell_weights or ()),
+            *(cell_biases or ()),
         )
     ):
         results = ops._stack.default(
             *arguments, training=training, batch_first=batch_first, bidirectional=bidirectional,
             dropout=dropout, projections=projections, conditions=conditions,
             saved_inputs=saved_inputs, packing=packing, poolings=poolings, reversed=reversed,
-            dense=dense, feeds_more=feeds_more,
+            dense=dense, feeds_more=feeds_more, cell_weights=cell_weights, cell_biases=cell_biases,
         )  # fmt: skip
     else:
         results = stack(
             *arguments, training, batch_first, bidirectional, dropout, projections, conditions,
-            saved_inputs, packing, poolings, reversed, dense, feeds_more,
+            saved_inputs, packing, poolings, reversed, dense, feeds_more, cell_weights, cell_biases,
         )  # fmt: skip
     if isinstance(input, PackedSequence):
         return [with_data(input, results[0]), *results[1:]]

@@ -11,6 +11,7 @@ from ._arguments import (
     check_probabilities,
     check_sizes,
     checked_lengths,
+    warn_unless_flags,
     windows_per_layer,
 )
 from ._module import Module
@@ -44,6 +45,7 @@ class QRNNDecoder(Module):
         check_sizes(input_size=input_size, hidden_size=hidden_size)
         check_sizes(memory_size=memory_size, num_layers=num_layers)
         check_probabilities(dropout=dropout, zoneout=zoneout)
+        warn_unless_flags(batch_first=batch_first)
         self.input_size = input_size
         self.hidden_size = hidden_size
         self.memory_size = memory_size
@@ -74,6 +76,12 @@ class QRNNDecoder(Module):
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 module.reset_parameters()
+
+    def extra_repr(self) -> str:
+        chosen = self._chosen_options(
+            {"window": 2, "dropout": 0, "zoneout": 0, "batch_first": False}
+        )
+        return f"{self.input_size}, {self.hidden_size}, {self.memory_size}{chosen}"
 
     def forward(
         self,

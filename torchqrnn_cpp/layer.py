@@ -14,6 +14,7 @@ from ._arguments import (
     check_sizes,
     checked_lengths,
     checked_resets,
+    warn_unless_flags,
 )
 from ._module import Module
 from ._native import ops
@@ -73,6 +74,7 @@ class QRNNLayer(Module):
         hidden_size = input_size if hidden_size is None else hidden_size
         check_sizes(input_size=input_size, hidden_size=hidden_size, window=window)
         check_probabilities(zoneout=zoneout)
+        warn_unless_flags(save_prev_x=save_prev_x, output_gate=output_gate)
         if input_gate and not output_gate:
             raise ValueError("input_gate=True (ifo-pooling) needs output_gate=True, got False")
         self.input_size = int(input_size)
@@ -114,10 +116,8 @@ class QRNNLayer(Module):
 
     def extra_repr(self) -> str:
         pooling = self._pooling
-        options = ("zoneout", "save_prev_x", "batch_first", "reverse")
-        chosen = "".join(
-            f", {name}={getattr(self, name)}" for name in options if getattr(self, name)
-        )
+        flags = dict.fromkeys(("zoneout", "save_prev_x", "batch_first", "reverse"), False)
+        chosen = self._chosen_options(flags)
         return f"{self.input_size}, {self.hidden_size}, window={self.window}, {pooling=!s}{chosen}"
 
     @overload

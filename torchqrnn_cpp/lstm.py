@@ -8,8 +8,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ._arguments import Lengths, check_is_tensor, check_probabilities, check_sizes
+from ._arguments import (
+    Lengths,
+    check_is_tensor,
+    check_probabilities,
+    check_sizes,
+    warn_unless_flags,
+)
 from ._module import Module
+from ._replacing import carry_over, nothing_to_replace
 from ._stack import call_stack
 from .qrnn import Batch
 
@@ -20,24 +27,30 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def _no_recurrent_weights(name: str) -> str:
     return (
-        f"DropInLSTM has no '{name}': a QRNN has no hidden-to-hidden product. Remove this use, or "
-        f"apply it to '{name.replace('_hh_', '_ih_')}', whose rows are the three gates Z, F and O."
+        f"DropInLSTM has no '{name}' with stages=1, which has no hidden-to-hidden product. Set "
+        f"stages=2, or apply this to '{name.replace('_hh_', '_ih_')}', whose rows are Z, F and O."
     )
 
 
 class DropInLSTM(Module):
-    """Takes and returns what `nn.LSTM` does, and computes a QRNN with fo-pooling.
+    """Takes and returns what `nn.LSTM` does, and computes a QRNN.
 
-    The rows of `weight_ih_l0` are Z, F and O. F has the LSTM's sign: its sigmoid is the share kept.
+    With one stage, the rows of `weight_ih_l0` are the gates Z, F and O of fo-pooling. With two,
+    they are Z1, F1, Z2 and F2 of two f-poolings, whose cells are c and h, and `weight_hh_l0` adds c
+    at this step and the last to Z2 and F2. F has the LSTM's sign: its sigmoid is the share kept.
 
     Args:
+        stages: 1 is the fastest; 2 learns about as well as an LSTM.
         window: How many steps each layer's linear map sees.
         zoneout: The chance that a unit keeps its state for a step in training.
-        forget_bias: Added to F's bias by `reset_parameters`.
+        forget_bias: Added to the bias of F or F1 by `reset_parameters`.
         carry_history: Make the state ``(h, c, history)``, so that a window reaches across calls.
     """
 
     mode = "LSTM"
+
+    # Modules pickled by version 0.1 lack this.
+    stages = 1
 
     def __init__(
         self,
@@ -52,6 +65,7 @@ class DropInLSTM(Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
+        stages: int = 1,
         window: int = 1,
         zoneout: float = 0.0,
         forget_bias: float = 0.0,
@@ -59,7 +73,10 @@ class DropInLSTM(Module):
     ) -> None:
         super().__init__()
         check_sizes(input_size=input_size, hidden_size=hidden_size)
-        check_sizes(num_layers=num_layers, window=window)
+        check_sizes(num_layers=num_layers, window=window, stages=stages)
+        if stages > 2:
+            raise ValueError(f"stages must be 1 or 2, got {stages}")
+        warn_unless_flags(bias=bias, batch_first=batch_first, bidirectional=bidirectional)
         check_probabilities(dropout=dropout, zoneout=zoneout)
         if not 0 <= proj_size < hidden_size:
             raise ValueError(f"proj_size must be in [0, {hidden_size}), got {proj_size}")
@@ -80,6 +97,7 @@ class DropInLSTM(Module):
         self.dropout = float(dropout)
         self.bidirectional = bidirectional
         self.proj_size = proj_size
+        self.stages = stages
         self.window = window
         self.zoneout = zoneout
         self.forget_bias = forget_bias
@@ -91,11 +109,7 @@ class DropInLSTM(Module):
         self._all_weights: list[list[str]] = []
         for layer in range(num_layers):
             features = (proj_size or hidden_size) * len(directions) if layer else input_size
-            shapes: dict[str, tuple[int, ...]] = {"weight_ih": (3 * hidden_size, window * features)}
-            if bias:
-                shapes["bias_ih"] = (3 * hidden_size,)
-            if proj_size:
-                shapes["weight_hr"] = (proj_size, hidden_size)
+            shapes = self._shapes(window * features)
             for direction in directions:
                 names = [f"{kind}_l{layer}{direction}" for kind in shapes]
                 for name, shape in zip(names, shapes.values(), strict=True):
@@ -105,6 +119,19 @@ class DropInLSTM(Module):
                 self._all_weights.append(names)
         self._flat_weights_names = [name for names in self._all_weights for name in names]
         self.reset_parameters()
+
+    def _shapes(self, inputs: int) -> dict[str, tuple[int, ...]]:
+        """Each kind of parameter that a layer has, in the LSTM's order."""
+        cells, outputs = self.hidden_size, self.proj_size or self.hidden_size
+        rows = 3 * cells if self.stages == 1 else 2 * cells + 2 * outputs
+        shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, inputs)}
+        if self.stages == 2:
+            shapes["weight_hh"] = (2 * outputs, 2 * cells)
+        if self.bias:
+            shapes |= dict.fromkeys(["bias_ih", "bias_hh"][: self.stages], (rows,))
+        if self.proj_size and self.stages == 1:
+            shapes["weight_hr"] = (outputs, cells)
+        return shapes
 
     @property
     def all_weights(self) -> list[list[Tensor]]:
@@ -126,20 +153,23 @@ class DropInLSTM(Module):
         bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
-        if self.forget_bias:
+        units = self.hidden_size
+        for names in self._all_weights if self.bias else ():
+            bias = getattr(self, names[self.stages])
             with torch.no_grad():
-                for _, bias, *_ in self.all_weights:
-                    bias[self.hidden_size : 2 * self.hidden_size] += self.forget_bias
+                if self.stages == 2:
+                    # So that some cells copy the input and others remember.
+                    bias[units : 2 * units] += torch.linspace(-3, 3, units, device=bias.device)
+                if self.forget_bias:
+                    bias[units : 2 * units] += self.forget_bias
 
     def extra_repr(self) -> str:
         defaults = {
             "num_layers": 1, "bias": True, "batch_first": False, "dropout": 0,
-            "bidirectional": False, "proj_size": 0, "window": 1, "zoneout": 0, "forget_bias": 0,
-            "carry_history": False,
+            "bidirectional": False, "proj_size": 0, "stages": 1, "window": 1, "zoneout": 0,
+            "forget_bias": 0, "carry_history": False,
         }  # fmt: skip
-        chosen = [name for name, default in defaults.items() if getattr(self, name) != default]
-        options = "".join(f", {name}={getattr(self, name)}" for name in chosen)
-        return f"{self.input_size}, {self.hidden_size}{options}"
+        return f"{self.input_size}, {self.hidden_size}{self._chosen_options(defaults)}"
 
     def forward(
         self,
@@ -156,10 +186,10 @@ class DropInLSTM(Module):
         h, c, history = (None, None, None) if hx is None else self._checked_state(hx)
         # Looked up at each call: weight drop and parametrizations replace them.
         flat = self._flat_weights
-        kinds = len(self._all_weights[0])
+        kinds, stages = len(self._all_weights[0]), self.stages
         output, *new_state = call_stack(
             input,
-            (flat[::kinds], flat[1::kinds] if self.bias else []),
+            (flat[::kinds], flat[stages::kinds] if self.bias else []),
             "lstm_with_history" if self.carry_history else "lstm",
             (c, h, history),
             lengths,
@@ -170,7 +200,9 @@ class DropInLSTM(Module):
             batch_first=self.batch_first,
             bidirectional=self.bidirectional,
             dropout=self.dropout,
-            projections=flat[kinds - 1 :: kinds] if self.proj_size else None,
+            projections=flat[kinds - 1 :: kinds] if self.proj_size and stages == 1 else None,
+            cell_weights=flat[1::kinds] if stages == 2 else None,
+            cell_biases=flat[3::kinds] if stages == 2 and self.bias else None,
         )
         return output, tuple(new_state)
 
@@ -184,10 +216,10 @@ class DropInLSTM(Module):
         check_is_tensor("c_0", hx[1])
         if len(hx) == 3 and hx[2] is not None:
             check_is_tensor("history", hx[2])
-        if hx[0].requires_grad and not hx[1].requires_grad:
+        if self.stages == 1 and hx[0].requires_grad and not hx[1].requires_grad:
             self._warn_once(
                 "DropInLSTM ignores h_0, which requires a gradient while c_0 does not. "
-                "To condition it on something, pass that as c_0."
+                "To condition it on something, pass that as c_0, or set stages=2."
             )
         if self.window > 1 and not self.carry_history:
             self._warn_once(
@@ -207,22 +239,46 @@ class DropInLSTM(Module):
             warnings.warn(message, stacklevel=6)
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
-        if name.startswith(_RECURRENT_PREFIXES):
+        if name.startswith(_RECURRENT_PREFIXES) and self.stages == 1:
             raise AttributeError(_no_recurrent_weights(name))
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith(_RECURRENT_PREFIXES):
+        if name.startswith(_RECURRENT_PREFIXES) and self.stages == 1:
             raise AttributeError(_no_recurrent_weights(name))
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if f"{prefix}weight_hh_l0" in state_dict:
-            raise RuntimeError(
-                f"The checkpoint holds an LSTM's weights ('{prefix}weight_hh_l0'). They cannot be "
-                "converted: a QRNN must be retrained. Leave those keys out to load the rest."
-            )
+        # Weight drop and parametrizations store a weight under a longer name.
+        shapes = {
+            key.removeprefix(prefix).removeprefix("parametrizations."): value.shape
+            for key, value in state_dict.items()
+            if key.startswith(prefix) and isinstance(value, Tensor) and value.dim() == 2
+        }
+        self._check_kind_of_checkpoint(shapes, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _check_kind_of_checkpoint(self, shapes: dict[str, torch.Size], prefix: str) -> None:
+        stages = self.stages
+        if "weight_hr_l0" in shapes or (
+            shapes.get("weight_ih_l0", [0])[0] == 3 * self.hidden_size and not self.proj_size
+        ):
+            stages = 1
+        for name, (rows, columns) in shapes.items():
+            if not name.startswith("weight_hh_l0"):
+                continue
+            # Ours never has more rows than columns.
+            if rows > columns and (name == "weight_hh_l0" or rows == 4 * self.hidden_size):
+                raise RuntimeError(
+                    f"The checkpoint holds an LSTM's weights ('{prefix}{name}'). They cannot be "
+                    "converted: a QRNN must be retrained. Leave those keys out to load the rest."
+                )
+            stages = 2
+        if stages != self.stages:
+            raise RuntimeError(
+                f"The checkpoint holds a DropInLSTM with stages={stages}, and this one has "
+                f"stages={self.stages}."
+            )
 
 
 def _drop_in_for(lstm: nn.LSTM, options: dict[str, Any]) -> DropInLSTM:
@@ -237,14 +293,21 @@ def replace_lstm(model: Model, **options: Any) -> Model:
     """Swap every `nn.LSTM` in `model` for a fresh `DropInLSTM`, in place, and return the model.
 
     `options` go to each `DropInLSTM`. If `model` is itself an LSTM, its replacement is returned.
+    Hooks, parametrizations and frozen parameters are carried over; a warning names whatever is not.
     Create the optimizer afterwards.
     """
     # Build them all first, so that a refused option leaves the model as it was.
-    replacements: dict[nn.Module | None, Any] = {
-        module: _drop_in_for(module, options)
-        for module in model.modules()
-        if isinstance(module, nn.LSTM)
-    }
+    replacements: dict[nn.Module | None, Any] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, nn.LSTM):
+            replacements[module] = _drop_in_for(module, options)
+            if lost := carry_over(module, replacements[module], model):
+                warnings.warn(
+                    f"The DropInLSTM that replaces '{path or 'model'}' lacks {'; '.join(lost)}.",
+                    stacklevel=2,
+                )
+    if not replacements:
+        warnings.warn(nothing_to_replace(model), stacklevel=2)
     for parent in list(model.modules()):
         # named_children() would skip the second name of a shared module.
         for name, child in list(parent._modules.items()):

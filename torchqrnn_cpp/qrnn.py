@@ -1,12 +1,20 @@
 """A stack of QRNN layers."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, overload
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ._arguments import Lengths, check_is_cell, check_probabilities, check_sizes, windows_per_layer
+from ._arguments import (
+    Lengths,
+    check_is_cell,
+    check_probabilities,
+    check_sizes,
+    warn_unless_flags,
+    windows_per_layer,
+)
 from ._loop import State, run_layers
 from ._module import Module
 from .layer import QRNNLayer
@@ -22,6 +30,15 @@ Batch = TypeVar("Batch", Tensor, PackedSequence)
 def _is_one_cell_per_layer(cells: list[Tensor], layers: int) -> bool:
     """pytorch-qrnn only ever indexed its state, so its programs may pass such a list."""
     return len(cells) == layers and all(cell.dim() == 2 or len(cell) == 1 for cell in cells)
+
+
+def _warn_of_idle_options(layer_options: dict[str, Any], bias: bool, miscounted: bool) -> None:
+    idle = [*layer_options, *(["bias"] * (not bias)), *(["num_layers"] * miscounted)]
+    if idle:
+        warnings.warn(
+            f"QRNN ignores {', '.join(idle)} when it is given layers, which keep their own options",
+            stacklevel=3,
+        )
 
 
 class QRNN(Module):
@@ -55,6 +72,7 @@ class QRNN(Module):
         super().__init__()
         check_sizes(input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
         check_probabilities(dropout=dropout)
+        warn_unless_flags(bias=bias, batch_first=batch_first, bidirectional=bidirectional)
         custom = [] if layers is None else list(layers)
         if bidirectional and (custom or layer_options.get("reverse")):
             raise ValueError(
@@ -63,6 +81,8 @@ class QRNN(Module):
         sizes = sorted({layer.hidden_size for layer in custom if isinstance(layer, QRNNLayer)})
         if len(sizes) > 1:
             raise ValueError(f"layers must share one hidden_size, as c_n stacks them, got {sizes}")
+        if custom:
+            _warn_of_idle_options(layer_options, bias, num_layers not in (1, len(custom)))
         self.input_size = input_size
         self.hidden_size = hidden_size
         self.num_layers = len(custom) or num_layers
@@ -78,7 +98,7 @@ class QRNN(Module):
             self.reverse_layers = nn.ModuleList(self._new_layers(**layer_options))
 
     def _new_layers(self, window: int | Sequence[int] = 1, **options: Any) -> list[nn.Module]:
-        options.update(bias=self.bias, batch_first=self.batch_first)
+        options.update(bias=bool(self.bias), batch_first=bool(self.batch_first))
         layers: list[nn.Module] = []
         features = self.input_size
         for width in windows_per_layer(window, self.num_layers):
@@ -106,6 +126,10 @@ class QRNN(Module):
 
     def flatten_parameters(self) -> None:
         """Do nothing: only cuDNN needs this."""
+
+    def extra_repr(self) -> str:
+        defaults = {"batch_first": False, "dropout": 0, "bidirectional": False, "dense": False}
+        return f"{self.input_size}, {self.hidden_size}{self._chosen_options(defaults)}"
 
     @overload
     def forward(

@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/serialization/pickler.h>
 #include <torch/utils.h>
 #include <torchqrnn/nn/checkpoint.h>
+#include <torchqrnn/nn/module.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -58,19 +59,28 @@ std::string serialize(const c10::Dict<std::string, at::Tensor>& entries) {
   return file;
 }
 
+/// For a tensor that does not fit. Our weight_hh never has more rows than columns.
+const char* advice(const std::string& key, const at::Tensor& tensor, bool is_expected) {
+  if (!key.ends_with("weight_hh_l0") || tensor.dim() != 2) {
+    return "";
+  }
+  if (tensor.size(0) > tensor.size(1)) {
+    return ": an LSTM's weights cannot be converted, so a QRNN must be retrained";
+  }
+  return is_expected ? "" : ": it belongs to a DropInLSTM with two stages";
+}
+
 /// One line for each way in which `found` does not fit `expected`.
 std::string describe_mismatches(const StateDict& expected, const StateDict& found) {
   std::ostringstream problems;
   for (const auto& entry : found) {
     const at::Tensor* target = expected.find(entry.key());
     if (target == nullptr) {
-      problems << "\n  unexpected key '" << entry.key() << "'";
-      if (entry.key().ends_with("weight_hh_l0")) {
-        problems << ": an LSTM's weights cannot be converted, so a QRNN must be retrained";
-      }
+      problems << "\n  unexpected key '" << entry.key() << "'"
+               << advice(entry.key(), *entry, false);
     } else if (entry->sizes() != target->sizes()) {
       problems << "\n  '" << entry.key() << "' must have shape " << target->sizes() << ", got "
-               << entry->sizes();
+               << entry->sizes() << advice(entry.key(), *entry, true);
     } else if (entry->is_floating_point() != target->is_floating_point()) {
       problems << "\n  '" << entry.key() << "' must have a dtype like " << target->dtype()
                << ", got " << entry->dtype();
@@ -94,7 +104,35 @@ void load_checked(torch::nn::Module& module, const StateDict& tensors, const std
   }
 }
 
+void collect(torch::serialize::InputArchive& archive, const std::string& prefix,
+             StateDict& tensors) {
+  for (const std::string& key : archive.keys()) {
+    c10::IValue value;
+    if (torch::serialize::InputArchive child; archive.try_read(key, child)) {
+      collect(child, prefix + key + ".", tensors);
+    } else if (archive.try_read(key, value) && value.isTensor() && value.toTensor().defined()) {
+      tensors.insert(prefix + key, value.toTensor());
+    }
+  }
+}
+
 }  // namespace
+
+void detail::check_archive(const torch::nn::Module& module,
+                           torch::serialize::InputArchive& archive) {
+  const StateDict parameters = module.named_parameters();
+  StateDict stored;
+  collect(archive, "", stored);
+  // An archive may hold more than the module, such as an epoch.
+  StateDict found;
+  for (const auto& entry : stored) {
+    if (parameters.contains(entry.key()) || entry.key() == "weight_hh_l0") {
+      found.insert(entry.key(), entry.value());
+    }
+  }
+  const std::string problems = describe_mismatches(parameters, found);
+  TORCH_CHECK(problems.empty(), "the archive does not fit the module:", problems);
+}
 
 StateDict state_dict(const torch::nn::Module& module) {
   StateDict tensors;

@@ -3,6 +3,7 @@
 #include <torchqrnn/nn/decoder.h>
 
 #include "nn/arguments.h"
+#include "nn/printing.h"
 #include "ops/sequence/history.h"
 #include "ops/sequence/lengths.h"
 
@@ -54,7 +55,15 @@ void QRNNDecoderImpl::reset_parameters() {
 }
 
 void QRNNDecoderImpl::pretty_print(std::ostream& stream) const {
-  stream << "torchqrnn::QRNNDecoder";
+  detail::OptionPrinter(stream, "QRNNDecoder")
+      .add("input_size", options.input_size())
+      .add("hidden_size", options.hidden_size())
+      .add("memory_size", options.memory_size())
+      .add("num_layers", options.num_layers(), 1)
+      .add("window", at::IntArrayRef(windows_), std::vector<std::int64_t>(windows_.size(), 2))
+      .add("dropout", options.dropout(), 0)
+      .add("zoneout", options.zoneout(), 0)
+      .add("batch_first", options.batch_first(), false);
 }
 
 std::tuple<at::Tensor, QRNNState> QRNNDecoderImpl::forward(const at::Tensor& input,

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "nn/arguments.h"
+#include "nn/printing.h"
 #include "ops/layers/lstm.h"
 
 namespace torchqrnn {
@@ -28,6 +29,9 @@ DropInLSTMImpl::DropInLSTMImpl(const DropInLSTMOptions& options)
                        .dropout(options.dropout())
                        .bidirectional(options.bidirectional())
                        .proj_size(options.proj_size())) {
+  if (options.dropout() > 0 && options.num_layers() == 1) {
+    TORCH_WARN("dropout acts between layers, so it does nothing with num_layers=1");
+  }
   DropInLSTMImpl::reset();
 }
 
@@ -37,6 +41,8 @@ void DropInLSTMImpl::reset() {
   ops::check_positive("hidden_size", units);
   ops::check_positive("num_layers", options.num_layers());
   ops::check_positive("window", options.window());
+  TORCH_CHECK_VALUE(options.stages() == 1 || options.stages() == 2, "stages must be 1 or 2, got ",
+                    options.stages());
   ops::check_probability("dropout", options.dropout());
   ops::check_probability("zoneout", options.zoneout());
   TORCH_CHECK_VALUE(options.proj_size() >= 0 && options.proj_size() < units,
@@ -45,20 +51,23 @@ void DropInLSTMImpl::reset() {
                     "forget_bias needs bias to be true, got false");
 
   const int directions = options.bidirectional() ? 2 : 1;
-  std::int64_t features = options.input_size();
-  for (std::int64_t layer = 0; layer < options.num_layers(); ++layer) {
-    for (int direction = 0; direction < directions; ++direction) {
-      const std::string suffix = c10::str("_l", layer, direction == 0 ? "" : "_reverse");
-      register_parameter("weight_ih" + suffix,
-                         torch::empty({3 * units, options.window() * features}));
-      if (options.bias()) {
-        register_parameter("bias_ih" + suffix, torch::empty({3 * units}));
+  const bool two_stages = options.stages() == 2;
+  const std::int64_t outputs = options.proj_size() > 0 ? options.proj_size() : units;
+  const std::int64_t rows = two_stages ? 2 * units + 2 * outputs : 3 * units;
+  for (std::int64_t row = 0; row < options.num_layers() * directions; ++row) {
+    const auto add_if = [&](bool exists, const char* kind, at::IntArrayRef shape) {
+      if (exists) {
+        register_parameter(
+            c10::str(kind, "_l", row / directions, row % directions == 0 ? "" : "_reverse"),
+            torch::empty(shape));
       }
-      if (options.proj_size() > 0) {
-        register_parameter("weight_hr" + suffix, torch::empty({options.proj_size(), units}));
-      }
-    }
-    features = (options.proj_size() > 0 ? options.proj_size() : units) * directions;
+    };
+    const std::int64_t features = row < directions ? options.input_size() : outputs * directions;
+    add_if(true, "weight_ih", {rows, options.window() * features});
+    add_if(two_stages, "weight_hh", {2 * outputs, 2 * units});
+    add_if(options.bias(), "bias_ih", {rows});
+    add_if(options.bias() && two_stages, "bias_hh", {rows});
+    add_if(options.proj_size() > 0 && !two_stages, "weight_hr", {outputs, units});
   }
   reset_parameters();
 }
@@ -70,24 +79,39 @@ void DropInLSTMImpl::reset_parameters() {
   for (auto& parameter : parameters_) {
     parameter->uniform_(-bound, bound);
     if (parameter.key().starts_with("bias_ih")) {
-      parameter->narrow(0, units, units).add_(options.forget_bias());
+      const at::Tensor forget = parameter->narrow(0, units, units);
+      if (options.stages() == 2) {
+        // So that some cells copy the input and others remember.
+        forget.add_(torch::linspace(-3, 3, units, forget.device()));
+      }
+      forget.add_(options.forget_bias());
     }
   }
 }
 
 void DropInLSTMImpl::pretty_print(std::ostream& stream) const {
-  stream << std::boolalpha << "torchqrnn::DropInLSTM(input_size=" << options.input_size()
-         << ", hidden_size=" << options.hidden_size() << ", num_layers=" << options.num_layers()
-         << ", bidirectional=" << options.bidirectional() << ", window=" << options.window() << ")";
+  detail::OptionPrinter(stream, "DropInLSTM")
+      .add("input_size", options.input_size())
+      .add("hidden_size", options.hidden_size())
+      .add("num_layers", options.num_layers(), 1)
+      .add("bias", options.bias(), true)
+      .add("batch_first", options.batch_first(), false)
+      .add("dropout", options.dropout(), 0)
+      .add("bidirectional", options.bidirectional(), false)
+      .add("proj_size", options.proj_size(), 0)
+      .add("stages", options.stages(), 1)
+      .add("window", options.window(), 1)
+      .add("zoneout", options.zoneout(), 0)
+      .add("forget_bias", options.forget_bias(), 0);
 }
 
 std::vector<at::Tensor> DropInLSTMImpl::run(const ops::Batch& batch, const State& hx,
                                             const at::Tensor& history, bool carry_history) const {
   const auto& [h, c] = hx;
-  if (h.requires_grad() && !c.requires_grad()) {
+  if (options.stages() == 1 && h.requires_grad() && !c.requires_grad()) {
     std::call_once(warnings_->ignored_h, [] {
       TORCH_WARN("DropInLSTM ignores h_0, which requires a gradient while c_0 does not. ",
-                 "To condition it on something, pass that as c_0.");
+                 "To condition it on something, pass that as c_0, or set stages to 2.");
     });
   }
   if (c.defined() && options.window() > 1 && !carry_history) {
@@ -111,7 +135,8 @@ std::vector<at::Tensor> DropInLSTMImpl::run(const ops::Batch& batch, const State
       .dropout = options.dropout(),
       .training = is_training()};
   return ops::stack(batch,
-                    ops::lstm_layers({named("weight_ih"), named("bias_ih"), named("weight_hr")},
+                    ops::lstm_layers({named("weight_ih"), named("bias_ih"), named("weight_hr"),
+                                      named("weight_hh"), named("bias_hh")},
                                      options.window(), options.zoneout(), stack),
                     {ops::if_defined(c), ops::if_defined(h), ops::if_defined(history)}, stack);
 }

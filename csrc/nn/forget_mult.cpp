@@ -1,10 +1,14 @@
 #include <torchqrnn/forget_mult.h>
 #include <torchqrnn/nn/forget_mult.h>
 
+#include "nn/printing.h"
+
 namespace torchqrnn {
 
 void ForgetMultImpl::pretty_print(std::ostream& stream) const {
-  stream << "torchqrnn::ForgetMult()";
+  detail::OptionPrinter(stream, "ForgetMult")
+      .add("reverse", options.reverse(), false)
+      .add("batch_first", options.batch_first(), false);
 }
 
 at::Tensor ForgetMultImpl::forward(const at::Tensor& f, const at::Tensor& x,

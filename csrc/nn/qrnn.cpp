@@ -1,6 +1,7 @@
 #include <torchqrnn/nn/qrnn.h>
 
 #include "nn/arguments.h"
+#include "nn/printing.h"
 
 namespace torchqrnn {
 namespace {
@@ -22,6 +23,24 @@ std::vector<QRNNLayerOptions> options_per_layer(const QRNNOptions& options) {
                (options.dense() ? features : 0);
   }
   return result;
+}
+
+void warn_of_idle_options(const QRNNOptions& options, std::int64_t given_layers) {
+  std::string idle;
+  for (const auto& [name, chosen] :
+       {std::pair("window", options.window() != Windows(1)),
+        {"save_prev_x", options.save_prev_x()},
+        {"zoneout", options.zoneout() != 0},
+        {"output_gate", !options.output_gate()},
+        {"input_gate", options.input_gate()},
+        {"reverse", options.reverse()},
+        {"bias", !options.bias()},
+        {"num_layers", options.num_layers() != 1 && options.num_layers() != given_layers}}) {
+    idle += chosen ? c10::str(idle.empty() ? "" : ", ", name) : "";
+  }
+  if (!idle.empty()) {
+    TORCH_WARN("QRNN ignores ", idle, " when it is given layers, which keep their own options");
+  }
 }
 
 ops::StackOptions stack_options(const QRNNImpl& qrnn) {
@@ -47,6 +66,7 @@ QRNNImpl::QRNNImpl(QRNNOptions options_) : options(std::move(options_)) {
     QRNNImpl::reset();
     return;
   }
+  warn_of_idle_options(options, std::ssize(custom));
   options.num_layers(std::ssize(custom));
   layers = register_module("layers", torch::nn::ModuleList());
   for (const QRNNLayer& layer : custom) {
@@ -87,7 +107,14 @@ void QRNNImpl::reset_state() {
 }
 
 void QRNNImpl::pretty_print(std::ostream& stream) const {
-  stream << "torchqrnn::QRNN";
+  detail::OptionPrinter(stream, "QRNN")
+      .add("input_size", options.input_size())
+      .add("hidden_size", options.hidden_size())
+      .add("num_layers", options.num_layers(), 1)
+      .add("batch_first", options.batch_first(), false)
+      .add("dropout", options.dropout(), 0)
+      .add("bidirectional", options.bidirectional(), false)
+      .add("dense", options.dense(), false);
 }
 
 std::vector<QRNNLayerImpl*> QRNNImpl::all_layers() {

@@ -1,6 +1,7 @@
 #include <torchqrnn/nn/qrnn_layer.h>
 
 #include "nn/arguments.h"
+#include "nn/printing.h"
 
 namespace torchqrnn {
 
@@ -27,9 +28,17 @@ void QRNNLayerImpl::reset_parameters() {
 }
 
 void QRNNLayerImpl::pretty_print(std::ostream& stream) const {
-  stream << "torchqrnn::QRNNLayer(input_size=" << options.input_size()
-         << ", hidden_size=" << options.hidden_size() << ", window=" << options.window()
-         << ", gates=" << detail::count_gates(options) << ", zoneout=" << options.zoneout() << ")";
+  detail::OptionPrinter(stream, "QRNNLayer")
+      .add("input_size", options.input_size())
+      .add("hidden_size", options.hidden_size())
+      .add("save_prev_x", options.save_prev_x(), false)
+      .add("zoneout", options.zoneout(), 0)
+      .add("window", options.window(), 1)
+      .add("output_gate", options.output_gate(), true)
+      .add("input_gate", options.input_gate(), false)
+      .add("bias", options.bias(), true)
+      .add("batch_first", options.batch_first(), false)
+      .add("reverse", options.reverse(), false);
 }
 
 std::tuple<at::Tensor, at::Tensor> QRNNLayerImpl::forward(const at::Tensor& input,

@@ -78,7 +78,7 @@ Pair layer(const at::Tensor& input, const at::Tensor& weight, const OptionalTens
   const SequenceLayout layout = padded(lengths, reverse, batch_first);
   check_layers({input}, layer, {});
   check_cell("hidden", cell, layout.rows(input), layer.cell_size(), input);
-  Pooled pooled = run_layer(layout, input, layer, cell, history);
+  Pooled pooled = run_layer(layout, input, layer, {cell, history});
   return {std::move(pooled.output), std::move(pooled.last_cell)};
 }
 

@@ -34,12 +34,15 @@ Tensors stack(const at::Tensor& input, const Tensors& weights, const Tensors& bi
               double dropout, const std::optional<Tensors>& projections,
               const std::optional<Tensors>& conditions, const std::optional<Tensors>& saved_inputs,
               const std::optional<Tensors>& packing, std::string_view poolings,
-              const Integers& reversed, bool dense, bool feeds_more) {
+              const Integers& reversed, bool dense, bool feeds_more,
+              const std::optional<Tensors>& cell_weights,
+              const std::optional<Tensors>& cell_biases) {
   static const auto op =
       torchqrnn::ops::find_operator<decltype(torchqrnn::ops::stack_operator)>("torchqrnn::_stack");
   return op.call(input, weights, biases, form, windows, zoneouts, cell, last_output, history,
                  lengths, resets, training, batch_first, bidirectional, dropout, projections,
-                 conditions, saved_inputs, packing, poolings, reversed, dense, feeds_more);
+                 conditions, saved_inputs, packing, poolings, reversed, dense, feeds_more,
+                 cell_weights, cell_biases);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <caffe2/serialize/inline_container.h>
 #include <torch/nn/modules/rnn.h>
+#include <torch/serialize.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -66,6 +67,29 @@ TEST_F(Checkpoint, MismatchesAreNamedAndChangeNothing) {
   }
   save_state_dict(*torch::nn::LSTM(2, 3), path);
   expect_refused([&] { load_state_dict(*DropInLSTM(2, 3), path); }, "must be retrained");
+  expect_refused([&] { load_state_dict(*DropInLSTM(DropInLSTMOptions(2, 3).stages(2)), path); },
+                 "must be retrained");
+}
+
+TEST_F(Checkpoint, LibTorchsOwnArchivesMustFitToo) {
+  DropInLSTM one(2, 3);
+  DropInLSTM two(DropInLSTMOptions(2, 3).stages(2));
+  const at::Tensor before = two->parameters()[0].clone();
+  torch::save(torch::nn::LSTM(2, 3), path.string());
+  expect_refused([&] { torch::load(one, path.string()); }, "must be retrained");
+  expect_refused([&] { torch::load(two, path.string()); }, "must be retrained");
+  EXPECT_TRUE(two->parameters()[0].equal(before));
+  torch::save(two, path.string());
+  expect_refused([&] { torch::load(one, path.string()); }, "with two stages");
+  torch::save(QRNN(QRNNOptions(options).window(2)), path.string());
+  expect_refused([&] { torch::load(target, path.string()); }, "must have shape [9, 2], got [9, 4]");
+
+  torch::serialize::OutputArchive archive;
+  saved->save(archive);
+  archive.write("epoch", torch::ones({}));
+  archive.save_to(path.string());
+  torch::load(target, path.string());
+  expect_close(target->parameters(), saved->parameters(), 0);
 }
 
 TEST_F(Checkpoint, AFailedSaveLeavesNothingBehind) {

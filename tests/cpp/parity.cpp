@@ -78,6 +78,21 @@ void run_cases(const std::filesystem::path& folder, at::Device device, bool trai
         return std::tuple{m(x, std::tuple(h, c), lengths - 1, resets),
                           m->forward_with_packed_input(packed)};
       });
+  run("two_stages",
+      DropInLSTM(DropInLSTMOptions(4, 4)
+                     .num_layers(2)
+                     .dropout(0.25)
+                     .bidirectional(true)
+                     .proj_size(2)
+                     .stages(2)
+                     .zoneout(0.25)),
+      [&](DropInLSTM& m) {
+        return std::tuple{m(x, std::tuple(h.slice(2, 0, 2), c), lengths - 1, resets),
+                          m->forward_with_packed_input(packed)};
+      });
+  run("two_stages_history",
+      DropInLSTM(DropInLSTMOptions(4, 4).num_layers(4).bias(false).stages(2).window(2)),
+      [&](DropInLSTM& m) { return m->forward_with_history(x, std::tuple(h, c, h)); });
   run("deep_decoder",
       QRNNDecoder(QRNNDecoderOptions(4, 4, 4).num_layers(4).dropout(0.25).zoneout(0.25)),
       [&](QRNNDecoder& m) { return m(x, x, c, QRNNState{c, h}); });

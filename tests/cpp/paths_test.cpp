@@ -105,6 +105,30 @@ class Paths : public OnDevices {
       }
     }
   }
+
+  static void expect_two_stages_equal_float64(const char* path, std::int64_t steps) {
+    setenv("TORCHQRNN_PATH", path, 1);
+    for (const std::int64_t units : {72, 37}) {
+      DropInLSTM lstm(DropInLSTMOptions(13, units).bidirectional(true).stages(2));
+      lstm->to(torch::kHalf);
+      DropInLSTM exact(std::dynamic_pointer_cast<DropInLSTMImpl>(lstm->clone()));
+      exact->to(torch::kDouble);
+      lstm->to(device());
+      const at::Tensor x = torch::randn({steps, 3, 13}, torch::kHalf).requires_grad_();
+      const at::Tensor state = torch::randn({2, 2, 3, units}, torch::kHalf).requires_grad_();
+      const at::Tensor resets = steps > 1 ? torch::rand({steps, 3}) < 0.02 : at::Tensor();
+      const auto run = [&](DropInLSTM& module, auto place) {
+        return module(x.to(place), std::tuple(state[0].to(place), state[1].to(place)), at::Tensor(),
+                      resets);
+      };
+      const auto actual = run(lstm, device());
+      const auto expected = run(exact, torch::kDouble);
+      expect_close(actual, expected, 0x1p-9);
+      if (at::GradMode::is_enabled()) {
+        expect_close(gradients(actual, {x, state}), gradients(expected, {x, state}), 0x1p-9);
+      }
+    }
+  }
 };
 
 TEST_P(Paths, PortableHalvesWithProducts) {
@@ -121,6 +145,20 @@ TEST_P(Paths, TheFusedKernelsAlone) {
 
 TEST_P(Paths, ASingleStep) {
   expect_halves_equal_float64("auto", 1);
+}
+
+// Forward alone, since the backward of the second stage needs cuBLAS.
+TEST_P(Paths, TwoStagesWithTheFusedAndStepKernelsAlone) {
+  const at::NoGradGuard no_grad;
+  for (const auto& [path, steps] : {std::pair("fused", 150), {"auto", 1}}) {
+    expect_two_stages_equal_float64(path, steps);
+  }
+}
+
+TEST_P(Paths, TwoStagesWithProducts) {
+  for (const char* path : {"portable", "fused"}) {
+    expect_two_stages_equal_float64(path, 150);
+  }
 }
 
 TEST_P(Paths, APackedBatchInTf32WithProducts) {

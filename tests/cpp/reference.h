@@ -30,4 +30,24 @@ inline at::Tensor loop_fo_pooling(const at::Tensor& gates, const at::Tensor& fir
   return parts[2].sigmoid() * loop_forget_mult(parts[1].sigmoid(), parts[0].tanh(), first, resets);
 }
 
+/// One layer of DropInLSTM with two stages and a window of 1, from (B, ·) states. Returns the
+/// output and c.
+inline std::vector<at::Tensor> loop_two_stages(const at::Tensor& x,
+                                               const std::vector<at::Tensor>& parameters,
+                                               at::Tensor h, at::Tensor c) {
+  const auto advance = [](const at::Tensor& gates, const at::Tensor& cell) {
+    const std::vector<at::Tensor> parts = gates.chunk(2, 1);
+    return parts[1].sigmoid() * cell + (1 - parts[1].sigmoid()) * parts[0].tanh();
+  };
+  const std::int64_t rows = 2 * c.size(1);
+  std::vector<at::Tensor> outputs;
+  for (const at::Tensor& step : x.unbind()) {
+    const at::Tensor gates = step.mm(parameters[0].t()) + parameters[2] + parameters[3];
+    const at::Tensor before = std::exchange(c, advance(gates.slice(1, 0, rows), c));
+    h = advance(gates.slice(1, rows) + torch::cat({c, before}, 1).mm(parameters[1].t()), h);
+    outputs.push_back(h);
+  }
+  return {torch::stack(outputs), c};
+}
+
 }  // namespace torchqrnn::testing

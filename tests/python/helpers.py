@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -20,6 +21,16 @@ TOLERANCES = {
     torch.float16: 2**-10,
     torch.bfloat16: 2**-7,
 }
+
+
+class Watching(TorchDispatchMode):
+    """Any mode gets the operators."""
+
+    saw_a_scan = False
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.saw_a_scan |= operator is torch.ops.torchqrnn._sequence_scan.default
+        return operator(*args, **kwargs or {})
 
 
 def tensors(value):

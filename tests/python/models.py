@@ -48,10 +48,10 @@ class Lstm(nn.Module):
 class Episodes(nn.Module):
     """Resets in both directions, with a state and a history. They follow from the input."""
 
-    def __init__(self):
+    def __init__(self, stages=1):
         super().__init__()
         self.both_ways = QRNN(4, 2, bidirectional=True, window=3, batch_first=True)
-        self.lstm = DropInLSTM(4, 4, window=4, carry_history=True)
+        self.lstm = DropInLSTM(4, 4, stages=stages, window=4, carry_history=True)
 
     def forward(self, x, lengths):
         resets = x[..., 0] > 0.5
@@ -86,6 +86,8 @@ MODELS = {
     ),
     "QRNNDecoder": EncoderDecoder,
     "resets": Episodes,
+    "two stages": lambda: Lstm(stages=2, bidirectional=True, proj_size=3, batch_first=True),
+    "two stages with resets": lambda: Episodes(stages=2),
 }
 
 

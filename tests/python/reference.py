@@ -61,26 +61,45 @@ def layer(x, weight, bias, count, cell=None, history=None, reverse=False, **pool
     return output.flip(0) if reverse else output, cell, torch.stack(kept) if kept else x[:0]
 
 
-def layer_in_pieces(
-    resets, x, weight, bias, count, cell=None, history=None, reverse=False, **pooling
-):
-    """Cut one sequence at its resets, and run each piece alone."""
+def two_stages(x, weight_ih, weight_hh, bias, state, history, reverse, scales):
+    """One sequence, (T, I). Returns the output, (h, c) and the history.
+
+    `scales(t)` is zoneout's factor for each stage.
+    """
+    rows, window = weight_hh.size(1), weight_ih.size(1) // x.size(1)
+    h, c = state or (x.new_zeros(len(weight_hh) // 2), x.new_zeros(rows // 2))
+    seen = list(x.new_zeros(window - 1, x.size(1)) if history is None else history)
+    outputs = {}
+    for t in reversed(range(len(x))) if reverse else range(len(x)):
+        seen.append(x[t])
+        gates = weight_ih @ torch.cat(seen[::-1][:window]) + bias
+        before, c = c, pool_step(gates[:rows], c, 2, scales(t)[0], lstm_sign=True)[1]
+        gates = gates[rows:] + weight_hh @ torch.cat([c, before])
+        h = outputs[t] = pool_step(gates, h, 2, scales(t)[1], lstm_sign=True)[1]
+    output = torch.stack([outputs[t] for t in range(len(x))]) if outputs else x.new_zeros(0, len(h))
+    kept = seen[len(seen) - window + 1 :]
+    return output, (h, c), torch.stack(kept) if kept else x[:0]
+
+
+def in_pieces(run, resets, x, state, history, reverse):
+    """Cut one sequence at its resets, and call `run(piece, state, history)` for each piece."""
     starts = [] if resets is None else resets[: len(x)].nonzero().flatten().tolist()
     pieces = [x[a:b] for a, b in itertools.pairwise([0, *filter(None, starts), len(x)])]
     heir = len(pieces) - 1 if reverse else None if 0 in starts else 0
     results = [
-        layer(
-            piece,
-            weight,
-            bias,
-            count,
-            *((cell, history) if index == heir else (None, None)),
-            reverse,
-            **pooling,
-        )
+        run(piece, *((state, history) if index == heir else (None, None)))
         for index, piece in enumerate(pieces)
     ]
     return torch.cat([result[0] for result in results]), *results[0 if reverse else -1][1:]
+
+
+def layer_in_pieces(
+    resets, x, weight, bias, count, cell=None, history=None, reverse=False, **pooling
+):
+    def run(piece, *start):
+        return layer(piece, weight, bias, count, *start, reverse, **pooling)
+
+    return in_pieces(run, resets, x, cell, history, reverse)
 
 
 def _row(resets, b, batch_first):
@@ -149,24 +168,43 @@ def drop_in_lstm(module, x, cell=None, lengths=None, resets=None, h=None, histor
     """Returns the output, h_n and c_n, and the history if the module carries one."""
     named = {name: exact(parameter) for name, parameter in module.named_parameters()}
 
+    def one_stage(name, own_resets, features, state, history, reverse):
+        output, last, kept = layer_in_pieces(
+            own_resets, features, named["weight_ih" + name], named.get("bias_ih" + name), 3,
+            state[1], history, reverse, scale=1 - module.zoneout, lstm_sign=True,
+        )  # fmt: skip
+        output = output @ named["weight_hr" + name].T if module.proj_size else output
+        return output, (output[0 if reverse else -1] if len(output) else state[0], last), kept
+
+    def both_stages(name, own_resets, features, state, history, reverse):
+        weights = named["weight_ih" + name], named["weight_hh" + name]
+        bias = named["bias_ih" + name] + named["bias_hh" + name] if module.bias else 0
+
+        def run(piece, *start):
+            return two_stages(
+                piece, *weights, bias, *start, reverse, lambda t: [1 - module.zoneout] * 2
+            )
+
+        return in_pieces(run, own_resets, features, state, history, reverse)
+
     def run(features, b):
         lasts, cells, histories = [], [], []
+        sizes = module.proj_size or module.hidden_size, module.hidden_size
         for depth in range(module.num_layers):
             outputs = []
             for suffix in ["", "_reverse"][: 1 + module.bidirectional]:
-                name, row = f"_l{depth}{suffix}", len(cells)
-                output, last, kept = layer_in_pieces(
-                    _row(resets, b, module.batch_first),
-                    features, named["weight_ih" + name], named.get("bias_ih" + name), 3,
-                    None if cell is None else exact(cell)[row, b],
-                    _history(history, row, b, module.window, features.size(1)),
-                    reverse=bool(suffix), scale=1 - module.zoneout, lstm_sign=True,
+                row = len(cells)
+                state = [
+                    features.new_zeros(size) if part is None else exact(part)[row, b]
+                    for part, size in zip((h, cell), sizes, strict=True)
+                ]
+                output, (last, last_cell), kept = (one_stage, both_stages)[module.stages - 1](
+                    f"_l{depth}{suffix}", _row(resets, b, module.batch_first), features, state,
+                    _history(history, row, b, module.window, features.size(1)), bool(suffix),
                 )  # fmt: skip
-                output = output @ named["weight_hr" + name].T if module.proj_size else output
                 outputs.append(output)
-                given = output.new_zeros(output.size(1)) if h is None else exact(h)[row, b]
-                lasts.append(output[0 if suffix else -1] if len(output) else given)
-                cells.append(last)
+                lasts.append(last)
+                cells.append(last_cell)
                 histories.append(kept)
             features = torch.cat(outputs, 1)
         state = torch.stack(lasts), torch.stack(cells), _joined(histories)

@@ -23,6 +23,8 @@ from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState, f
         (lambda: QRNNLayer(3, zoneout=float("nan")), "zoneout"),
         (lambda: QRNNLayer(3, output_gate=False, input_gate=True), "needs output_gate"),
         (lambda: DropInLSTM(3, 4, zoneout=-0.1), "zoneout"),
+        (lambda: DropInLSTM(3, 4, stages=3), "stages must be 1 or 2, got 3"),
+        (lambda: DropInLSTM(3, 4, stages=0), "stages"),
         (lambda: DropInLSTM(3, 4, bias=False, forget_bias=1), "needs bias=True"),
         (lambda: DropInLSTM(3, 4, bidirectional=True, carry_history=True), "carry_history"),
         (lambda: QRNNDecoder(3, 4, 0), "memory_size"),
@@ -174,3 +176,23 @@ def test_a_refused_checkpoint_changes_nothing(kind, fault, assign):
     with pytest.raises(RuntimeError, match=fault):
         module.load_state_dict(checkpoint, assign=assign)
     assert_equal(module.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: QRNN(3, 4, 2, True, 0.5), "batch_first should be True or False, got 0.5"),
+        (lambda: QRNN(3, 4, 2, 0.5), "bias should be"),
+        (lambda: DropInLSTM(3, 4, 2, True, 0.5), "batch_first should be"),
+        (lambda: QRNNLayer(3, 4, 0.1), "save_prev_x should be"),
+        (
+            lambda: QRNN(3, 4, layers=[QRNNLayer(3, 4)], window=2, zoneout=0.1),
+            "ignores window, zoneout",
+        ),
+        (lambda: QRNN(3, 4, 2, False, layers=[QRNNLayer(3, 4)]), "ignores bias, num_layers"),
+    ],
+)
+def test_a_misplaced_or_idle_option_warns_once(build, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        build()
+    assert [warning.filename for warning in caught] == [__file__]

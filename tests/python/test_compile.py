@@ -13,7 +13,13 @@ from torchqrnn_cpp import QRNN, DropInLSTM, QRNNState
 SIZES = [(7, 3), (2, 2), (16, 5), (17, 2), (40, 6)]
 STEPS, BATCH = torch.export.Dim("T", min=2), torch.export.Dim("B", min=2)
 DYNAMIC = ({0: STEPS, 1: BATCH}, {0: BATCH})
-MAIN = ["forget_mult", "QRNN bidirectional lengths", "DropInLSTM bidirectional", "resets"]
+MAIN = [
+    "forget_mult",
+    "QRNN bidirectional lengths",
+    "DropInLSTM bidirectional",
+    "resets",
+    "two stages",
+]
 
 
 @pytest.fixture(autouse=True)

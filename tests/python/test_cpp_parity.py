@@ -65,6 +65,19 @@ CASES = {
             m(g["x"], (g["h"], g["c"]), lengths=g["lengths"] - 1, resets=g["resets"]), m(packed(g)),
         ),
     ),
+    "two_stages": (
+        lambda: DropInLSTM(
+            4, 4, 2, dropout=0.25, bidirectional=True, proj_size=2, stages=2, zoneout=0.25
+        ),
+        lambda m, g: (
+            m(g["x"], (g["h"][..., :2], g["c"]), lengths=g["lengths"] - 1, resets=g["resets"]),
+            m(packed(g)),
+        ),
+    ),
+    "two_stages_history": (
+        lambda: DropInLSTM(4, 4, 4, bias=False, stages=2, window=2, carry_history=True),
+        lambda m, g: m(g["x"], (g["h"], g["c"], g["h"])),
+    ),
     "deep_decoder": (
         lambda: QRNNDecoder(4, 4, 4, 4, dropout=0.25, zoneout=0.25),
         lambda m, g: m(g["x"], g["x"], g["c"], QRNNState(g["c"], g["h"])),

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import reference
 from helpers import assert_close, assert_equal, assert_same_with_gradients, gradients, leaf
-from torchqrnn_cpp import QRNN, DropInLSTM, replace_lstm
+from torchqrnn_cpp import QRNN, DropInLSTM
 
 
 @pytest.mark.filterwarnings("ignore:With window")
@@ -117,21 +117,6 @@ def test_lstm_weights_are_refused(strict):
 def test_forget_bias():
     bias = DropInLSTM(3, 100, bidirectional=True, forget_bias=3).bias_ih_l0_reverse
     assert bias.view(3, 100).round().unique(dim=1).tolist() == [[0], [3], [0]]
-
-
-def test_replace_lstm(device):
-    shared = nn.LSTM(3, 4, 2, False, True, 0.5, True, 2, device, torch.float64).eval()
-    model = nn.ModuleDict({"a": shared, "b": shared, "c": nn.Sequential(shared, nn.LSTM(2, 2))})
-    with pytest.raises(ValueError, match="carry_history"):
-        replace_lstm(model, carry_history=True)
-    assert isinstance(model.c[1], nn.LSTM)
-    assert replace_lstm(model, window=2) is model
-    assert model.a is model.b is model.c[0]
-    assert (model.a.training, model.c[1].training, model.c[1].window) == (False, True, 2)
-    x = leaf(2, 5, 3, device=device)
-    assert model.a(x)[0].shape == shared(x)[0].shape
-    assert (model.a.bias, model.a.dropout) == (False, 0.5)
-    assert isinstance(replace_lstm(shared), DropInLSTM)
 
 
 @pytest.mark.cuda

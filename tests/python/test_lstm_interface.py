@@ -1,6 +1,7 @@
 """What nn.LSTM documents and what its users do. Every test runs on it and on DropInLSTM."""
 
 import copy
+import functools
 import itertools
 import pickle
 
@@ -15,7 +16,10 @@ from torchqrnn_cpp import DropInLSTM
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 
-@pytest.fixture(params=[nn.LSTM, DropInLSTM])
+@pytest.fixture(
+    params=[nn.LSTM, DropInLSTM, functools.partial(DropInLSTM, stages=2)],
+    ids=["LSTM", "one stage", "two stages"],
+)
 def kind(request):
     return request.param
 

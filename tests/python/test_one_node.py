@@ -5,21 +5,10 @@ import copy
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference
-from helpers import assert_close, assert_equal, gradients, leaf, tensors
+from helpers import Watching, assert_close, assert_equal, gradients, leaf, tensors
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNState
-
-
-class Watching(TorchDispatchMode):
-    """Any mode gets the operators."""
-
-    saw_a_scan = False
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.saw_a_scan |= operator is torch.ops.torchqrnn._sequence_scan.default
-        return operator(*args, **kwargs or {})
 
 
 def random_qrnn(device, **options):
@@ -128,13 +117,16 @@ def test_compiled_autograd_runs_its_backward(device):
 
 
 @pytest.mark.parametrize("lengths", [None, [700, 3, 1500, 1, 431]], ids=str)
-@pytest.mark.parametrize("with_state", [False, True])
-def test_long_cpu_inference_in_pieces_equals_the_loop(with_state, lengths):
-    module = DropInLSTM(3, 1024, bidirectional=True, forget_bias=5)
+@pytest.mark.parametrize(("with_state", "stages"), [(False, 1), (True, 1), (True, 2)])
+def test_long_cpu_inference_in_pieces_equals_the_loop(with_state, stages, lengths):
+    units, proj_size = (1024, 0) if stages == 1 else (1536, 8)
+    module = DropInLSTM(
+        3, units, bidirectional=True, proj_size=proj_size, stages=stages, forget_bias=5
+    )
     x = torch.randn(561 if lengths is None else 1500, 5, 3)
-    h, c = torch.randn(2, 2, 5, 1024) if with_state else (None, None)
+    h, c = (torch.randn(2, 5, size) if with_state else None for size in (proj_size or units, units))
     batch = x if lengths is None else pack_padded_sequence(x, lengths, enforce_sorted=False)
     with torch.no_grad():
         output, state = module(batch, (h, c) if with_state else None)
-        expected = reference.drop_in_lstm(module, x, c, lengths)
+        expected = reference.drop_in_lstm(module, x, c, lengths, h=h)
     assert_close((output if lengths is None else pad_packed_sequence(output)[0], state), expected)

@@ -72,6 +72,11 @@ def calls(batch, batch_first, device):
     yield QRNNLayer(4, **options), (x, leaf(batch, 4, device=device)), {}
     yield DropInLSTM(4, 4, 4, **options), (x, [history, cell]), {}
     yield DropInLSTM(4, 4, 2, bidirectional=True, **options), (packed, (history, cell)), {}
+    yield (
+        DropInLSTM(4, 4, 2, bidirectional=True, stages=2, **options),
+        (packed, (history, cell)),
+        {},
+    )
     yield DropInLSTM(4, 4, **options), (leaf(6, 4, device=device),), {}
     resets = torch.rand(x.shape[:2]) < 0.3
     yield QRNNLayer(4, window=3, **options), (memory,), {"resets": memory[..., 0] > 0}

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import reference
-from helpers import assert_equal, gradients, leaf, tensors, with_nan_padding
+from helpers import Watching, assert_equal, gradients, leaf, tensors, with_nan_padding
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState
 
 pytestmark = pytest.mark.cuda
@@ -142,6 +142,57 @@ def test_an_lstms_last_outputs_and_their_gradients(path, precision, form):
     state = call(module, precision, x, lengths=lengths)[1]
     expected = reference.drop_in_lstm(twin, x, lengths=lengths)
     assert_near_with_gradients(state[0], expected[1], [x], (module, twin), EPSILON[precision])
+
+
+@pytest.mark.parametrize("form", ["whole", "lengths", "resets", "packed"])
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_two_stages_equal_the_loop(path, precision, bidirectional, form):
+    draw, like = random.Random(f"{precision} {bidirectional} {form}"), placement(precision)
+    features, units = draw.choice([8, 13, 72]), draw.choice([24, 67, 70, 136])
+    steps, batch = draw.choice([(5, 19), (37, 7), (150, 3)])
+    window, first = draw.randint(1, 3), draw.random() < 0.5
+    module = DropInLSTM(
+        features, units, batch_first=first, bidirectional=bidirectional,
+        proj_size=draw.choice([0, 0, 9]), stages=2, window=window, zoneout=draw.choice([0, 0.2]),
+        carry_history=not bidirectional, **like,
+    ).eval()  # fmt: skip
+    x, lengths = leaf(*((batch, steps) if first else (steps, batch)), features, **like), None
+    if form != "whole":
+        lengths = [steps] + [draw.randint(1, steps) for _ in range(batch - 1)]
+        lengths[-1] = 0 if form == "lengths" else lengths[-1]
+        with_nan_padding(x, lengths, first)
+    resets = torch.rand(x.shape[:2]) < 0.05 if form == "resets" else None
+    sizes = [module.proj_size or units, units, (window - 1) * features][: 3 - bidirectional]
+    h, c, *history = state = [leaf(1 + bidirectional, batch, size, **like) for size in sizes]
+    if form == "packed":
+        output, last = call(
+            module, precision, pack_padded_sequence(x, lengths, first, False), state
+        )
+        output = pad_packed_sequence(output, first)[0]
+    else:
+        output, last = call(module, precision, x, state, lengths=lengths, resets=resets)
+    twin = exact_twin(module)
+    expected = reference.drop_in_lstm(twin, x, c, lengths, resets, h, *history)
+    assert_near_with_gradients(
+        (output, last), expected, [x, *state], (module, twin), EPSILON[precision]
+    )
+
+
+@pytest.mark.parametrize(
+    ("steps", "batch", "units"), [(53, 44, 530), (17, 12, 1030), (41, 51, 516)]
+)
+def test_two_large_stages_with_shifts_and_transposes(path, precision, steps, batch, units):
+    like = placement(precision)
+    module, x = (
+        DropInLSTM(5, units, bidirectional=True, stages=2, **like),
+        leaf(steps, batch, 5, **like),
+    )
+    twin = copy.deepcopy(module).double()
+    with Watching():
+        expected = twin(x.double())
+    assert_near_with_gradients(
+        call(module, precision, x), expected, [x], (module, twin), EPSILON[precision]
+    )
 
 
 @pytest.mark.parametrize("form", ["lengths", "resets", "packed"])
@@ -288,6 +339,21 @@ def test_single_steps_equal_the_loop(precision, pooling):
             output, state = call(module.stream, precision, step, state)
             outputs.append(output)
         assert_near((torch.cat(outputs), state), reference.qrnn(module, x), 2 * EPSILON[precision])
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_single_steps_of_two_stages_equal_the_loop(precision, window):
+    like = placement(precision)
+    module = DropInLSTM(
+        37, 50, 2, proj_size=21, stages=2, window=window, carry_history=True, **like
+    )
+    x, state, outputs = torch.randn(6, 3, 37, **like), None, []
+    with torch.no_grad():
+        for step in x.split(1):
+            output, state = call(module, precision, step, state)
+            outputs.append(output)
+        expected = reference.drop_in_lstm(module, x)
+        assert_near((torch.cat(outputs), state), expected, 2 * EPSILON[precision])
 
 
 def test_the_plan_and_the_switch_choose_the_kernels(monkeypatch):

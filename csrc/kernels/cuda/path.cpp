@@ -31,18 +31,45 @@ double real(std::int64_t count) {
   return static_cast<double>(count);
 }
 
+/// One pooling of a layer, and the product over the cells that only a second one has.
+struct Stage {
+  std::int64_t units;
+  std::int64_t cells;
+  std::int64_t cell_taps;
+};
+
+int stage_count(const LayerSizes& layer) {
+  return layer.second_units > 0 ? 2 : 1;
+}
+
+Stage stage_of(const LayerSizes& layer, int index) {
+  return index == 0 ? Stage{layer.batch.units, 0, 0}
+                    : Stage{layer.second_units, layer.batch.units, 2};
+}
+
+sm90::Tiling tile_stage(const LayerSizes& layer, const Stage& stage) {
+  Sequences batch = layer.batch;
+  batch.units = stage.units;
+  return sm90::tile_layer(batch, layer.gates, layer.window + stage.cell_taps, layer.directions);
+}
+
 /// The host runs ahead of the GPU, so the slower of them counts.
 double call_time(const LayerSizes& layer, int launches, double kernels) {
   return std::max(launches * (layer.training ? kTrainingLaunch : kLaunch),
                   launches * kGap + kernels);
 }
 
-double fused_kernel_time(const LayerSizes& layer, int multiprocessors, const JobTimes& job) {
-  const sm90::Tiling tiling = layer.tiling();
+double fused_kernel_time(const LayerSizes& layer, const Stage& stage, int multiprocessors,
+                         const JobTimes& job) {
+  const sm90::Tiling tiling = tile_stage(layer, stage);
+  const auto lines = [&](std::int64_t features) {
+    return ceil_div(features * layer.element_bytes, sm90::kLineBytes);
+  };
   const double size = layer.gates * tiling.steps / 48.0;
   const double product =
-      job.line * size * real(layer.window * ceil_div(layer.features * layer.element_bytes, 128));
-  const bool is_aligned = layer.batch.units * layer.element_bytes % 16 == 0;
+      job.line * size *
+      real(layer.window * lines(layer.features) + stage.cell_taps * lines(stage.cells));
+  const bool is_aligned = stage.units * layer.element_bytes % 16 == 0;
   const double pooling = (job.epilogue + (is_aligned ? 0 : job.unaligned_rows)) * size;
   const double turns =
       real(ceil_div(tiling.tickets(), std::max(multiprocessors / sm90::kClusterBlocks, 1)));
@@ -52,31 +79,48 @@ double fused_kernel_time(const LayerSizes& layer, int multiprocessors, const Job
 }
 
 double fused_time(const LayerSizes& layer, int multiprocessors) {
-  const double backward = layer.training ? fused_kernel_time(layer, multiprocessors, kBackward) : 0;
-  return call_time(layer, layer.training ? 4 : 2,
-                   fused_kernel_time(layer, multiprocessors, kForward) + backward);
+  double kernels = 0;
+  for (int index = 0; index < stage_count(layer); ++index) {
+    const Stage stage = stage_of(layer, index);
+    kernels += fused_kernel_time(layer, stage, multiprocessors, kForward);
+    kernels += layer.training ? fused_kernel_time(layer, stage, multiprocessors, kBackward) : 0;
+  }
+  return call_time(layer, stage_count(layer) * (layer.training ? 4 : 2), kernels);
+}
+
+/// For one byte of one token's element: the product over a window, and writing that out.
+double window_time(std::int64_t features, std::int64_t taps, double gates_written, double gates) {
+  const double depth = real(taps * features);
+  return std::max(depth * gates / kProductBytes, (depth + gates_written) / kMemoryBytes) +
+         (taps > 1 ? depth + real(features) : 0) / kMemoryBytes;
 }
 
 double portable_time(const LayerSizes& layer, int multiprocessors) {
   const double rows = real(layer.batch.steps * layer.batch.batch) * layer.directions;
-  const double units = real(layer.batch.units);
-  const double depth = real(layer.window * layer.features);
-  const double per_element = rows * layer.element_bytes / multiprocessors;
-  const double product = std::max(depth * units * layer.gates / kProductBytes,
-                                  (depth + units * layer.gates) / kMemoryBytes);
+  const double units = real(layer.batch.units + layer.second_units);
   const int scan_passes = layer.gates + 1 + (layer.training ? 2 * layer.gates + 1 : 0);
-  const double moved = units * scan_passes + (layer.window > 1 ? depth + real(layer.features) : 0);
+  double per_byte =
+      units * scan_passes / kMemoryBytes +
+      window_time(layer.features, layer.window, units * layer.gates, units * layer.gates);
   // The library's product takes the host as long as three launches, and a scan as long as two.
-  const int launches = 3 + layer.directions * (layer.training ? 4 : 2);
-  return call_time(layer, launches, per_element * (product + moved / kMemoryBytes));
+  int launches = 3 + stage_count(layer) * layer.directions * (layer.training ? 4 : 2);
+  if (layer.second_units > 0) {
+    const double gates = real(layer.second_units * layer.gates);
+    per_byte += window_time(layer.batch.units, 2, 2 * gates, gates);
+    launches += 4 * layer.directions;
+  }
+  return call_time(layer, launches, rows * layer.element_bytes / multiprocessors * per_byte);
 }
 
 }  // namespace
 
 bool fits_fused(const LayerSizes& layer) {
   constexpr std::int64_t kWidest = 1 << 24;
-  return layer.tiling().tiles > 0 && layer.features * layer.window < kWidest &&
-         layer.batch.units < kWidest;
+  const auto fits = [&](const Stage& stage) {
+    return tile_stage(layer, stage).tiles > 0 && stage.units < kWidest;
+  };
+  return layer.features * layer.window < kWidest && fits(stage_of(layer, 0)) &&
+         fits(stage_of(layer, stage_count(layer) - 1));
 }
 
 bool fused_is_faster(const LayerSizes& layer, int multiprocessors) {
@@ -87,7 +131,9 @@ bool step_is_faster(const LayerSizes& layer) {
   // Each sequence reads the weights again.
   constexpr std::int64_t kMostSequences = 32;
   constexpr std::int64_t kMostWeightsRead = 1 << 24;
-  const std::int64_t weights = layer.gates * layer.batch.units * layer.window * layer.features;
+  const std::int64_t weights =
+      layer.gates * ((layer.batch.units + layer.second_units) * layer.window * layer.features +
+                     layer.second_units * 2 * layer.batch.units);
   return layer.batch.batch <= kMostSequences && layer.batch.batch * weights <= kMostWeightsRead;
 }
 

@@ -20,8 +20,7 @@ struct LayerSizes {
   int directions = 1;
   int element_bytes = 0;
   bool training = false;
-
-  sm90::Tiling tiling() const { return sm90::tile_layer(batch, gates, window, directions); }
+  std::int64_t second_units = 0;  ///< Of a second stage, which also reads two taps of the cells.
 };
 
 /// Whether its indices reach.

@@ -14,12 +14,12 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 variable_list list_slots(const Run& run) {
-  variable_list slots{run.input, run.first_cells};
+  variable_list slots{run.input, run.first_cells, run.first_outputs};
   slots.reserve(Slots::count(run.layers.size()));
   for (std::size_t row = 0; row < run.layers.size(); ++row) {
     const Layer& layer = run.layers[row];
-    slots.insert(slots.end(),
-                 {layer.weight, layer.bias.value_or(at::Tensor()), run.histories[row]});
+    slots.insert(slots.end(), {layer.weight, layer.bias.value_or(at::Tensor()), run.histories[row],
+                               layer.cell_weight.value_or(at::Tensor())});
   }
   return slots;
 }
@@ -34,19 +34,27 @@ void visit_numbers(Tape& tape, const Visit& visit) {
               level.layout.batch_first, level.precision, level.directions, level.reverse[0],
               level.reverse[1], level.window, level.features, level.gate_rows, level.dtype,
               level.weight_grad_type, level.tf32, level.path, level.padded_features,
-              level.padded_gate_rows, level.group_size);
+              level.padded_gate_rows, level.padded_cells, level.group_size, level.stage_count);
+    for (Stage& stage : level.stages) {
+      visit_all(stage.units, stage.first_gate);
+    }
   }
 }
 
 template <typename Visit>
 void visit_tensors(Tape& tape, const Visit& visit) {
   const auto visit_all = [&](auto&... fields) { (visit(fields), ...); };
-  visit(tape.first_cells);
+  visit_all(tape.first_cells, tape.first_outputs);
   for (Level& level : tape.levels) {
     visit_all(level.input, level.dropout_mask);
     for (int i = 0; i < level.directions; ++i) {
-      visit_all(level.weights[i], level.biases[i], level.histories[i], level.masks[i],
-                level.gates[i], level.checkpoints[i]);
+      visit_all(level.weights[i], level.biases[i], level.histories[i], level.gates[i]);
+      for (int stage = 0; stage < level.stage_count; ++stage) {
+        visit_all(level.stages[stage].masks[i], level.stages[stage].checkpoints[i]);
+      }
+      if (level.has_two_stages()) {
+        visit_all(level.cells[i].steps, level.cells[i].first, level.cells[i].weight);
+      }
     }
   }
 }
@@ -154,6 +162,7 @@ bool can_run(const Run& run) {
     const Layer& layer = run.layers[row];
     if (is_given(layer.condition) || !fits_input(layer.weight, run.input) ||
         (is_given(layer.bias) && !fits_input(*layer.bias, run.input)) ||
+        (layer.has_two_stages() && !fits_input(*layer.cell_weight, run.input)) ||
         !share_a_level(run.layers[row - row % run.directions], layer)) {
       return false;
     }

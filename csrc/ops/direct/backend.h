@@ -13,6 +13,12 @@ struct Copy {
   at::Tensor target;
 };
 
+/// What the fused backward fills.
+struct GateGrads {
+  PerDirection<at::Tensor> of_groups{};
+  at::Tensor bias_sums{};  ///< Optional rows, whose sum is every bias gradient.
+};
+
 struct Backend {
   /// The bytes to which a product's rows are aligned. A device without tensor cores has none, and
   /// gains nothing from rearranging its products.
@@ -33,14 +39,14 @@ struct Backend {
   void (*clear)(const at::Tensor& matrix) = nullptr;
   /// A copy of a contiguous float32 matrix's transpose, with zeros up to this many columns.
   at::Tensor (*transposed)(const at::Tensor& matrix, std::int64_t columns) = nullptr;
-  /// The paths that are one kernel. Forward returns the checkpoints, if it trains.
-  at::Tensor (*forward_at_once)(const Level& level, const States& states, const at::Tensor& output,
-                                bool training) = nullptr;
-  /// Fills each group's gate gradients, and returns rows whose sum is every bias gradient.
-  at::Tensor (*backward_at_once)(const Level& level, const States& states,
-                                 const at::Tensor& output_grad,
-                                 const PerDirection<at::Tensor>& gate_grads,
-                                 bool with_bias) = nullptr;
+  /// The paths on which a stage is one kernel. Its outputs, or their gradients, have contiguous and
+  /// evenly spaced rows. Forward returns the checkpoints, if it trains.
+  at::Tensor (*forward_at_once)(const Level& level, int stage, const States& states,
+                                const PerDirection<at::Tensor>& outputs, bool training) = nullptr;
+  void (*backward_at_once)(const Level& level, int stage, const States& states,
+                           const PerDirection<at::Tensor>& output_grads,
+                           const GateGrads& grads) = nullptr;
+  at::Tensor (*allocate_bias_sums)(const Level& level) = nullptr;
 };
 
 const Backend& cpu_backend();

@@ -56,10 +56,11 @@ void plan_on_cuda(Level& level, const at::Tensor& input, bool training) {
                         level.pooling.rule.gates,
                         level.directions,
                         static_cast<int>(c10::elementSize(level.dtype)),
-                        training};
-  sizes.batch.units = level.units();
+                        training,
+                        level.has_two_stages() ? level.output_units() : 0};
+  sizes.batch.units = level.stages[0].units;
   const bool is_plain_step = sizes.batch.steps == 1 && !training && !layout.has_padding() &&
-                             !layout.has_resets() && !level.masks[0].defined();
+                             !layout.has_resets() && !level.stages[0].masks[0].defined();
   if (!forced && is_plain_step && gpu::step_is_faster(sizes)) {
     level.path = Path::Step;
   } else if (forced != Path::Portable && (level.tf32 || sizes.element_bytes == 2) &&
@@ -71,6 +72,10 @@ void plan_on_cuda(Level& level, const at::Tensor& input, bool training) {
 }
 
 void copy_on_cuda(c10::ArrayRef<Copy> copies) {
+  if (copies.size() > gpu::kMaxCopies) {
+    copy_on_cuda(copies.slice(gpu::kMaxCopies));
+    copies = copies.slice(0, gpu::kMaxCopies);
+  }
   gpu::Copies all;
   Tensors sources;
   for (const auto& [given, target] : copies) {
@@ -112,45 +117,61 @@ at::Tensor transposed(const at::Tensor& matrix, std::int64_t columns) {
   return part(result, 1, 0, columns);
 }
 
-void step(const Level& level, const States& states, const at::Tensor& output) {
+void step(const Level& level, int stage, const States& states, int direction,
+          const at::Tensor& output) {
   const ScanOptions options = level.pooling.scan_options();
-  for (int direction = 0; direction < level.directions; ++direction) {
-    gpu::launch_step({.input = address(level.input),
-                      .history = address(level.histories[direction]),
-                      .weight = address(level.weights[direction]),
-                      .bias = address(level.biases[direction]),
-                      .first_cell = states.of(states.entering, direction),
-                      .last_cell = states.of(states.leaving, direction),
-                      .last_output = states.of(states.last_outputs, direction),
-                      .output = address(output, direction * level.units()),
-                      .output_pitch = output.size(2),
-                      .batch = static_cast<int>(level.rows()),
-                      .features = static_cast<int>(level.padded_features),
-                      .units = static_cast<int>(level.units()),
-                      .window = static_cast<int>(level.window),
-                      .gate_scale = options.gate_scale,
-                      .forget_sign = options.forget_sign()},
-                     options.rule, element_of(output), c10::cuda::getCurrentCUDAStream());
-    C10_CUDA_KERNEL_LAUNCH_CHECK();
+  const at::Tensor& weight = level.weights[direction];
+  const std::int64_t first_gate = level.first_gate(direction, stage);
+  gpu::StepArgs args{
+      .sources = {{address(level.input), address(level.histories[direction]),
+                   address(weight, first_gate * weight.size(1)), static_cast<int>(level.features),
+                   static_cast<int>(level.window)}},
+      .bias = address(level.biases[direction], first_gate),
+      .first_cell = states.of(states.entering, direction),
+      .last_cell = states.of(states.leaving, direction),
+      .last_output = states.of(states.last_outputs, direction),
+      .output = address(output),
+      .output_pitch = output.stride(1),
+      .batch = static_cast<int>(level.rows()),
+      .units = static_cast<int>(output.size(2)),
+      .gate_scale = options.gate_scale,
+      .forget_sign = options.forget_sign()};
+  if (stage > 0) {
+    const Cells& cells = level.cells[direction];
+    args.sources[1] = {address(cells.steps), address(cells.first), address(cells.weight),
+                       static_cast<int>(level.padded_cells), kCellTaps};
   }
+  gpu::launch_step(args, options.rule, element_of(output), c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
-at::Tensor forward_at_once(const Level& level, const States& states, const at::Tensor& output,
-                           bool training) {
-  if (level.path == Path::Step) {
-    step(level, states, output);
-    return {};
+at::Tensor forward_at_once(const Level& level, int stage, const States& states,
+                           const PerDirection<at::Tensor>& outputs, bool training) {
+  if (level.path == Path::Fused) {
+    return launch_fused_forward(level, stage, states, outputs, training);
   }
-  return launch_fused_forward(level, states, output, training);
+  for (int direction = 0; direction < level.directions; ++direction) {
+    step(level, stage, states, direction, outputs[direction]);
+  }
+  return {};
 }
 
 }  // namespace
 
 const Backend& cuda_backend() {
-  static constexpr Backend kBackend{kAlignment,       scan_on_cuda,     window_on_cuda,
-                                    allocate_on_cuda, sum_rows_on_cuda, plan_on_cuda,
-                                    copy_on_cuda,     multiply_on_cuda, clear,
-                                    transposed,       forward_at_once,  launch_fused_backward};
+  static constexpr Backend kBackend{kAlignment,
+                                    scan_on_cuda,
+                                    window_on_cuda,
+                                    allocate_on_cuda,
+                                    sum_rows_on_cuda,
+                                    plan_on_cuda,
+                                    copy_on_cuda,
+                                    multiply_on_cuda,
+                                    clear,
+                                    transposed,
+                                    forward_at_once,
+                                    launch_fused_backward,
+                                    allocate_fused_bias_sums};
   return kBackend;
 }
 

@@ -16,9 +16,10 @@ struct Run {
   at::Tensor input;
   Layers layers;
   std::size_t directions = 1;
-  at::Tensor first_cells{};  ///< Optional (layers, B, H).
-  Tensors histories{};       ///< An optional (window − 1, B, I) for each layer.
-  double dropout = 0;        ///< Between the layers.
+  at::Tensor first_cells{};    ///< Optional (layers, B, H).
+  at::Tensor first_outputs{};  ///< The same for second stages.
+  Tensors histories{};         ///< An optional (window − 1, B, I) for each layer.
+  double dropout = 0;          ///< Between the layers.
   bool returns_inputs = false;
   bool rounds_cells = false;  ///< The last ones, to the output's dtype.
 };

@@ -18,47 +18,66 @@ constexpr bool kBuiltForHopper = true;
 constexpr bool kBuiltForHopper = false;
 #endif
 
-/// The columns of a matrix from `first` on, in runs of `units`.
-sm90::Rows describe_rows(const at::Tensor& matrix, std::int64_t first, std::int64_t units) {
-  void* data = address(matrix, first);
-  const bool is_aligned = kernels::cuda::is_aligned(data, 16) &&
-                          (matrix.stride(0) | units) * matrix.element_size() % 16 == 0;
-  return {data, static_cast<int>(matrix.stride(0)), is_aligned ? 1 : 0};
+/// The last dimension of an array from `first` on, in runs of `units`.
+sm90::Rows describe_rows(const at::Tensor& array, std::int64_t first, std::int64_t units) {
+  void* data = address(array, first);
+  const std::int64_t pitch = array.stride(-2);
+  const bool is_aligned =
+      kernels::cuda::is_aligned(data, 16) && (pitch | units) * array.element_size() % 16 == 0;
+  return {data, static_cast<int>(pitch), is_aligned ? 1 : 0};
+}
+
+sm90::Source describe_source(const at::Tensor& steps, const at::Tensor& history,
+                             const at::Tensor& weight, std::int64_t first_row) {
+  return {address(steps), address(history, history.defined() ? history.numel() : 0),
+          address(weight, first_row * weight.size(1))};
+}
+
+sm90::Tiling tile_stage(const Level& level, int stage, kernels::Sequences batch) {
+  batch.units = level.stages[stage].units;
+  return sm90::tile_layer(batch, level.pooling.rule.gates, level.window + stage * kCellTaps,
+                          level.directions);
 }
 
 class FusedLaunch {
  public:
-  /// `joined` is a matrix: the level's output, or its gradient.
-  FusedLaunch(const Level& level, const States& states, const at::Tensor& joined)
+  /// In backward, `outputs` are their gradients.
+  FusedLaunch(const Level& level, int stage, const States& states,
+              const PerDirection<at::Tensor>& outputs)
       : level_(level), steps_(level.layout, level.input) {
     const ScanOptions options = level.pooling.scan_options();
     const auto across = static_cast<int>(level.input.size(1));
     args.sequences = steps_.sequences;
-    args.sequences.units = level.units();
     args.step_rows = level.layout.batch_first ? 1 : across;
     args.batch_rows = level.layout.batch_first ? across : 1;
-    args.input = address(level.input);
-    args.features = static_cast<int>(level.padded_features);
-    args.units = static_cast<int>(level.units());
+    args.windows[0] = {static_cast<int>(level.padded_features), static_cast<int>(level.window)};
+    if (stage > 0) {
+      args.windows[1] = {static_cast<int>(level.padded_cells), kCellTaps};
+    }
+    args.lines = args.windows[0].lines(level.input.element_size()) +
+                 args.windows[1].lines(level.input.element_size());
+    args.units = static_cast<int>(level.stages[stage].units);
     args.gate_scale = static_cast<float>(options.gate_scale);
     args.inverse_gate_scale = static_cast<float>(options.inverse_gate_scale());
     args.forget_sign = static_cast<float>(options.forget_sign());
     args.multiprocessors = at::cuda::getCurrentDeviceProperties()->multiProcessorCount;
-    args.tiling =
-        sm90::tile_layer(args.sequences, options.rule.gates, level.window, level.directions);
+    args.tiling = tile_stage(level, stage, args.sequences);
     for (int direction = 0; direction < level.directions; ++direction) {
-      const at::Tensor& weight = level.weights[level.group_of(direction)];
-      const at::Tensor& history = level.histories[direction];
+      const int group = level.group_of(direction);
+      const std::int64_t first_gate = level.first_gate(direction, stage);
+      const Cells& cells = level.cells[direction];
       args.directions[direction] = {
-          .weight = address(weight, level.first_gate(direction) * weight.size(1)),
-          .bias = address(level.biases[level.group_of(direction)], level.first_gate(direction)),
-          .history_end = address(history, history.defined() ? history.numel() : 0),
-          .mask = static_cast<const std::uint8_t*>(address(level.masks[direction])),
+          .sources = {describe_source(level.input, level.histories[direction], level.weights[group],
+                                      first_gate),
+                      stage > 0 ? describe_source(cells.steps, cells.first, cells.weight, 0)
+                                : sm90::Source()},
+          .bias = address(level.biases[group], first_gate),
+          .mask = static_cast<const std::uint8_t*>(address(level.stages[stage].masks[direction])),
           .carry_in = static_cast<const float*>(states.of(states.entering, direction)),
           .carry_out = static_cast<float*>(states.of(states.leaving, direction)),
           .rounded_cell = states.of(states.rounded_cells, direction),
           .last_output = states.of(states.last_outputs, direction),
-          .output = describe_rows(joined, direction * level.units(), level.units()),
+          .output = describe_rows(outputs[direction], 0, args.units),
           .gate_grads = {},
           .bias_grads = {},
           .reverse = level.reverse[direction] ? 1 : 0};
@@ -66,10 +85,6 @@ class FusedLaunch {
   }
 
   sm90::LayerArgs args;
-
-  at::Tensor floats(at::IntArrayRef sizes) const {
-    return allocate(sizes, level_.input, at::kFloat);
-  }
 
   void launch(bool backward) {
     if constexpr (kBuiltForHopper) {
@@ -95,40 +110,40 @@ bool has_fused_kernels() {
   return kBuiltForHopper && device->major == 9 && device->minor == 0;
 }
 
-at::Tensor launch_fused_forward(const Level& level, const States& states, const at::Tensor& output,
-                                bool training) {
-  FusedLaunch fused(level, states, matrix_of(output));
+at::Tensor launch_fused_forward(const Level& level, int stage, const States& states,
+                                const PerDirection<at::Tensor>& outputs, bool training) {
+  FusedLaunch fused(level, stage, states, outputs);
   at::Tensor checkpoints =
-      training ? fused.floats({fused.args.tiling.checkpoints()}) : at::Tensor();
+      training ? allocate({fused.args.tiling.checkpoints()}, level.input, at::kFloat)
+               : at::Tensor();
   fused.args.checkpoints = static_cast<float*>(address(checkpoints));
   fused.launch(/*backward=*/false);
   return checkpoints;
 }
 
-at::Tensor launch_fused_backward(const Level& level, const States& states,
-                                 const at::Tensor& output_grad,
-                                 const PerDirection<at::Tensor>& gate_grads, bool with_bias) {
-  constexpr std::int64_t kLongestPitch = 1 << 28;
-  at::Tensor rows = output_grad.is_contiguous() ? matrix_of(output_grad) : as_rows(output_grad);
-  if (rows.stride(1) != 1 || rows.stride(0) >= kLongestPitch) {
-    rows = rows.clone(at::MemoryFormat::Contiguous);
-  }
-  FusedLaunch fused(level, states, rows);
-  fused.args.checkpoints = static_cast<float*>(address(level.checkpoints[0]));
-  at::Tensor sums =
-      with_bias
-          ? fused.floats({fused.args.tiling.paired_tiles(), level.directions * level.gate_rows})
-          : at::Tensor();
+void launch_fused_backward(const Level& level, int stage, const States& states,
+                           const PerDirection<at::Tensor>& output_grads, const GateGrads& grads) {
+  FusedLaunch fused(level, stage, states, output_grads);
+  fused.args.checkpoints = static_cast<float*>(address(level.stages[stage].checkpoints[0]));
   for (int direction = 0; direction < level.directions; ++direction) {
     sm90::Direction& own = fused.args.directions[direction];
-    own.gate_grads = describe_rows(gate_grads[level.group_of(direction)],
-                                   level.first_gate(direction), level.units());
-    if (with_bias) {
-      own.bias_grads = describe_rows(sums, direction * level.gate_rows, level.units());
+    own.gate_grads = describe_rows(grads.of_groups[level.group_of(direction)],
+                                   level.first_gate(direction, stage), fused.args.units);
+    if (grads.bias_sums.defined()) {
+      own.bias_grads =
+          describe_rows(grads.bias_sums, direction * level.gate_rows + level.first_row_of(stage),
+                        fused.args.units);
     }
   }
   fused.launch(/*backward=*/true);
-  return sums;
+}
+
+at::Tensor allocate_fused_bias_sums(const Level& level) {
+  // Every stage has the same tiles.
+  const sm90::Tiling tiling =
+      tile_stage(level, 0, KernelLayout(level.layout, level.input).sequences);
+  return allocate({tiling.paired_tiles(), level.directions * level.gate_rows}, level.input,
+                  at::kFloat);
 }
 
 }  // namespace torchqrnn::ops::direct

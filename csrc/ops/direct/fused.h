@@ -9,10 +9,10 @@ namespace torchqrnn::ops::direct {
 bool has_fused_kernels();
 
 /// See `Backend`.
-at::Tensor launch_fused_forward(const Level& level, const States& states, const at::Tensor& output,
-                                bool training);
-at::Tensor launch_fused_backward(const Level& level, const States& states,
-                                 const at::Tensor& output_grad,
-                                 const PerDirection<at::Tensor>& gate_grads, bool with_bias);
+at::Tensor launch_fused_forward(const Level& level, int stage, const States& states,
+                                const PerDirection<at::Tensor>& outputs, bool training);
+void launch_fused_backward(const Level& level, int stage, const States& states,
+                           const PerDirection<at::Tensor>& output_grads, const GateGrads& grads);
+at::Tensor allocate_fused_bias_sums(const Level& level);
 
 }  // namespace torchqrnn::ops::direct

@@ -1,75 +1,90 @@
 #include "ops/direct/level.h"
 
-#include <ATen/OpMathType.h>
-
+#include "ops/direct/operands.h"
 #include "ops/direct/pieces.h"
+#include "ops/direct/portable.h"
 #include "ops/direct/products.h"
 #include "ops/direct/scans.h"
 
 namespace torchqrnn::ops::direct {
 namespace {
 
-at::Tensor portable_forward(Level& level, const States& states, bool training) {
-  at::Tensor output;
-  at::Tensor gates;
-  for (int direction = 0; direction < level.directions; ++direction) {
-    if (level.first_gate(direction) == 0) {
-      gates.reset();
-      gates = group_gates(level, level.group_of(direction));
-    }
-    // Only now, when the windows are gone.
-    output = output.defined() ? output : allocate_output(level);
-    at::Tensor checkpoints;
-    if (training) {
-      checkpoints = allocate({checkpoint_size(level.layout, output, level.units()).expect_int()},
-                             gates, at::toOpMathType(level.dtype));
-      level.checkpoints[direction] = checkpoints;
-      level.gates[level.group_of(direction)] = gates;
-    }
-    scan_direction(level, direction, gates, checkpoints, states, side_of(level, direction, output),
-                   ScanPass::Forward);
+/// For a joined matrix with contiguous rows.
+PerDirection<at::Tensor> sides_of(const Level& level, const at::Tensor& matrix) {
+  const at::Tensor joined = steps_of(matrix, level.input);
+  return {side_of(level, 0, joined),
+          level.directions > 1 ? side_of(level, 1, joined) : at::Tensor()};
+}
+
+at::Tensor forward_by_stages(Level& level, const StageStates& states, bool training) {
+  const auto run_stage = [&](int stage, const PerDirection<at::Tensor>& outputs) {
+    level.stages[stage].checkpoints[0] =
+        backend_of(level.input)->forward_at_once(level, stage, states[stage], outputs, training);
+  };
+  if (level.has_two_stages()) {
+    run_stage(0, {allocate_cells(level, 0),
+                  level.directions > 1 ? allocate_cells(level, 1) : at::Tensor()});
   }
+  at::Tensor output = allocate_output(level);
+  run_stage(level.stage_count - 1, sides_of(level, matrix_of(output)));
   return output;
 }
 
-void portable_backward(const Level& level, const at::Tensor& output_grad, const States& states,
-                       const Wanted& wanted, Grads& grads) {
-  for (int group = 0; group < level.groups(); ++group) {
-    const at::Tensor gate_grads = allocate_gate_grads(level, group);
-    for (int direction = group * level.group_size; level.group_of(direction) == group;
-         ++direction) {
-      const at::Tensor own = gates_of(level, direction, gate_grads);
-      const at::Tensor sums =
-          scan_direction(level, direction, level.gates[group], level.checkpoints[direction], states,
-                         side_of(level, direction, output_grad),
-                         wanted.biases ? ScanPass::BackwardWithBias : ScanPass::Backward, own);
-      if (wanted.biases) {
-        grads.biases[direction] = backend_of(own)->sum_rows(sums.defined() ? sums : as_rows(own));
-      }
-    }
-    add_product_grads(level, group, gate_grads, wanted, grads);
-  }
+at::Tensor with_contiguous_rows(const at::Tensor& steps) {
+  constexpr std::int64_t kLongestPitch = 1 << 28;
+  const at::Tensor rows = steps.is_contiguous() ? matrix_of(steps) : as_rows(steps);
+  return rows.stride(1) == 1 && rows.stride(0) < kLongestPitch
+             ? rows
+             : rows.clone(at::MemoryFormat::Contiguous);
 }
 
-void fused_backward(const Level& level, const at::Tensor& output_grad, const States& states,
+void fused_backward(const Level& level, const at::Tensor& output_grad, const StageStates& states,
                     const Wanted& wanted, Grads& grads) {
-  PerDirection<at::Tensor> gate_grads;
-  for (int group = 0; group < level.groups(); ++group) {
-    gate_grads[group] = allocate_gate_grads(level, group);
-  }
   const Backend& backend = *backend_of(level.input);
-  const at::Tensor sums =
-      backend.backward_at_once(level, states, output_grad, gate_grads, wanted.biases);
-  const at::Tensor biases = wanted.biases ? backend.sum_rows(sums) : sums;
+  GateGrads gates{.bias_sums = wanted.biases ? backend.allocate_bias_sums(level) : at::Tensor()};
+  for (int group = 0; group < level.groups(); ++group) {
+    gates.of_groups[group] = allocate_gate_grads(level, group);
+  }
+  const int last = level.stage_count - 1;
+  backend.backward_at_once(level, last, states[last],
+                           sides_of(level, with_contiguous_rows(output_grad)), gates);
+  if (level.has_two_stages()) {
+    PerDirection<at::Tensor> cells;
+    for (int direction = 0; direction < level.directions; ++direction) {
+      cells[direction] =
+          cell_grads(level, direction, gates.of_groups[level.group_of(direction)], wanted, grads);
+    }
+    backend.backward_at_once(level, 0, states[0], cells, gates);
+  }
+  const at::Tensor biases = wanted.biases ? backend.sum_rows(gates.bias_sums) : at::Tensor();
   for (int direction = 0; wanted.biases && direction < level.directions; ++direction) {
     grads.biases[direction] = part(biases, 0, direction * level.gate_rows, level.gate_rows);
   }
   for (int group = 0; group < level.groups(); ++group) {
-    add_product_grads(level, group, std::exchange(gate_grads[group], {}), wanted, grads);
+    add_product_grads(level, group, std::exchange(gates.of_groups[group], {}), wanted, grads);
   }
 }
 
 }  // namespace
+
+Level Level::over_cells(int direction) const {
+  const Cells& own = cells[direction];
+  return {.layout = layout,
+          .pooling = pooling,
+          .reverse = {reverse[direction]},
+          .window = kCellTaps,
+          .features = stages[0].units,
+          .gate_rows = rows_of(1),
+          .dtype = dtype,
+          .weight_grad_type = weight_grad_type,
+          .stages = {Stage{stages[1].units}},
+          .tf32 = tf32,
+          .padded_features = padded_cells,
+          .padded_gate_rows = own.weight.size(0),
+          .input = own.steps,
+          .weights = {own.weight},
+          .histories = {own.first}};
+}
 
 void* States::of(const at::Tensor& all, int direction) const {
   if (!all.defined()) {
@@ -79,17 +94,15 @@ void* States::of(const at::Tensor& all, int direction) const {
   return address(all, sequence * all.size(2));
 }
 
-at::Tensor forward(Level& level, const States& states, bool training) {
-  if (level.path == Path::Portable) {
-    return !training && suits_pieces(level) ? forward_in_pieces(level, states)
-                                            : portable_forward(level, states, training);
+at::Tensor forward(Level& level, const StageStates& states, bool training) {
+  if (level.path != Path::Portable) {
+    return forward_by_stages(level, states, training);
   }
-  at::Tensor output = allocate_output(level);
-  level.checkpoints[0] = backend_of(output)->forward_at_once(level, states, output, training);
-  return output;
+  return !training && suits_pieces(level) ? forward_in_pieces(level, states)
+                                          : portable_forward(level, states, training);
 }
 
-void backward(const Level& level, const at::Tensor& output_grad, const States& states,
+void backward(const Level& level, const at::Tensor& output_grad, const StageStates& states,
               const Wanted& wanted, Grads& grads) {
   (level.path == Path::Portable ? portable_backward : fused_backward)(level, output_grad, states,
                                                                       wanted, grads);

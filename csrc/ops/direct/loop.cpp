@@ -44,8 +44,56 @@ Wanted wanted_of(const std::vector<bool>& wanted, std::size_t first_row, std::si
     own.input = own.input || wanted[Slots::history(row)];
     own.weights = own.weights || wanted[Slots::weight(row)];
     own.biases = own.biases || wanted[Slots::bias(row)];
+    own.cell_weights = own.cell_weights || wanted[Slots::cell_weight(row)];
   }
   return own;
+}
+
+/// A second stage's last cell is the last output, so its own copy of that is not used. Nor is the
+/// first stage's last output.
+StageStates forward_states(const Run& run, at::ScalarType dtype) {
+  const Layer& layer = run.layers[0];
+  const at::ScalarType cell_type = at::toOpMathType(dtype);
+  const auto make = [&](const at::Tensor& given, const c10::SymInt& units) -> States {
+    const auto room = [&](at::ScalarType type) {
+      return allocate_states(run.layout, run.input, run.layers.size(), units.expect_int(), type);
+    };
+    const at::Tensor first = dense_as(given, cell_type);
+    return {first, room(cell_type), room(dtype), first};
+  };
+  StageStates states{
+      make(run.first_cells, layer.cell_size()),
+      layer.has_two_stages() ? make(run.first_outputs, layer.output_size()) : States()};
+  if (run.rounds_cells && cell_type != dtype) {
+    states[0].rounded_cells = allocate(states[0].leaving.sizes(), run.input, dtype);
+  }
+  return states;
+}
+
+StageStates backward_states(const Tape& tape, at::TensorList result_grads) {
+  const Level& level = tape.levels[0];
+  const at::ScalarType cell_type = at::toOpMathType(level.dtype);
+  StageStates states{States{.entering = dense_as(result_grads[kLastCells], cell_type),
+                            .first_cells = tape.first_cells},
+                     States{.first_cells = tape.first_outputs}};
+  for (int stage = 0; stage < level.stage_count; ++stage) {
+    states[stage].leaving = allocate_states(level.layout, level.input, tape.layers(),
+                                            level.stages[stage].units, cell_type);
+  }
+  states[level.stage_count - 1].last_outputs = dense_as(result_grads[kLastOutputs], level.dtype);
+  return states;
+}
+
+void move_to_slots(Grads& grads, std::size_t direction, std::size_t row,
+                   const std::vector<bool>& wanted, std::vector<at::Tensor>& all) {
+  all[Slots::weight(row)] = std::move(grads.weights[direction]);
+  all[Slots::bias(row)] = std::move(grads.biases[direction]);
+  all[Slots::history(row)] = std::move(grads.histories[direction]);
+  all[Slots::cell_weight(row)] = std::move(grads.cell_weights[direction]);
+  if (wanted[Slots::kFirstCells] && grads.first_cells[direction].defined()) {
+    part(all[Slots::kFirstCells], 0, static_cast<std::int64_t>(row), 1)
+        .add_(grads.first_cells[direction]);
+  }
 }
 
 }  // namespace
@@ -53,19 +101,15 @@ Wanted wanted_of(const std::vector<bool>& wanted, std::size_t first_row, std::si
 std::vector<at::Tensor> forward_levels(const Run& run, Tape* tape) {
   const at::ScalarType dtype = product_type(run.input);
   const BelowAutograd guard(run.input);
-  const at::Tensor first_cells = dense_as(run.first_cells, at::toOpMathType(dtype));
-  std::vector<at::Tensor> results{at::Tensor()};
-  for (const at::ScalarType type : {at::toOpMathType(dtype), dtype}) {
-    results.push_back(allocate_states(run.layout, run.input, run.layers.size(),
-                                      run.layers[0].cell_size().expect_int(), type));
-  }
+  StageStates states = forward_states(run, dtype);
+  const at::Tensor& cells = states[0].leaving;
+  const at::Tensor& rounded_cells = states[0].rounded_cells;
+  std::vector<at::Tensor> results{at::Tensor(), cells,
+                                  states[run.layers[0].has_two_stages() ? 1 : 0].last_outputs};
   if (tape != nullptr) {
-    *tape = {{}, first_cells, run.dropout, run.returns_inputs, run.input.scalar_type()};
+    *tape = {{},          states[0].first_cells, states[1].first_cells,
+             run.dropout, run.returns_inputs,    run.input.scalar_type()};
   }
-  const at::Tensor cells = results[kLastCells];
-  const at::Tensor rounded_cells = run.rounds_cells && cells.scalar_type() != dtype
-                                       ? allocate(cells.sizes(), cells, dtype)
-                                       : at::Tensor();
   bool all_fused = true;
   at::Tensor features = run.input;
   for (std::size_t row = 0; row < run.layers.size(); row += run.directions) {
@@ -77,10 +121,8 @@ std::vector<at::Tensor> forward_levels(const Run& run, Tape* tape) {
       results.push_back(features);
     }
     Level level = prepare_level(run, row, std::exchange(features, {}), dtype, tape != nullptr);
-    features = forward(level,
-                       {first_cells, cells, results[kLastOutputs], static_cast<std::int64_t>(row),
-                        first_cells, rounded_cells},
-                       tape != nullptr);
+    states[0].row = states[1].row = static_cast<std::int64_t>(row);
+    features = forward(level, states, tape != nullptr);
     all_fused = all_fused && level.path == Path::Fused;
     if (tape != nullptr) {
       level.dropout_mask = std::move(dropout_mask);
@@ -104,16 +146,15 @@ std::vector<at::Tensor> backward_levels(const Tape& tape, at::TensorList result_
   const BelowAutograd guard(input);
   const auto directions = static_cast<std::size_t>(first.directions);
   const at::ScalarType cell_type = at::toOpMathType(first.dtype);
-  const at::Tensor last_cell_grads = dense_as(result_grads[kLastCells], cell_type);
-  const at::Tensor last_output_grads = dense_as(result_grads[kLastOutputs], first.dtype);
+  StageStates states = backward_states(tape, result_grads);
   std::vector<at::Tensor> all(wanted.size());
-  all[Slots::kFirstCells] =
-      allocate_states(first.layout, input, tape.layers(), first.units(), cell_type);
+  all[Slots::kFirstCells] = states[0].leaving;
+  all[Slots::kFirstOutputs] = states[1].leaving;
 
   at::Tensor grad = result_grads[kOutput];
   if (!grad.defined()) {
     grad = input.new_zeros({}).expand(
-        {input.size(0), input.size(1), first.directions * first.units()});
+        {input.size(0), input.size(1), first.directions * first.output_units()});
   }
   const auto first_wanted =
       static_cast<std::size_t>(std::ranges::find(wanted, true) - wanted.begin());
@@ -122,14 +163,10 @@ std::vector<at::Tensor> backward_levels(const Tape& tape, at::TensorList result_
     const std::size_t row = depth * directions;
     const bool feeds = row == 0 ? wanted[Slots::kInput] : first_wanted < Slots::weight(row);
     Grads grads{row == 0 && tape.input_type == cell_type ? cell_type : level.dtype};
-    backward(level, grad,
-             {last_cell_grads, all[Slots::kFirstCells], last_output_grads,
-              static_cast<std::int64_t>(row), tape.first_cells},
-             wanted_of(wanted, row, directions, feeds), grads);
+    states[0].row = states[1].row = static_cast<std::int64_t>(row);
+    backward(level, grad, states, wanted_of(wanted, row, directions, feeds), grads);
     for (std::size_t direction = 0; direction < directions; ++direction) {
-      all[Slots::weight(row + direction)] = std::move(grads.weights[direction]);
-      all[Slots::bias(row + direction)] = std::move(grads.biases[direction]);
-      all[Slots::history(row + direction)] = std::move(grads.histories[direction]);
+      move_to_slots(grads, direction, row + direction, wanted, all);
     }
     if (!feeds) {
       return all;
@@ -146,15 +183,18 @@ std::vector<at::Tensor> backward_levels(const Tape& tape, at::TensorList result_
 std::vector<at::Tensor> slots_of(const Tape& tape) {
   const Level& first = tape.levels[0];
   const BelowAutograd guard(first.input);
-  std::vector<at::Tensor> slots{without_padding(first, first.input), tape.first_cells};
+  std::vector<at::Tensor> slots{without_padding(first, first.input), tape.first_cells,
+                                tape.first_outputs};
   for (const Level& level : tape.levels) {
     for (int direction = 0; direction < level.directions; ++direction) {
       const at::Tensor& bias = level.biases[level.group_of(direction)];
-      slots.insert(
-          slots.end(),
-          {own_weight(level, direction, level.weights[level.group_of(direction)]),
-           bias.defined() ? part(bias, 0, level.first_gate(direction), level.gate_rows) : bias,
-           without_padding(level, level.histories[direction])});
+      slots.insert(slots.end(),
+                   {own_weight(level, direction, level.weights[level.group_of(direction)]),
+                    bias.defined() ? own_rows(level, direction, bias) : bias,
+                    without_padding(level, level.histories[direction]),
+                    level.has_two_stages()
+                        ? own_weight(level.over_cells(direction), 0, level.cells[direction].weight)
+                        : at::Tensor()});
     }
   }
   for (at::Tensor& slot : slots) {
@@ -169,8 +209,12 @@ std::vector<at::Tensor> replay_levels(const Tape& tape, at::TensorList slots) {
   Tensors last_cells;
   Tensors last_outputs;
   at::Tensor features = slots[Slots::kInput];
-  const at::Tensor& cells = slots[Slots::kFirstCells];
   std::size_t row = 0;
+  const auto own_state = [&](std::size_t slot) -> OptionalTensor {
+    return slots[slot].defined()
+               ? OptionalTensor(slots[slot].narrow(0, static_cast<std::int64_t>(row), 1))
+               : std::nullopt;
+  };
   for (const Level& level : tape.levels) {
     features = drop(features, level.dropout_mask, tape.dropout);
     if (row > 0 && tape.returns_inputs) {
@@ -180,13 +224,15 @@ std::vector<at::Tensor> replay_levels(const Tape& tape, at::TensorList slots) {
     for (int direction = 0; direction < level.directions; ++direction, ++row) {
       const Layer layer{.weight = slots[Slots::weight(row)],
                         .bias = if_defined(slots[Slots::bias(row)]),
+                        .cell_weight = if_defined(slots[Slots::cell_weight(row)]),
                         .window = level.window,
                         .precision = level.precision,
                         .pooling = level.pooling};
-      Pooled pooled = run_layer(
-          level.layout_of(direction), features, layer,
-          cells.defined() ? OptionalTensor(cells[static_cast<std::int64_t>(row)]) : std::nullopt,
-          if_defined(slots[Slots::history(row)]), level.masks[direction]);
+      Pooled pooled =
+          run_layer(level.layout_of(direction), features, layer,
+                    {own_state(Slots::kFirstCells), if_defined(slots[Slots::history(row)]),
+                     own_state(Slots::kFirstOutputs)},
+                    {level.stages[0].masks[direction], level.stages[1].masks[direction]});
       outputs.push_back(std::move(pooled.output));
       last_cells.push_back(std::move(pooled.last_cell));
       last_outputs.push_back(std::move(pooled.last_output));

@@ -8,7 +8,8 @@ namespace torchqrnn::ops::direct {
 /// What a forward pass leaves for backward.
 struct Tape {
   std::vector<Level> levels;
-  at::Tensor first_cells;  ///< Contiguous, and in float32 at least.
+  at::Tensor first_cells;    ///< Contiguous, and in float32 at least.
+  at::Tensor first_outputs;  ///< The same for second stages.
   double dropout = 0;
   bool returns_inputs = false;
   at::ScalarType input_type = at::kFloat;
@@ -20,9 +21,11 @@ struct Tape {
 struct Slots {
   static constexpr std::size_t kInput = 0;
   static constexpr std::size_t kFirstCells = 1;
-  static constexpr std::size_t weight(std::size_t row) { return 2 + 3 * row; }
+  static constexpr std::size_t kFirstOutputs = 2;
+  static constexpr std::size_t weight(std::size_t row) { return 3 + 4 * row; }
   static constexpr std::size_t bias(std::size_t row) { return weight(row) + 1; }
   static constexpr std::size_t history(std::size_t row) { return weight(row) + 2; }
+  static constexpr std::size_t cell_weight(std::size_t row) { return weight(row) + 3; }
   static constexpr std::size_t count(std::size_t layers) { return weight(layers); }
 };
 

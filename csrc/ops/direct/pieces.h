@@ -8,6 +8,6 @@ namespace torchqrnn::ops::direct {
 
 bool suits_pieces(const Level& level);
 
-at::Tensor forward_in_pieces(const Level& level, const States& states);
+at::Tensor forward_in_pieces(const Level& level, const StageStates& states);
 
 }  // namespace torchqrnn::ops::direct

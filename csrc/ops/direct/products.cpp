@@ -154,12 +154,10 @@ void set_weight_grads(const Level& level, const Taps& taps, const at::Tensor& ga
   }
 }
 
-}  // namespace
-
-at::Tensor group_gates(const Level& level, int group) {
+/// Adds to the gates, or makes them if they are undefined.
+at::Tensor multiply_taps(const Level& level, int group, at::Tensor gates) {
   const Taps taps(level, group, level.features >= kFeaturesWorthShifting);
   const at::Tensor source = taps.source(/*needs_clean_padding=*/false);
-  at::Tensor gates;
   for (const Tap& tap : taps.all) {
     const bool first = !gates.defined();
     at::Tensor rows = first ? gates : part(gates, 0, tap.first_gate_row, tap.rows);
@@ -171,17 +169,49 @@ at::Tensor group_gates(const Level& level, int group) {
   return gates;
 }
 
+at::Tensor second_stage_of(const Level& level, int direction, const at::Tensor& gates) {
+  return part(gates, 1, level.first_gate(direction, 1), level.cells[direction].weight.size(0));
+}
+
+}  // namespace
+
+at::Tensor group_gates(const Level& level, int group) {
+  return multiply_taps(level, group, {});
+}
+
+void add_cell_gates(const Level& level, int direction, const at::Tensor& gates) {
+  multiply_taps(level.over_cells(direction), 0, second_stage_of(level, direction, gates));
+}
+
+at::Tensor cell_grads(const Level& level, int direction, const at::Tensor& gate_grads,
+                      const Wanted& wanted, Grads& grads) {
+  const Level cells = level.over_cells(direction);
+  Grads own{level.dtype};
+  add_product_grads(cells, 0, second_stage_of(level, direction, gate_grads),
+                    {.input = true, .weights = wanted.cell_weights}, own);
+  grads.cell_weights[direction] = std::move(own.weights[0]);
+  grads.first_cells[direction] = std::move(own.histories[0]);
+  return without_padding(cells, steps_of(own.input, level.input));
+}
+
 at::Tensor allocate_gate_grads(const Level& level, int group) {
   const std::int64_t rows = level.rows();
   const std::int64_t pitch = level.padded_gate_rows;
-  at::Tensor grads =
-      allocate({Taps(level, group).summed_rows(rows), level.group_size * pitch}, level.input);
-  if (level.gate_rows < pitch) {
-    backend_of(grads)->clear(restrided(grads, {rows * level.group_size, pitch - level.gate_rows},
-                                       {pitch, 1}, level.gate_rows));
+  std::int64_t summed_rows = Taps(level, group).summed_rows(rows);
+  if (level.has_two_stages()) {
+    summed_rows = std::max(summed_rows, Taps(level.over_cells(0), 0).summed_rows(rows));
   }
-  if (rows < grads.size(0)) {
-    backend_of(grads)->clear(part(grads, 0, rows, grads.size(0) - rows));
+  at::Tensor grads = allocate({summed_rows, level.group_size * pitch}, level.input);
+  for (int stage = 0; stage < level.stage_count; ++stage) {
+    const std::int64_t used = level.stages[stage].first_gate + level.rows_of(stage);
+    const std::int64_t end = stage + 1 < level.stage_count ? level.stages[1].first_gate : pitch;
+    if (used < end) {
+      backend_of(grads)->clear(
+          restrided(grads, {rows * level.group_size, end - used}, {pitch, 1}, used));
+    }
+  }
+  if (rows < summed_rows) {
+    backend_of(grads)->clear(part(grads, 0, rows, summed_rows - rows));
   }
   return grads;
 }

@@ -39,6 +39,29 @@ std::tuple<at::Tensor, at::Tensor> public_pool(const at::Tensor& gates, const Op
                       cell, {pooling_with_gates(gate_count), zoneout, training});
 }
 
+void check_second_stage(const Layer& layer) {
+  const at::Tensor& cells = *layer.cell_weight;
+  TORCH_CHECK(layer.pooling.rule.number == Rules::of<kernels::FPooling>().number &&
+                  !is_given(layer.projection),
+              "a layer of two stages must have f-pooling and no projection");
+  TORCH_CHECK(cells.dim() == 2 && cells.sym_size(0) % 2 == 0 && cells.sym_size(1) % 2 == 0 &&
+                  cells.sym_size(0) + cells.sym_size(1) == layer.weight.sym_size(0),
+              "weight_hh must have shape [2 * output_size, 2 * hidden_size], which add up to the ",
+              layer.weight.sym_size(0), " rows of weight_ih, got ", cells.sym_sizes());
+}
+
+Pooled pool_twice(const SequenceLayout& layout, const at::Tensor& gates, const Layer& layer,
+                  const Start& start, const Masks& masks) {
+  const at::Tensor& weight = *layer.cell_weight;
+  const std::vector<at::Tensor> parts =
+      gates.split_with_sizes_symint({weight.sym_size(1), weight.sym_size(0)}, 2);
+  Pooled first = pool(layout, parts[0], start.cell, layer.pooling, masks[0]);
+  const at::Tensor cells = layer_input(layout, first.output, start.cell, kCellTaps);
+  Pooled second = pool(layout, parts[1] + linear_map(cells, weight, {}, layer.precision),
+                       start.output, layer.pooling, masks[1]);
+  return {std::move(second.output), std::move(first.last_cell), std::move(second.last_output)};
+}
+
 }  // namespace
 
 Rule pooling_named(std::string_view name) {
@@ -66,6 +89,9 @@ void Layer::check() const {
       weight.sym_sizes());
   if (is_given(bias)) {
     check_shape("bias", *bias, {weight.sym_size(0)});
+  }
+  if (has_two_stages()) {
+    check_second_stage(*this);
   }
   TORCH_CHECK(
       !is_given(projection) || (projection->dim() == 2 && projection->sym_size(1) == cell_size()),
@@ -104,14 +130,14 @@ Pooled pool(const SequenceLayout& layout, const at::Tensor& gates, const Optiona
 }
 
 Pooled run_layer(const SequenceLayout& layout, const at::Tensor& input, const Layer& layer,
-                 const OptionalTensor& cell, const OptionalTensor& history,
-                 const at::Tensor& mask) {
-  at::Tensor gates = linear_map(layer_input(layout, input, history, layer.window), layer.weight,
-                                layer.bias, layer.precision);
+                 const Start& start, const Masks& masks) {
+  at::Tensor gates = linear_map(layer_input(layout, input, start.history, layer.window),
+                                layer.weight, layer.bias, layer.precision);
   if (is_given(layer.condition)) {
     gates = gates + layer.condition->unsqueeze(layout.time_dim());
   }
-  return pool(layout, gates, cell, layer.pooling, mask);
+  return layer.has_two_stages() ? pool_twice(layout, gates, layer, start, masks)
+                                : pool(layout, gates, start.cell, layer.pooling, masks[0]);
 }
 
 void project(const SequenceLayout& layout, const Layer& layer, Pooled& pooled) {

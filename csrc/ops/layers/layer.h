@@ -24,19 +24,31 @@ Rule pooling_named(std::string_view name);
 /// How the `pool` operator and the first release choose among those three.
 Rule pooling_with_gates(std::int64_t gate_count);
 
+/// A second stage reads the first one's cells at its own step and at the one before.
+inline constexpr std::int64_t kCellTaps = 2;
+
 struct Layer {
-  at::Tensor weight;            ///< (gates · H, window · I)
-  OptionalTensor bias{};        ///< (gates · H)
+  at::Tensor weight;            ///< (gates · H, window · I), and below it the second stage's rows.
+  OptionalTensor bias{};        ///< One for each row.
   OptionalTensor condition{};   ///< (B, gates · H), added to the gates of every step.
   OptionalTensor projection{};  ///< (P, H), applied to the output.
+  /// (2P, 2H). With it, the output comes from a second f-pooling, whose gates also read the cells.
+  OptionalTensor cell_weight{};
   std::int64_t window = 1;
   bool reverse = false;
   Precision precision = Precision::OfLinear;
   Pooling pooling{};
 
+  bool has_two_stages() const { return is_given(cell_weight); }
   c10::SymInt input_size() const { return weight.sym_size(1) / window; }
-  c10::SymInt cell_size() const { return weight.sym_size(0) / pooling.rule.gates; }
+  c10::SymInt cell_size() const {
+    return has_two_stages() ? cell_weight->sym_size(1) / kCellTaps
+                            : weight.sym_size(0) / pooling.rule.gates;
+  }
   c10::SymInt output_size() const {
+    if (has_two_stages()) {
+      return cell_weight->sym_size(0) / pooling.rule.gates;
+    }
     return is_given(projection) ? projection->sym_size(0) : cell_size();
   }
   c10::SymInt history_size() const { return input_size() * (window - 1); }
@@ -46,6 +58,16 @@ struct Layer {
 };
 
 using Layers = c10::ArrayRef<Layer>;
+
+/// What stands before a layer's first step. A missing part is zeros.
+struct Start {
+  OptionalTensor cell{};
+  OptionalTensor history{};
+  OptionalTensor output{};  ///< The cell of a second stage.
+};
+
+/// Zoneout's, for each stage.
+using Masks = std::array<at::Tensor, 2>;
 
 struct Pooled {
   at::Tensor output;
@@ -64,8 +86,7 @@ Pooled pool(const SequenceLayout& layout, const at::Tensor& gates, const Optiona
 /// All but the projection. The caller has checked the arguments, and turned the layout in the
 /// layer's direction.
 Pooled run_layer(const SequenceLayout& layout, const at::Tensor& input, const Layer& layer,
-                 const OptionalTensor& cell, const OptionalTensor& history,
-                 const at::Tensor& mask = {});
+                 const Start& start, const Masks& masks = {});
 
 /// Applies the layer's projection, if it has one.
 void project(const SequenceLayout& layout, const Layer& layer, Pooled& pooled);

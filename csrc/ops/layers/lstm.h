@@ -13,11 +13,24 @@ inline Layer lstm_layer(const at::Tensor& weight, std::size_t row, const StackOp
           .pooling = {.training = options.training, .lstm_sign = true}};
 }
 
-/// One tensor per layer and direction. `biases` and `projections` may be empty.
+inline void add_second_stage(Layer& layer, const at::Tensor& weight_hh) {
+  layer.cell_weight = weight_hh;
+  layer.pooling.rule = Rules::of<kernels::FPooling>();
+}
+
+inline void add_bias(Layer& layer, const at::Tensor& bias_hh) {
+  TORCH_CHECK(is_given(layer.bias), "bias_hh needs a bias_ih");
+  check_shape("bias_hh", bias_hh, layer.bias->sym_sizes());
+  layer.bias = layer.bias->add(bias_hh);
+}
+
+/// One tensor per layer and direction. All but `weights` may be empty.
 struct LstmWeights {
   at::TensorList weights;
   at::TensorList biases;
   at::TensorList projections;
+  at::TensorList cell_weights{};
+  at::TensorList cell_biases{};
 };
 
 inline std::vector<Layer> lstm_layers(const LstmWeights& all, std::int64_t window, double zoneout,
@@ -33,6 +46,12 @@ inline std::vector<Layer> lstm_layers(const LstmWeights& all, std::int64_t windo
     Layer& layer = layers.emplace_back(lstm_layer(all.weights[row], row, options));
     layer.bias = entry(all.biases, row);
     layer.projection = entry(all.projections, row);
+    if (const OptionalTensor weight = entry(all.cell_weights, row)) {
+      add_second_stage(layer, *weight);
+    }
+    if (const OptionalTensor bias = entry(all.cell_biases, row)) {
+      add_bias(layer, *bias);
+    }
     layer.window = window;
     layer.pooling.zoneout = zoneout;
   }

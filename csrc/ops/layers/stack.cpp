@@ -31,7 +31,8 @@ class StackRun {
         state_(state),
         options_(options),
         layout_(arranged.layout()),
-        first_cells_(arranged.arrange_state(first_cells()).value_or(at::Tensor())) {}
+        first_cells_(arranged.arrange_state(first_cells()).value_or(at::Tensor())),
+        first_outputs_(arranged.arrange_state(first_outputs()).value_or(at::Tensor())) {}
 
   std::vector<at::Tensor> results() {
     const at::Tensor input = arranged_.input();
@@ -73,6 +74,7 @@ class StackRun {
                           .layers = layers_,
                           .directions = directions,
                           .first_cells = first_cells_,
+                          .first_outputs = first_outputs_,
                           .histories = first_histories_,
                           .dropout = dropout(),
                           .returns_inputs = returns_inputs() && has_window,
@@ -113,13 +115,19 @@ class StackRun {
   at::Tensor run_row(std::size_t row, const at::Tensor& input) {
     const Layer& layer = layers_[row];
     const SequenceLayout layout = layout_.directed(layer.reverse);
-    const at::Tensor cell = first_cells_.defined() && layers_.size() > 1
-                                ? first_cells_.narrow(0, static_cast<std::int64_t>(row), 1)
-                                : first_cells_;
-    const direct::Run alone{layout_, input, layer, 1, cell, {first_histories_[row]}};
-    Pooled pooled = direct::can_run(alone) ? direct::run(alone).last
-                                           : run_layer(layout, input, layer, if_defined(cell),
-                                                       if_defined(first_histories_[row]));
+    const auto own = [&](const at::Tensor& state) {
+      return state.defined() && layers_.size() > 1
+                 ? state.narrow(0, static_cast<std::int64_t>(row), 1)
+                 : state;
+    };
+    const at::Tensor& history = first_histories_[row];
+    const direct::Run alone{layout_,  input, layer, 1, own(first_cells_), own(first_outputs_),
+                            {history}};
+    Pooled pooled = direct::can_run(alone)
+                        ? direct::run(alone).last
+                        : run_layer(layout, input, layer,
+                                    {if_defined(alone.first_cells), if_defined(history),
+                                     if_defined(alone.first_outputs)});
     project(layout, layer, pooled);
     last_cells_.push_back(std::move(pooled.last_cell));
     last_outputs_.push_back(std::move(pooled.last_output));
@@ -145,8 +153,12 @@ class StackRun {
     return is_given(cell) && cell->dim() == 2 ? cell->unsqueeze(0) : cell;
   }
 
+  OptionalTensor first_outputs() const {
+    return layers_[0].has_two_stages() ? state_.last_output : std::nullopt;
+  }
+
   OptionalTensor first_cells() const {
-    if (!options_.is_lstm() || !needs_grad({state_.last_output})) {
+    if (!options_.is_lstm() || layers_[0].has_two_stages() || !needs_grad({state_.last_output})) {
       return given_cells();
     }
     // The sum of nothing gives h_0 a zero gradient, so DistributedDataParallel does not wait for
@@ -200,6 +212,7 @@ class StackRun {
   const StackOptions& options_;
   const SequenceLayout& layout_;
   at::Tensor first_cells_;
+  at::Tensor first_outputs_;
   c10::SmallVector<OptionalTensor, 4> given_histories_;
   Tensors first_histories_;  ///< Those, arranged.
   Tensors last_cells_;

@@ -20,8 +20,9 @@ enum class StateForm : std::uint8_t {
 /// Each part is optional, and stands for zeros if it is missing.
 struct StackState {
   OptionalTensor cell{};
-  OptionalTensor last_output{};  ///< An LSTM's h_0, which only a sequence without steps returns.
-  OptionalTensor history{};      ///< (L, B, n)
+  /// An LSTM's h_0: the cell of a second stage. Otherwise only a sequence without steps returns it.
+  OptionalTensor last_output{};
+  OptionalTensor history{};  ///< (L, B, n)
   /// In place of `history`, each layer's (window − 1, B, I) or nothing. Unless this is empty, the
   /// next ones are returned for each layer with a window above 1.
   std::vector<OptionalTensor> saved_inputs{};

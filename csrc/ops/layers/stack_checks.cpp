@@ -43,6 +43,10 @@ void check_layers(const Batch& batch, Layers layers, const StackOptions& options
   for (std::size_t row = 0; row < layers.size(); ++row) {
     const Layer& layer = layers[row];
     check_matches_weight("input", batch.data, layer.weight);
+    if (layer.has_two_stages()) {
+      TORCH_CHECK(options.is_lstm(), "only an LSTM's state holds the cells of two stages");
+      check_matches_weight("input", batch.data, *layer.cell_weight);
+    }
     TORCH_CHECK(layer.input_size() == features, "the input of layer ", row / options.directions(),
                 " must have ", layer.input_size(), " features, got ", features);
     TORCH_CHECK(layer.cell_size() == layers[0].cell_size() &&

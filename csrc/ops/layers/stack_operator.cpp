@@ -61,7 +61,8 @@ std::vector<at::Tensor> stack_operator(
     const OptionalTensor& resets, bool training, bool batch_first, bool bidirectional,
     double dropout, OptionalTensors projections, OptionalTensors conditions,
     OptionalTensors saved_inputs, OptionalTensors packing, std::string_view poolings,
-    at::IntArrayRef reversed, bool dense, bool feeds_more) {
+    at::IntArrayRef reversed, bool dense, bool feeds_more, OptionalTensors cell_weights,
+    OptionalTensors cell_biases) {
   const StackOptions options{form_named(form), bidirectional, dense, dropout, training, feeds_more};
   std::vector<Layer> layers;
   layers.reserve(weights.size());
@@ -86,6 +87,8 @@ std::vector<at::Tensor> stack_operator(
       [](Layer& layer, std::string_view name) { layer.pooling.rule = pooling_named(name); });
   set_per_layer(layers, "reversed", reversed,
                 [](Layer& layer, std::int64_t reverse) { layer.reverse = reverse != 0; });
+  set_per_layer(layers, "cell_weights", cell_weights.value_or(none), add_second_stage);
+  set_per_layer(layers, "cell_biases", cell_biases.value_or(none), add_bias);
   return stack({input, lengths, resets, as_packing(packing), batch_first}, layers,
                {cell, last_output, history, saved_per_layer(layers, saved_inputs)}, options);
 }

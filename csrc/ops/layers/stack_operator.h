@@ -18,6 +18,7 @@ std::vector<at::Tensor> stack_operator(
     const OptionalTensor& resets, bool training, bool batch_first, bool bidirectional,
     double dropout, OptionalTensors projections, OptionalTensors conditions,
     OptionalTensors saved_inputs, OptionalTensors packing, std::string_view poolings,
-    at::IntArrayRef reversed, bool dense, bool feeds_more);
+    at::IntArrayRef reversed, bool dense, bool feeds_more, OptionalTensors cell_weights,
+    OptionalTensors cell_biases);
 
 }  // namespace torchqrnn::ops

@@ -32,12 +32,17 @@ struct DropInLSTMOptions {
   TORCH_ARG(std::int64_t, window) = 1;
   /// The chance that a unit keeps its state for a step in training.
   TORCH_ARG(double, zoneout) = 0;
-  /// Added to F's bias by `reset_parameters`.
+  /// Added to the bias of F or F1 by `reset_parameters`.
   TORCH_ARG(double, forget_bias) = 0;
+  /// 1 is the fastest; 2 learns about as well as an LSTM.
+  TORCH_ARG(std::int64_t, stages) = 1;
 };
 
-/// Takes and returns what `torch::nn::LSTM` does, and computes a QRNN with fo-pooling. The rows of
-/// `weight_ih_l0` are Z, F and O; F has the LSTM's sign, so its sigmoid is the share kept.
+/// Takes and returns what `torch::nn::LSTM` does, and computes a QRNN.
+///
+/// With one stage, the rows of `weight_ih_l0` are the gates Z, F and O of fo-pooling. With two,
+/// they are Z1, F1, Z2 and F2 of two f-poolings, whose cells are c and h, and `weight_hh_l0` adds c
+/// at this step and the last to Z2 and F2. F has the LSTM's sign, so its sigmoid is the share kept.
 class DropInLSTMImpl : public detail::Module<DropInLSTMImpl> {
  public:
   using State = std::tuple<at::Tensor, at::Tensor>;

@@ -21,6 +21,8 @@ class Windows {
 
   std::vector<std::int64_t> per_layer(std::int64_t num_layers) const;
 
+  bool operator==(const Windows& other) const { return sizes_ == other.sizes_; }
+
  private:
   std::vector<std::int64_t> sizes_;
   bool shared_ = false;
@@ -34,6 +36,9 @@ class SkipInitialization {
   c10::impl::IncludeDispatchKeyGuard guard_{c10::DispatchKey::DeferredInit};
 };
 
+/// LibTorch would load tensors of any shape, even another model's.
+void check_archive(const torch::nn::Module& module, torch::serialize::InputArchive& archive);
+
 template <typename Derived>
 class Module : public torch::nn::Cloneable<Derived> {
  public:
@@ -41,6 +46,11 @@ class Module : public torch::nn::Cloneable<Derived> {
       const std::optional<at::Device>& device = std::nullopt) const override {
     const SkipInitialization skip;
     return torch::nn::Cloneable<Derived>::clone(device);
+  }
+
+  void load(torch::serialize::InputArchive& archive) override {
+    check_archive(*this, archive);
+    torch::nn::Module::load(archive);
   }
 };
 

@@ -16,7 +16,7 @@ struct Copy {
   std::int64_t target_sizes[3] = {};
 };
 
-/// An input, and each direction's weight, bias and history.
+/// Enough for a level of one stage: an input, and each direction's weight, bias and history.
 inline constexpr int kMaxCopies = 7;
 
 struct Copies {

@@ -14,8 +14,6 @@ inline constexpr int kBlockThreads = (kConsumers + 1) * kGroupThreads;
 inline constexpr int kGatherThreads = 64;
 inline constexpr int kStages = 4;
 
-/// Shared memory holds matrices as lines of 128 bytes, in chunks of 16.
-inline constexpr int kLineBytes = 128;
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
 
@@ -65,10 +63,6 @@ struct Shared {
   static __device__ __forceinline__ Shared& get() {
     extern __shared__ __align__(1024) std::uint8_t block_memory[];
     return *reinterpret_cast<Shared*>(block_memory);
-  }
-
-  static __device__ __forceinline__ int lines_per_tap(const LayerArgs& args) {
-    return static_cast<unsigned>(args.features + kLineElements - 1) / kLineElements;
   }
 
   __device__ __forceinline__ void initialize() {

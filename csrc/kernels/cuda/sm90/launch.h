@@ -15,11 +15,19 @@ struct Rows {
   int is_aligned = 0;  ///< Whether the units of each row and gate are whole chunks of 16 bytes.
 };
 
+inline constexpr int kSources = 2;
+
+/// The arrays behind a `Window`. All are contiguous, with each row aligned to 16 bytes.
+struct Source {
+  const void* steps = nullptr;
+  const void* history_end = nullptr;  ///< Of an optional (taps − 1, sequences, features).
+  const void* weight = nullptr;       ///< (gates · units, taps · features)
+};
+
 /// States are contiguous (sequences, units), and cells are float32.
 struct Direction {
-  const void* weight = nullptr;        ///< (gates · units, window · features), aligned.
+  Source sources[kSources];
   const void* bias = nullptr;          ///< Optional.
-  const void* history_end = nullptr;   ///< Of an optional (window − 1, sequences, features).
   const std::uint8_t* mask = nullptr;  ///< Optional (rows, units); zero stops a unit for a step.
   const float* carry_in = nullptr;     ///< Optional: the first cell, or the last one's gradient.
   float* carry_out = nullptr;          ///< The last cell, or the first one's gradient.
@@ -36,8 +44,8 @@ struct LayerArgs {
   /// Step t of row b of the batch is row t · step_rows + b · batch_rows of the arrays.
   int step_rows = 0;
   int batch_rows = 0;
-  const void* input = nullptr;  ///< Contiguous, with each row aligned to 16 bytes.
-  int features = 0;
+  Window windows[kSources];  ///< Only a second stage has taps in the second.
+  int lines = 0;             ///< Of both.
   int units = 0;
   float gate_scale = 1;
   float inverse_gate_scale = 1;

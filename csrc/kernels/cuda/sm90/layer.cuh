@@ -46,7 +46,8 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
 }
 
 template <typename T>
-bool describe_weights(CUtensorMap& map, const void* weight, const LayerArgs& args, int gates) {
+bool describe_weights(CUtensorMap& map, const void* weight, const Window& window, int units,
+                      int gates) {
   // Asked of the runtime, so that the library loads on a machine without a driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -55,8 +56,7 @@ bool describe_weights(CUtensorMap& map, const void* weight, const LayerArgs& arg
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const auto size = [](int count) { return static_cast<cuuint64_t>(count); };
-  const cuuint64_t sizes[] = {size(args.features), size(args.tiling.window), size(args.units),
-                              size(gates)};
+  const cuuint64_t sizes[] = {size(window.features), size(window.taps), size(units), size(gates)};
   const cuuint64_t tap_bytes = sizes[0] * sizeof(T);
   const cuuint64_t strides[] = {tap_bytes, tap_bytes * sizes[1], tap_bytes * sizes[1] * sizes[2]};
   const cuuint32_t box[] = {kLineBytes / sizeof(T), 1, kUnitsPerLoad, 1};
@@ -74,9 +74,12 @@ template <typename T, typename R, typename Epilogue>
 cudaError_t launch_instance(const LayerArgs& args, cudaStream_t stream) {
   WeightMaps maps{};
   for (int direction = 0; direction < args.tiling.directions; ++direction) {
-    if (!describe_weights<T>(maps.of[direction], args.directions[direction].weight, args,
-                             R::kGates)) {
-      return cudaErrorInvalidValue;
+    for (int source = 0; source < kSources && args.windows[source].taps > 0; ++source) {
+      if (!describe_weights<T>(maps.of[direction][source],
+                               args.directions[direction].sources[source].weight,
+                               args.windows[source], args.units, R::kGates)) {
+        return cudaErrorInvalidValue;
+      }
     }
   }
   const auto kernel = fused_layer<T, R, Epilogue>;

@@ -8,9 +8,9 @@
 
 namespace torchqrnn::kernels::cuda::sm90 {
 
-/// Each direction's weights as (gate, unit, lag, feature). What lies outside arrives as zeros.
+/// Each source's weights as (gate, unit, lag, feature). What lies outside arrives as zeros.
 struct WeightMaps {
-  CUtensorMap of[kMaxDirections];
+  CUtensorMap of[kMaxDirections][kSources];
 };
 
 /// Each block of a cluster loads this many of a gate's units, for both.
@@ -28,10 +28,11 @@ template <typename T, typename R>
 __device__ __forceinline__ void load_weights(const LayerArgs& args, const WeightMaps& maps) {
   auto& shared = Shared<T, R>::get();
   const int first = blockIdx.x % kClusterBlocks * kUnitsPerLoad;
-  const int lines = shared.lines_per_tap(args) * args.tiling.window;
+  const int lines = args.lines;
   unsigned claimed = 0;
   for_each_job(shared, 0, 1, [&](const Job& job, unsigned /*turn*/) {
     std::int32_t corner[] = {0, 0, first_unit_of(args, job) + first, 0};
+    int source = 0;
 #pragma unroll 1
     for (int line = 0; line < lines; ++line) {
       const int stage = claim_stage(shared, claimed);
@@ -43,7 +44,7 @@ __device__ __forceinline__ void load_weights(const LayerArgs& args, const Weight
           corner[3] = gate;
           ptx::cp_async_bulk_tensor(
               ptx::space_cluster, ptx::space_global, shared.stages[stage].weights[gate][first],
-              &maps.of[direction_of(args, job)], corner, &shared.filled[stage],
+              &maps.of[direction_of(args, job)][source], corner, &shared.filled[stage],
               std::uint16_t{(1 << kClusterBlocks) - 1});
         }
         // No sooner, or one cluster would hold work that an idle one could do.
@@ -51,9 +52,12 @@ __device__ __forceinline__ void load_weights(const LayerArgs& args, const Weight
           ask_for_job(shared);
         }
       }
-      if (corner[0] += shared.kLineElements; corner[0] >= args.features) {
+      if (corner[0] += shared.kLineElements; corner[0] >= args.windows[source].features) {
         corner[0] = 0;
-        ++corner[1];
+        if (++corner[1] == args.windows[0].taps && source == 0) {
+          corner[1] = 0;
+          source = 1;
+        }
       }
     }
   });
@@ -63,16 +67,17 @@ __device__ __forceinline__ void load_weights(const LayerArgs& args, const Weight
 /// rows. These warps share their schedulers with the consumers, so the usual cases take few
 /// instructions.
 template <typename T, typename R>
-__device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job, int lag,
+__device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job, int tap,
                                            unsigned& claimed) {
   constexpr int kSteps = Shared<T, R>::kSteps;
   auto& shared = Shared<T, R>::get();
   const int chunk = threadIdx.x % kLineChunks;
   const int segment = threadIdx.x % kGatherThreads / kLineChunks;
-  const int row_bytes = args.features * static_cast<int>(sizeof(T));
+  const int own_source = tap < args.windows[0].taps ? 0 : 1;
+  const int row_bytes = args.windows[own_source].features * static_cast<int>(sizeof(T));
   const int direction = direction_of(args, job);
   const int own_step = min(2 * chunk, kSteps - 2);
-  const std::int32_t* sources = Tables(args).sources(direction, lag);
+  const std::int32_t* sources = Tables(args).sources(direction, tap);
   const int2 own = __ldg(reinterpret_cast<const int2*>(
       sources + ((job.tile * kTileSegments + segment) * kSteps + own_step)));
   const auto row_of = [&](int step) {
@@ -88,7 +93,8 @@ __device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job
       arrive_after_copies(shared.filled[stage]);
     }
   };
-  const auto* input = static_cast<const char*>(args.input);
+  const Source& arrays = args.directions[direction].sources[own_source];
+  const auto* input = static_cast<const char*>(arrays.steps);
 
   const unsigned first = row_of(0);
   const unsigned stride = row_of(1) - first;
@@ -115,7 +121,7 @@ __device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job
       }
     });
   } else {
-    const auto* history_end = static_cast<const char*>(args.directions[direction].history_end);
+    const auto* history_end = static_cast<const char*>(arrays.history_end);
     for_each_line([&](const auto& target, int byte, bool exists) {
 #pragma unroll 2
       for (int step = 0; step < kSteps; ++step) {
@@ -133,8 +139,8 @@ __device__ __forceinline__ void gather_inputs(const LayerArgs& args) {
   unsigned claimed = 0;
   for_each_job(Shared<T, R>::get(), 0, 1, [&](const Job& job, unsigned /*turn*/) {
 #pragma unroll 1
-    for (int lag = 0; lag < args.tiling.window; ++lag) {
-      gather_tap<T, R>(args, job, lag, claimed);
+    for (int tap = 0; tap < args.tiling.taps; ++tap) {
+      gather_tap<T, R>(args, job, tap, claimed);
     }
   });
 }

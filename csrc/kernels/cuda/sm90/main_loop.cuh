@@ -16,7 +16,7 @@ __device__ __forceinline__ void multiply_job(const LayerArgs& args, unsigned tur
       arrive_in(lane, shared.emptied[count % kStages]);
     }
   };
-  const int lines = Memory::lines_per_tap(args) * args.tiling.window;
+  const int lines = args.lines;
   __builtin_assume(lines > 0);
   unsigned count = turn * lines;
 #pragma unroll 1

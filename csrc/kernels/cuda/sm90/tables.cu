@@ -101,21 +101,25 @@ __global__ void fill_tables(const __grid_constant__ LayerArgs args) {
   if (step == walk.first_step) {
     tables.segments(direction)[segment] = describe_segment(walk, tiling.steps);
   }
-  bool visible = step < walk.length;
+  const bool is_step = step < walk.length;
   const int row = step < walk.stored ? walk.row(step) : 0;
-  tables.rows(direction)[token] = visible ? row : (step < walk.stored ? ~row : kNoRow);
+  tables.rows(direction)[token] = is_step ? row : (step < walk.stored ? ~row : kNoRow);
 
-  const bool has_history = args.directions[direction].history_end != nullptr;
-  for (int lag = 0; lag < tiling.window; ++lag) {
-    const int read = step - lag;
-    int source = kNoRow;
-    if (visible && read >= 0) {
-      source = walk.row(read);
-    } else if (visible && has_history) {
-      source = walk.sequence + read * static_cast<int>(args.sequences.count());
+  int tap = 0;
+  for (int source = 0; source < kSources; ++source) {
+    const bool has_history = args.directions[direction].sources[source].history_end != nullptr;
+    bool visible = is_step;
+    for (int lag = 0; lag < args.windows[source].taps; ++lag, ++tap) {
+      const int read = step - lag;
+      int read_row = kNoRow;
+      if (visible && read >= 0) {
+        read_row = walk.row(read);
+      } else if (visible && has_history) {
+        read_row = walk.sequence + read * static_cast<int>(args.sequences.count());
+      }
+      tables.sources(direction, tap)[token] = read_row;
+      visible = visible && !walk.is_reset(read);
     }
-    tables.sources(direction, lag)[token] = source;
-    visible = visible && !walk.is_reset(read);
   }
 }
 

@@ -29,12 +29,12 @@ class Tables {
 
   /// Each token's own row. Padding has the complement of its row.
   __device__ __forceinline__ std::int32_t* rows(int direction) const {
-    return words_ + (tiling_.rows_word() + direction * (tiling_.window + 1) * tiling_.tokens());
+    return words_ + (tiling_.rows_word() + direction * (tiling_.taps + 1) * tiling_.tokens());
   }
 
-  /// The input row that each token reads at a lag. Negative ones count back from the history's end.
-  __device__ __forceinline__ std::int32_t* sources(int direction, int lag) const {
-    return rows(direction) + (lag + 1) * tiling_.tokens();
+  /// The row that each token reads at a tap. Negative ones count back from the history's end.
+  __device__ __forceinline__ std::int32_t* sources(int direction, int tap) const {
+    return rows(direction) + (tap + 1) * tiling_.tokens();
   }
 
  private:

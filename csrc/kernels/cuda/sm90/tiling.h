@@ -22,6 +22,20 @@ inline constexpr int kClusterBlocks = 2;
 /// This many columns go through all their tiles before the next start, so their weights stay in L2.
 inline constexpr int kPanelColumns = 16;
 
+/// Shared memory holds matrices as lines of this many bytes.
+inline constexpr int kLineBytes = 128;
+
+/// The sizes of something that the gates read: the layer's input, or a first stage's cells.
+struct Window {
+  int features = 0;
+  int taps = 0;
+
+  /// Each tap starts a new line of the product's depth.
+  int lines(std::int64_t element_bytes) const {
+    return taps * static_cast<int>(ceil_div(features * element_bytes, kLineBytes));
+  }
+};
+
 /// A thread's 192 accumulators hold every gate of two segments for two units.
 TORCHQRNN_INLINE constexpr int segment_steps(int gates) {
   return gates > 3 ? 12 : 16;
@@ -51,7 +65,7 @@ struct Tiling {
   int sequence_segments = 0;  ///< 0 for a ragged batch.
   int tiles = 0;
   int stream_tiles = 0;  ///< A stream is a run of tiles that needs no other's cells.
-  int window = 0;
+  int taps = 0;
   int directions = 0;
   int direction_columns = 0;
   int unused = 0;  ///< Kernel arguments hold no uninitialised padding.
@@ -104,12 +118,12 @@ struct Tiling {
   }
   TORCHQRNN_INLINE int rows_word() const { return segments_word() + 2 * directions * segments(); }
   std::size_t workspace_bytes() const {
-    return 4 * (rows_word() + std::size_t{1} * directions * (window + 1) * tokens());
+    return 4 * (rows_word() + std::size_t{1} * directions * (taps + 1) * tokens());
   }
 };
 
 /// Its `tiles` is 0 if the batch is empty, or too large for 32-bit indices.
-inline Tiling tile_layer(const Sequences& batch, int gates, std::int64_t window, int directions) {
+inline Tiling tile_layer(const Sequences& batch, int gates, std::int64_t taps, int directions) {
   Tiling tiling{.steps = segment_steps(gates), .directions = directions};
   const std::int64_t per_sequence = batch.is_ragged() ? 0 : ceil_div(batch.steps, tiling.steps);
   const std::int64_t segments = batch.is_ragged() ? tiling.first_segment(batch.steps, batch.count())
@@ -117,7 +131,7 @@ inline Tiling tile_layer(const Sequences& batch, int gates, std::int64_t window,
   const std::int64_t tiles = ceil_div(segments, kTileSegments);
   const std::int64_t columns = ceil_div(batch.units, kColumnUnits);
   const std::int64_t tile_words =
-      directions * (columns * kColumnUnits + kTileSegments * (2 + (window + 1) * tiling.steps));
+      directions * (columns * kColumnUnits + kTileSegments * (2 + (taps + 1) * tiling.steps));
   if (tiles * columns == 0 || tiles + 2 > std::numeric_limits<int>::max() / tile_words) {
     return tiling;
   }
@@ -125,7 +139,7 @@ inline Tiling tile_layer(const Sequences& batch, int gates, std::int64_t window,
   tiling.tiles = static_cast<int>(tiles);
   tiling.stream_tiles = static_cast<int>(
       batch.is_ragged() ? tiles : per_sequence / std::gcd(per_sequence, kTileSegments));
-  tiling.window = static_cast<int>(window);
+  tiling.taps = static_cast<int>(taps);
   tiling.direction_columns = static_cast<int>(columns);
   return tiling;
 }

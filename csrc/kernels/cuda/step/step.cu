@@ -7,6 +7,29 @@ namespace {
 constexpr int kWarp = 32;
 constexpr int kWarps = 4;
 
+/// Adds a lane's share of the source's products.
+template <typename T, int Gates>
+__device__ __forceinline__ void add_products(const StepArgs& args, const StepSource& source,
+                                             int unit, std::int64_t b,
+                                             Accumulator<T> (&raw)[Gates]) {
+  using Value = Accumulator<T>;
+  const std::int64_t depth = std::int64_t{source.window} * source.features;
+  const int taps = source.history != nullptr ? source.window : min(source.window, 1);
+  for (int lag = 0; lag < taps; ++lag) {
+    const std::int64_t row = lag == 0 ? b : (source.window - 1 - lag) * args.batch + b;
+    const T* tap =
+        static_cast<const T*>(lag == 0 ? source.input : source.history) + row * source.features;
+    const T* weights = static_cast<const T*>(source.weight) + unit * depth + lag * source.features;
+#pragma unroll 8
+    for (int i = threadIdx.x; i < source.features; i += kWarp) {
+#pragma unroll
+      for (int g = 0; g < Gates; ++g) {
+        raw[g] = fma(Value(weights[g * args.units * depth + i]), Value(tap[i]), raw[g]);
+      }
+    }
+  }
+}
+
 /// A warp for each unit of each sequence.
 template <typename T, typename R>
 __global__ void step(const __grid_constant__ StepArgs args) {
@@ -17,19 +40,9 @@ __global__ void step(const __grid_constant__ StepArgs args) {
     return;
   }
   Value raw[R::kGates] = {};
-  const std::int64_t depth = std::int64_t{args.window} * args.features;
-  for (int lag = 0; lag < (args.history != nullptr ? args.window : 1); ++lag) {
-    const std::int64_t row = lag == 0 ? b : (args.window - 1 - lag) * args.batch + b;
-    const T* tap =
-        static_cast<const T*>(lag == 0 ? args.input : args.history) + row * args.features;
-    const T* weights = static_cast<const T*>(args.weight) + unit * depth + lag * args.features;
-#pragma unroll 8
-    for (int i = threadIdx.x; i < args.features; i += kWarp) {
-#pragma unroll
-      for (int g = 0; g < R::kGates; ++g) {
-        raw[g] = fma(Value(weights[g * args.units * depth + i]), Value(tap[i]), raw[g]);
-      }
-    }
+#pragma unroll 1
+  for (const StepSource& source : args.sources) {
+    add_products<T>(args, source, unit, b, raw);
   }
 #pragma unroll
   for (int g = 0; g < R::kGates; ++g) {

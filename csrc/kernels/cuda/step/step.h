@@ -8,11 +8,18 @@
 
 namespace torchqrnn::kernels::cuda {
 
-/// Everything is contiguous, but for the output's pitch. Cells are in float32 at least.
+/// What the gates read through a window. Everything is contiguous.
+struct StepSource {
+  const void* input = nullptr;    ///< (batch, features)
+  const void* history = nullptr;  ///< Optional (window − 1, batch, features), oldest step first.
+  const void* weight = nullptr;   ///< (gates · units, window · features)
+  int features = 0;
+  int window = 0;
+};
+
+/// Cells are contiguous, and in float32 at least.
 struct StepArgs {
-  const void* input;       ///< (batch, features)
-  const void* history;     ///< Optional (window − 1, batch, features), oldest step first.
-  const void* weight;      ///< (gates · units, window · features)
+  StepSource sources[2];   ///< The layer's input, and for a second stage the first one's cells.
   const void* bias;        ///< Optional.
   const void* first_cell;  ///< Optional.
   void* last_cell;
@@ -20,9 +27,7 @@ struct StepArgs {
   void* output;
   std::int64_t output_pitch;
   int batch;
-  int features;
   int units;
-  int window;
   double gate_scale;
   double forget_sign;
 };

@@ -1,0 +1,65 @@
+#include "ops/direct/portable.h"
+
+#include <ATen/ops/cat.h>
+
+#include "ops/direct/operands.h"
+#include "ops/direct/products.h"
+#include "ops/direct/scans.h"
+
+namespace torchqrnn::ops::direct {
+
+void pool_direction(Level& level, int direction, const StageStates& states, const at::Tensor& gates,
+                    const at::Tensor& output, bool training) {
+  const auto pool_into = [&](int stage, const at::Tensor& target) {
+    level.stages[stage].checkpoints[direction] =
+        scan_forward(level, stage, direction, states[stage], gates, target, training);
+  };
+  if (level.has_two_stages()) {
+    pool_into(0, allocate_cells(level, direction));
+    add_cell_gates(level, direction, gates);
+  }
+  pool_into(level.stage_count - 1, output);
+}
+
+at::Tensor portable_forward(Level& level, const StageStates& states, bool training) {
+  at::Tensor output;
+  at::Tensor gates;
+  for (int direction = 0; direction < level.directions; ++direction) {
+    if (level.first_gate(direction) == 0) {
+      gates.reset();
+      gates = group_gates(level, level.group_of(direction));
+    }
+    // Only now, when the windows are gone.
+    output = output.defined() ? output : allocate_output(level);
+    pool_direction(level, direction, states, gates, side_of(level, direction, output), training);
+    if (training) {
+      level.gates[level.group_of(direction)] = gates;
+    } else {
+      level.cells[direction].steps.reset();
+    }
+  }
+  return output;
+}
+
+void portable_backward(const Level& level, const at::Tensor& output_grad, const StageStates& states,
+                       const Wanted& wanted, Grads& grads) {
+  for (int group = 0; group < level.groups(); ++group) {
+    const at::Tensor gate_grads = allocate_gate_grads(level, group);
+    for (int direction = group * level.group_size; level.group_of(direction) == group;
+         ++direction) {
+      const auto unpool = [&](int stage, const at::Tensor& grad) {
+        return scan_backward(level, stage, direction, states[stage], grad, gate_grads,
+                             wanted.biases);
+      };
+      at::Tensor& bias = grads.biases[direction];
+      bias = unpool(level.stage_count - 1, side_of(level, direction, output_grad));
+      if (level.has_two_stages()) {
+        const at::Tensor first = unpool(0, cell_grads(level, direction, gate_grads, wanted, grads));
+        bias = wanted.biases ? at::cat({first, bias}) : bias;
+      }
+    }
+    add_product_grads(level, group, gate_grads, wanted, grads);
+  }
+}
+
+}  // namespace torchqrnn::ops::direct

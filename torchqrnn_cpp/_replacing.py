@@ -1,0 +1,159 @@
+"""What a user has done to an `nn.LSTM`, carried over to its replacement or named as lost."""
+
+import copy
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+# Each kind of hook that sees a call, and the attributes in which nn.Module keeps it.
+_CALL_HOOKS = (
+    ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+    ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    ("_backward_pre_hooks",),
+    ("_backward_hooks", "_is_full_backward_hook"),
+)
+_CHECKPOINT_HOOKS = (
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+
+
+def carry_over(lstm: nn.LSTM, new: nn.Module, model: nn.Module) -> list[str]:
+    """Give `new` what it can take of `lstm`, a part of `model`. Return the rest, in words."""
+    return [
+        *_subclass(lstm),
+        *_additions(lstm, new),
+        *_carry_frozen(lstm, new),
+        *_carry_parametrizations(lstm, new),
+        *_carry_hooks(lstm, new),
+        *_uses_of_the_tensors(lstm, model),
+    ]
+
+
+def nothing_to_replace(model: nn.Module) -> str:
+    recurrent = (nn.RNNBase, nn.RNNCellBase)
+    others = sorted(
+        {type(part).__name__ for part in model.modules() if isinstance(part, recurrent)}
+    )
+    left = f" It does not replace {' or '.join(others)}." if others else ""
+    return f"replace_lstm found no nn.LSTM in this {type(model).__name__}.{left}"
+
+
+def _subclass(lstm: nn.LSTM) -> Iterator[str]:
+    """Its methods are written against nn.LSTM, which they reach through super()."""
+    own = parametrize.type_before_parametrizations(lstm)
+    for kind in own.__mro__:
+        if kind not in nn.LSTM.__mro__:
+            members = ", ".join(
+                name for name in vars(kind) if name == "__init__" or name[:2] != "__"
+            )
+            advice = " (derive it from DropInLSTM instead)" if kind is own else ""
+            yield f"the class {kind.__name__}{members and f' with its {members}'}{advice}"
+
+
+def _additions(lstm: nn.LSTM, new: nn.Module) -> Iterator[str]:
+    attributes = [name for name in vars(lstm) if name[0] != "_" and name not in vars(new)]
+    names = [
+        name
+        for name in (*lstm._parameters, *lstm._buffers, *lstm._modules, *attributes)
+        if name not in (*lstm._flat_weights_names, "mode", "parametrizations")
+    ]
+    if names:
+        yield f"the attributes {', '.join(names)}"
+
+
+def _parameters_by_weight(lstm: nn.LSTM) -> dict[str, list[Tensor]]:
+    """What is trained for each of the LSTM's weights, under any name."""
+    named = dict(lstm.named_parameters(remove_duplicate=False))
+    found: dict[str, list[Tensor]] = {name: [] for name in lstm._flat_weights_names}
+    for path, parameter in named.items():
+        name = path.removeprefix("parametrizations.").split(".")[0]
+        # Weight drop, pruning and the older normalisations add a suffix.
+        if (weight := name if name in found else name.rpartition("_")[0]) in found:
+            found[weight].append(parameter)
+    return found
+
+
+def _carry_frozen(lstm: nn.LSTM, new: nn.Module) -> Iterator[str]:
+    weights = _parameters_by_weight(lstm)
+    frozen = [name for name, own in weights.items() if not any(p.requires_grad for p in own)]
+    for name, parameter in new.named_parameters():
+        parameter.requires_grad_(name not in frozen)
+    absent = [name for name in frozen if not hasattr(new, name)]
+    if absent and len(frozen) < len(weights):
+        yield f"the frozen {', '.join(absent)}"
+
+
+def _carry_parametrizations(lstm: nn.LSTM, new: nn.Module) -> Iterator[str]:
+    for name, steps in getattr(lstm, "parametrizations", {}).items():
+        for step in steps:
+            if not _try_to_parametrize(new, name, step, steps.unsafe, _shape_of(lstm, name)):
+                yield f"the parametrization {type(step).__name__} of {name}"
+
+
+def _shape_of(lstm: nn.LSTM, name: str) -> tuple[int, ...]:
+    # Reading the weight itself would advance a spectral norm's iteration.
+    return tuple(copy.deepcopy(lstm.get_submodule(f"parametrizations.{name}"))().shape)
+
+
+def _try_to_parametrize(
+    new: nn.Module, name: str, step: nn.Module, unsafe: bool, shape: tuple[int, ...]
+) -> bool:
+    holds_tensors = any(True for _ in chain(step.parameters(), step.buffers()))
+    if not hasattr(new, name) or (holds_tensors and getattr(new, name).shape != shape):
+        return False
+    try:
+        parametrize.register_parametrization(new, name, copy.deepcopy(step), unsafe=unsafe)
+    except (RuntimeError, ValueError):
+        return False
+    return True
+
+
+def _name_of(hook: Any) -> str:
+    return getattr(hook, "__name__", type(hook).__name__)
+
+
+def _is_torchs(hook: Any) -> bool:
+    """Such a hook computes a weight from tensors that only the LSTM has."""
+    return str(getattr(hook, "__module__", "")).startswith("torch.nn.utils.")
+
+
+def _carry_hooks(lstm: nn.LSTM, new: nn.Module) -> Iterator[str]:
+    for table, *flags in _CALL_HOOKS:
+        hooks = getattr(lstm, table)
+        kept = type(hooks)()
+        for key, hook in hooks.items():
+            if _is_torchs(hook) or getattr(hook, "__self__", None) is lstm:
+                yield f"the hook {_name_of(hook)}"
+            else:
+                kept[key] = hook
+        # The very table where it is whole, so that the hooks' handles can still remove them.
+        setattr(new, table, hooks if len(kept) == len(hooks) else kept)
+        for flag in flags:
+            setattr(new, flag, getattr(lstm, flag))
+    for table in _CHECKPOINT_HOOKS:
+        for hook in getattr(lstm, table).values():
+            if not _is_torchs(hook):
+                yield f"the checkpoint hook {_name_of(hook)}"
+
+
+def _uses_of_the_tensors(lstm: nn.LSTM, model: nn.Module) -> Iterator[str]:
+    inside = set(lstm.modules())
+    elsewhere = {
+        parameter
+        for module in model.modules()
+        if module not in inside
+        for parameter in module.parameters(recurse=False)
+    }
+    seen = set()
+    for name, parameter in lstm.named_parameters(remove_duplicate=False):
+        if parameter in elsewhere or parameter in seen:
+            yield f"the tie of {name} to another parameter"
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            yield f"the gradient hooks of {name}"
+        seen.add(parameter)
