@@ -18,6 +18,7 @@ from torchqrnn_cpp import build_info
 
 SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
     "workloads": ("cuda", workloads.on_the_gpu),
+    "two-stages": ("cuda", workloads.two_stages),
     "portable": ("cuda", workloads.portable),
     "one-thread": ("cuda", workloads.one_thread),
     "small": ("cuda", workloads.small_stacks),
@@ -31,6 +32,7 @@ SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
     "ragged": ("cuda", sequences.ragged_batches),
     "resets": ("cuda", sequences.resets),
     "cpu-workloads": ("cpu", workloads.on_the_cpu),
+    "cpu-two-stages": ("cpu", workloads.two_stages_on_the_cpu),
     "cpu-scan": ("cpu", scans.against_a_sum),
     "cpu-length": ("cpu", layers.scaling),
     "cpu-ragged": ("cpu", sequences.ragged_batches),

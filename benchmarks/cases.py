@@ -30,11 +30,12 @@ class Case:
     batch_first: bool = False
     packed: str = ""
     """How the lengths of a packed batch are drawn: "uniform" or "skewed"."""
+    stages: int = 1
 
     def module(self, device: torch.device) -> DropInLSTM:
         return DropInLSTM(
             self.features, self.units, self.layers, batch_first=self.batch_first,
-            bidirectional=self.bidirectional, window=self.window, device=device,
+            bidirectional=self.bidirectional, stages=self.stages, window=self.window, device=device,
         )  # fmt: skip
 
     def lstm(self, device: torch.device) -> nn.LSTM:

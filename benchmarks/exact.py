@@ -1,6 +1,6 @@
 """Float64 results from plain PyTorch, against which each benchmark checks before it times."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,11 +22,24 @@ def fo_pooling(z: Tensor, f: Tensor, o: Tensor) -> Tensor:
     return o.double().sigmoid() * scan(f.double().sigmoid(), z.double().tanh())
 
 
-def layer(x: Tensor, weight: Tensor, bias: Tensor, lstm_sign: bool) -> Tensor:
+def gates(x: Tensor, weight: Tensor, bias: Tensor | float = 0) -> Tensor:
     backs = range(weight.size(1) // x.size(2))
     shifted = [torch.cat([torch.zeros_like(x[:back]), x[: len(x) - back]]) for back in backs]
-    z, f, o = (torch.cat(shifted, 2).double() @ weight.double().T + bias.double()).chunk(3, 2)
+    return torch.cat(shifted, 2).double() @ weight.double().T + bias
+
+
+def layer(x: Tensor, weight: Tensor, bias: Tensor, lstm_sign: bool = True) -> Tensor:
+    z, f, o = gates(x, weight, bias).chunk(3, 2)
     return fo_pooling(z, -f if lstm_sign else f, o)
+
+
+def two_stages(x: Tensor, weight_ih: Tensor, weight_hh: Tensor, *biases: Tensor) -> Tensor:
+    def f_pooling(both: Tensor) -> Tensor:
+        z, keep = both.chunk(2, 2)
+        return scan((-keep).sigmoid(), z.tanh())
+
+    first, second = gates(x, weight_ih, biases[0].double() + biases[1]).chunk(2, 2)
+    return f_pooling(second + gates(f_pooling(first), weight_hh))
 
 
 def layers(x: Tensor, parameters: Sequence[Tensor], lstm_sign: bool) -> Tensor:
@@ -38,8 +51,8 @@ def layers(x: Tensor, parameters: Sequence[Tensor], lstm_sign: bool) -> Tensor:
 def drop_in_lstm(module: DropInLSTM, sequence: Tensor) -> Tensor:
     """The output for one (T, I) sequence."""
     x, directions = sequence[:, None], 1 + module.bidirectional
+    run: Callable[..., Tensor] = layer if module.stages == 1 else two_stages
     for first in range(0, len(module.all_weights), directions):
-        (weight, bias), *backwards = module.all_weights[first : first + directions]
-        outputs = [layer(x.flip(0), w, b, True).flip(0) for w, b in backwards]
-        x = torch.cat([layer(x, weight, bias, True), *outputs], 2)
+        forwards, *backwards = module.all_weights[first : first + directions]
+        x = torch.cat([run(x, *forwards), *(run(x.flip(0), *own).flip(0) for own in backwards)], 2)
     return x[:, 0]

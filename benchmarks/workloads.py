@@ -130,6 +130,17 @@ def on_the_cpu(device: torch.device) -> Iterator[Row]:
     yield from streamed_steps(device)
 
 
+def two_stages(device: torch.device) -> Iterator[Row]:
+    for case in (*LARGE, *SMALL):
+        yield from measure(replace(case, stages=2), device, "two stages")
+
+
+def two_stages_on_the_cpu(device: torch.device) -> Iterator[Row]:
+    for window in (1, 2):
+        case = Case(f"(512, 8, 320), window {window}", 512, 8, 320, 320, window=window, stages=2)
+        yield from measure(case, device, "CPU, two stages")
+
+
 def portable(device: torch.device) -> Iterator[Row]:
     with forced_path("portable"):
         for case in LARGE:
