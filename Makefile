@@ -24,7 +24,7 @@ PYTEST = env OMP_NUM_THREADS=1 $(PYTHON) -m pytest \
 TWO_GPUS = $$(test $$($(PYTHON) -c 'import torch; print(torch.cuda.device_count())') -ge 2 || echo tests/two_gpus/run)
 
 .PHONY: build examples test-programs demo test test-gpu test-sanitize test-gpu-sanitize test-install
-.PHONY: bench lint format clean
+.PHONY: bench bench-accuracy lint format clean
 .NOTPARALLEL:
 
 build: $(ENVIRONMENT)
@@ -84,6 +84,10 @@ test-install: build
 
 bench: build
 	$(PYTHON) benchmarks/bench.py
+
+# TEXTS="first.txt second.txt" adds the tasks on text.
+bench-accuracy: build
+	$(PYTHON) benchmarks/accuracy.py $(if $(TEXTS),--texts $(TEXTS))
 
 CXX_SOURCES = $(shell find csrc examples tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import platform
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import plots
 import scans
 import sequences
 import workloads
-from timing import Row, geometric_mean
+from timing import Row, geometric_mean, hardware_name
 from torchqrnn_cpp import build_info
 
 SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
@@ -38,14 +37,6 @@ SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
     "cpu-ragged": ("cpu", sequences.ragged_batches),
     "cpu-resets": ("cpu", sequences.resets),
 }
-
-
-def processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    name = next(
-        (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine()
-    )
-    return f"{name}, {torch.get_num_threads()} threads"
 
 
 def markdown(rows: list[Row]) -> str:
@@ -78,7 +69,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder to write to")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    hardware = {"cpu": processor(), "cuda": torch.cuda.get_device_name() if has_gpu else None}
+    hardware = {kind: hardware_name(torch.device(kind)) for kind in ["cpu", "cuda"][: 1 + has_gpu]}
     if has_gpu:
         # The default stream cannot be captured.
         torch.cuda.set_stream(torch.cuda.Stream())
@@ -94,7 +85,7 @@ def main() -> None:
             print(markdown(own), flush=True)
             if table in plots.PLOTS:
                 file, plot = plots.PLOTS[table]
-                plot(own, str(hardware[device]), arguments.out / file)
+                plot(own, hardware[device], arguments.out / file)
         everything += rows
         report = {"hardware": hardware, "build": build_info(), "rows": everything}
         (arguments.out / "bench.json").write_text(json.dumps(report, indent=1))

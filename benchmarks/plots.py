@@ -1,13 +1,16 @@
 """Pictures of a benchmark run."""
 
+import math
 from pathlib import Path
 
+import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 import layers
 import workloads
 from cases import MODES
+from learning import Result
 from timing import Row
 
 
@@ -65,6 +68,31 @@ def shares_of_the_limit(rows: list[Row], hardware: str, path: Path) -> None:
         axes.set(title=mode, ylim=(0, 100))
     figure.axes[0].set_ylabel("percent of the limit")
     figure.axes[1].legend()
+    figure.savefig(path, dpi=110)
+
+
+def learning_curves(tasks: dict[str, dict[str, list[Result]]], hardware: str, path: Path) -> None:
+    """Each line is the mean over the seeds, in a band from the best to the worst."""
+    columns = min(len(tasks), 3)
+    rows = math.ceil(len(tasks) / columns)
+    figure = Figure(figsize=(max(3.6 * columns, 7), 3 * rows + 0.8), layout="constrained")
+    figure.suptitle(f"Validation score against training time, {hardware}")
+    for index, (title, models) in enumerate(tasks.items()):
+        axes = figure.add_subplot(rows, columns, index + 1, title=title, xlabel="seconds")
+        for name, results in models.items():
+            seconds, scores = np.array([result.curve for result in results]).T
+            (line,) = axes.plot(
+                seconds.mean(1), scores.mean(1), "--" if name.startswith("nn.") else "-", label=name
+            )
+            axes.fill_between(
+                seconds.mean(1), scores.min(1), scores.max(1), color=line.get_color(), alpha=0.15
+            )
+        lowest, highest = axes.dataLim.intervaly
+        if highest > 8 * lowest:
+            # An error rate may reach zero.
+            axes.set_yscale("symlog", linthresh=max(lowest, highest / 1e4))
+            axes.set_ylim(bottom=0.8 * lowest)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=110)
 
 

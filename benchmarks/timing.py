@@ -2,10 +2,12 @@
 
 import itertools
 import math
+import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +28,16 @@ class Timing:
     def of(samples: Sequence[float]) -> "Timing":
         low, median, high = statistics.quantiles(samples, n=4)
         return Timing(median, (high - low) / median)
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next(
+        (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine()
+    )
+    return f"{name}, {torch.get_num_threads()} threads"
 
 
 def _seconds(call: Call, repeats: int, device: torch.device) -> float:

@@ -1,0 +1,108 @@
+"""Trains one model on one task, and scores it on held-out data as it goes."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from streams import Split
+from tasks import Recurrent, Task
+
+BATCH = 64
+HELD_OUT: dict[Split, int] = {"valid": 4096, "test": 8192}
+WARM_UP_STEPS = 3
+POINTS_ON_A_CURVE = 12
+
+
+@dataclass(frozen=True)
+class Result:
+    rate: float
+    steps: int
+    curve: list[tuple[float, float]]
+    """Seconds of training, and the validation score then."""
+    test: float
+
+    @property
+    def seconds(self) -> float:
+        return self.curve[-1][0]
+
+    @property
+    def valid(self) -> float:
+        return self.curve[-1][1]
+
+
+class Learner:
+    def __init__(self, task: Task, device: torch.device) -> None:
+        self.task, self.device = task, device
+        # No training run has a negative seed.
+        torch.manual_seed(-1)
+        self.held_out = {split: task.draw(split, count) for split, count in HELD_OUT.items()}
+
+    def train(self, recurrent: Recurrent, rate: float, steps: int, seed: int) -> Result:
+        torch.manual_seed(seed)
+        model = self.task.model(recurrent).to(self.device)
+        # The same batches for every model.
+        torch.manual_seed(seed)
+        step = self._warmed_up(self._step(model, rate, steps))
+        synchronize = torch.get_device_module(self.device).synchronize
+        timed, curve, seconds = steps - WARM_UP_STEPS, [], 0.0
+        for point in range(POINTS_ON_A_CURVE):
+            synchronize()
+            started = time.perf_counter()
+            for _ in range(point, timed, POINTS_ON_A_CURVE):
+                step()
+            synchronize()
+            # The warm-up counts as steps like the others.
+            seconds += (time.perf_counter() - started) * steps / timed
+            curve.append((seconds, self._score(model, "valid")))
+        return Result(rate, steps, curve, self._score(model, "test"))
+
+    def _step(self, model: nn.Module, rate: float, steps: int) -> Callable[[], None]:
+        """Adam with clipped gradients. Its rate falls to zero over the last quarter."""
+        left = torch.tensor(float(steps), device=self.device)
+        current = torch.tensor(rate, device=self.device)
+        optimizer = torch.optim.Adam(
+            model.parameters(), current, fused=True, capturable=left.is_cuda
+        )
+
+        def step() -> None:
+            torch.clamp(left * (4 * rate / steps), max=rate, out=current)
+            left.sub_(1)
+            input, target = self.task.draw("train", BATCH)
+            optimizer.zero_grad()
+            self.task.metric.loss(model(input), target).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+
+        return step
+
+    def _warmed_up(self, step: Callable[[], None]) -> Callable[[], None]:
+        """On a GPU, a graph keeps the host from deciding the time of such small models."""
+        for _ in range(WARM_UP_STEPS):
+            step()
+        if self.device.type != "cuda":
+            return step
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            step()
+        return Replay(graph, step)
+
+    @torch.no_grad()
+    def _score(self, model: nn.Module, split: Split) -> float:
+        input, target = self.held_out[split]
+        score = self.task.metric.score(model.eval()(input), target).item()
+        model.train()
+        return score if math.isfinite(score) else math.inf
+
+
+@dataclass(frozen=True)
+class Replay:
+    graph: torch.cuda.CUDAGraph
+    step: Callable[[], None]
+    """Holds the tensors whose addresses the graph uses."""
+
+    def __call__(self) -> None:
+        self.graph.replay()

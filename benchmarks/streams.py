@@ -1,0 +1,69 @@
+"""Long sequences that the accuracy tasks cut their samples from."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Split = Literal["train", "valid", "test"]
+
+# The last tenth of a stream is held out. Validation and test take turns in it, block by block.
+BLOCKS = 8
+SHORTEST_TEXT = 10_000
+
+
+class CorpusError(Exception):
+    pass
+
+
+def positions(length: int, split: Split, steps: int, count: int, device: torch.device) -> Tensor:
+    """Return (steps, count) consecutive positions in a stream of this length."""
+    block = length // 10 // BLOCKS
+    held_out = length - BLOCKS * block
+    if split == "train":
+        first = torch.randint(held_out - steps + 1, (count,), device=device)
+    else:
+        blocks = 2 * torch.randint(BLOCKS // 2, (count,), device=device) + (split == "test")
+        first = (
+            held_out + block * blocks + torch.randint(block - steps + 1, (count,), device=device)
+        )
+    return first + torch.arange(steps, device=device).unsqueeze(1)
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CorpusError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise CorpusError(f"{path} is not UTF-8 text (byte {error.start})") from error
+    if "\0" in text:
+        raise CorpusError(f"{path} is not UTF-8 text (it holds NUL bytes)")
+    if len(words_of(text)) < SHORTEST_TEXT:
+        raise CorpusError(f"{path} is too short: it must hold {SHORTEST_TEXT:,} letters")
+    return text
+
+
+def words_of(text: str) -> str:
+    """Lower-case words between single spaces, less a corpus's placeholders such as <unk> and N."""
+    return re.sub(r"(?:<\w+>|\bN\b|[\W\d_])+", " ", text).lower()
+
+
+def numbered(text: str, device: torch.device) -> tuple[Tensor, int]:
+    """Return each character's number, and how many there are."""
+    alphabet, numbers = torch.tensor([*map(ord, text)]).unique(return_inverse=True)
+    return numbers.to(device), len(alphabet)
+
+
+def mackey_glass(length: int, device: torch.device) -> Tensor:
+    """The chaotic series with a delay of 17, standardised, with 2% of noise."""
+    delay, settling = 17, 1000
+    values = [1.2] * (delay + 1)
+    while len(values) < settling + length:
+        delayed = values[-1 - delay]
+        values.append(0.9 * values[-1] + 0.2 * delayed / (1 + delayed**10))
+    series = torch.tensor(values[settling:])
+    noise = torch.randn(length, generator=torch.Generator().manual_seed(0))
+    return ((series - series.mean()) / series.std() + 0.02 * noise).to(device)
