@@ -1,4 +1,4 @@
-"""Train an nn.LSTM and a QRNN for the same steps on Python's own documentation."""
+"""Train an nn.LSTM and its replacement for the same steps on Python's own documentation."""
 
 import argparse
 import math
@@ -62,14 +62,14 @@ def main() -> None:
     print(f"{len(text):,} characters of Python's documentation, on {arguments.device}")
 
     steps, seconds, reports = arguments.steps, arguments.seconds, []
-    for kind in ("lstm", "qrnn"):
+    for kind, name in (("lstm", "nn.LSTM"), ("drop-in", "DropInLSTM(stages=2)")):
         torch.manual_seed(0)
         model = LanguageModel(kind, len(alphabet), SIZE, LAYERS).to(arguments.device)
-        steps, elapsed = train(model, streams, kind.upper(), steps, seconds)
+        steps, elapsed = train(model, streams, name, steps, seconds)
         seconds = math.inf
         sample = model.generate([numbers[character] for character in PROMPT], 160, 0.6)
         reports.append(
-            f"\n{kind.upper()}: held-out loss {model.mean_loss(held_out):.3f} after {steps} steps "
+            f"\n{name}: held-out loss {model.mean_loss(held_out):.3f} after {steps} steps "
             f"in {elapsed:.1f} s\n  {PROMPT}{''.join(alphabet[token] for token in sample)}"
         )
     print(*reports, sep="\n")

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from lm_model import State
+from lm_model import State, summed_loss
 
-MAX_GRADIENT_NORM = 10
 WARM_UP_STEPS = 3
 
 
 class TrainingStep:
+    max_gradient_norm = 10.0
+
     def __init__(self, model: nn.Module, weight_decay: float, capture: bool) -> None:
         self.model = model
         device = next(model.parameters()).device
@@ -47,15 +48,18 @@ class TrainingStep:
         self.graph_tokens.copy_(tokens)
         self.graph.replay()
 
+    def losses(self, tokens: Tensor) -> tuple[Tensor, Tensor, State]:
+        """Return what to minimise, the loss summed over the tokens, and the next state."""
+        logits, state = self.model(tokens[:-1], self.state)
+        loss = summed_loss(logits, tokens[1:])
+        # Summed over steps and averaged over the batch, as in the QRNN paper.
+        return loss / tokens.size(1), loss, state
+
     def _run(self, tokens: Tensor) -> None:
         self.optimizer.zero_grad()
-        logits, state = self.model(tokens[:-1], self.state)
-        loss = nn.functional.cross_entropy(
-            logits.flatten(0, 1), tokens[1:].flatten(), reduction="sum"
-        )
-        # Summed over steps and averaged over the batch, as in the paper.
-        (loss / tokens.size(1)).backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
+        objective, loss, state = self.losses(tokens)
+        objective.backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), self.max_gradient_norm)
         self.optimizer.step()
         with torch.no_grad():
             self.total_loss += loss

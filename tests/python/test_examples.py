@@ -7,6 +7,7 @@ import torch
 
 from files import InputError, load_checkpoint, read_lines, save_checkpoint
 from helpers import BIN, ROOT, assert_close, assert_equal, run, torchrun
+from lm_corpus import read_corpus
 from seq2seq import read_pairs
 from seq2seq_model import END, PAD, START, Translator
 
@@ -89,8 +90,6 @@ def test_messy_text_reads_like_clean_text(tmp_path, form):
     example.run("messy.pt", "--epochs", 1, "--steps", 200)
     assert_equal(example.weights("messy.pt"), example.weights("clean.pt"))
 
-    from language_model import read_corpus
-
     vocabulary, (train, valid, _) = read_corpus(tmp_path, 1)
     assert_equal(train, valid)
     assert set(vocabulary) == {"<eos>", "<unk>"}.union(*clean)
@@ -152,8 +151,8 @@ def test_python_under_torchrun_with_an_lstm_on_the_gpu(tmp_path):
 
 def test_demo(device):
     output = run(sys.executable, EXAMPLES / "demo.py", "--steps", 25, "--device", device).stdout
-    losses = dict(re.findall(r"(\w+): held-out loss (\S+) after", output))
-    assert list(losses) == ["LSTM", "QRNN"]
+    losses = dict(re.findall(r"(\S+): held-out loss (\S+) after", output))
+    assert list(losses) == ["nn.LSTM", "DropInLSTM(stages=2)"]
     assert all(float(loss) < 3.6 for loss in losses.values())
 
 
