@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from torch.optim.swa_utils import AveragedModel
 
 from awd_model import AwdModel
 from files import InputError, natural, positive
-from lm_model import State, summed_loss
+from lm_model import State
 from lm_step import TrainingStep
 from lm_trainer import Trainer, common_parser
 
@@ -67,7 +68,9 @@ class AwdStep(TrainingStep):
     def losses(self, tokens: Tensor) -> tuple[Tensor, Tensor, State]:
         with torch.autocast("cuda", torch.bfloat16, tokens.is_cuda, cache_enabled=False):
             raw, dropped, state = self.model.encode(tokens[:-1], self.state)
-            loss = summed_loss(self.model.output(dropped), tokens[1:])
+            logits = self.model.output(dropped).flatten(0, 1)
+        # Outside autocast, which would copy all the log-probabilities to float32.
+        loss = cross_entropy(logits, tokens[1:].flatten(), reduction="none").float().sum()
         objective = loss / tokens[1:].numel() + SIZE_PENALTY * dropped.float().square().mean()
         if len(raw) > 1:
             objective = objective + CHANGE_PENALTY * raw.float().diff(dim=0).square().mean()
@@ -105,7 +108,7 @@ class AwdTrainer(Trainer):
     def validate(self) -> float:
         step, losses = self.step, self.valid_losses
         candidate: Any = step.average.module if step.is_averaging else step.model
-        loss: float = candidate.mean_loss(self.valid[:, None])
+        loss: float = candidate.mean_loss(self.valid[:, None], steps=4096)
         if loss < min(losses, default=math.inf):
             self.model.load_state_dict(candidate.state_dict())
         if not step.is_averaging and loss > min(

@@ -71,6 +71,9 @@ struct Level {
   std::int64_t rows_of(int stage) const { return stages[stage].units * pooling.rule.gates; }
   std::int64_t first_row_of(int stage) const { return stage * rows_of(0); }
 
+  /// Whether padding lies between the gates of two stages.
+  bool has_gap() const { return stages[1].first_gate > rows_of(0); }
+
   std::int64_t rows() const { return input.size(0) * input.size(1); }
   int groups() const { return directions / group_size; }
   int group_of(int direction) const { return direction / group_size; }

@@ -97,8 +97,10 @@ class Stager {
       const at::Tensor rows = part(all, 0, first, count);
       return rows.dim() == 1 ? as_one_row(rows) : by_taps(rows, level_.window);
     };
-    for (int stage = 0; stage < level_.stage_count; ++stage) {
-      const std::int64_t rows = level_.rows_of(stage);
+    // A copy must start aligned, which a second stage is sure to do only after a gap.
+    const int parts = level_.has_gap() ? 2 : 1;
+    for (int stage = 0; stage < parts; ++stage) {
+      const std::int64_t rows = level_.has_gap() ? level_.rows_of(stage) : level_.gate_rows;
       copies_.push_back({some_rows(source, level_.first_row_of(stage), rows),
                          some_rows(target, level_.first_gate(direction, stage), padded(rows))});
     }
@@ -196,7 +198,7 @@ at::Tensor without_padding(const Level& level, const at::Tensor& steps) {
 }
 
 at::Tensor own_rows(const Level& level, int direction, const at::Tensor& of_group) {
-  if (level.stages[1].first_gate <= level.rows_of(0)) {
+  if (!level.has_gap()) {
     return part(of_group, 0, level.first_gate(direction), level.gate_rows);
   }
   return at::cat({part(of_group, 0, level.first_gate(direction, 0), level.rows_of(0)),
