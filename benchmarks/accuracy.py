@@ -5,7 +5,8 @@ import json
 import statistics
 import sys
 import warnings
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -26,30 +27,42 @@ MODELS: dict[str, Recurrent] = {BASELINE: nn.LSTM, "nn.GRU": nn.GRU} | {
     for stages, window in ((1, 1), (1, 2), (2, 1), (2, 2), (2, 4))
 }
 RATE_FACTORS = (0.5, 1, 2)
-EQUAL_STEPS, EQUAL_TIME = "equal steps", "equal time"
-
-#: For each way of comparing and each model, a result per seed.
-Comparison = dict[str, dict[str, list[Result]]]
 
 
-def compare(learner: Learner, models: list[str], steps: int, seeds: int, title: str) -> Comparison:
+@dataclass(frozen=True)
+class Outcome:
+    """One model on one task, with a result for each seed."""
+
+    eager_step_seconds: float
+    equal_steps: list[Result]
+    equal_time: list[Result]
+
+    def curves(self) -> plots.Curves:
+        seconds = self.eager_step_seconds * self.equal_time[0].steps
+        return seconds, [result.curve for result in self.equal_time]
+
+
+def compare(
+    learner: Learner, models: list[str], steps: int, seeds: int, title: str
+) -> dict[str, Outcome]:
     """Each model gets the rate that validates best on the first seed."""
-    results: Comparison = {EQUAL_STEPS: {}, EQUAL_TIME: {}}
-    for name in tqdm(dict.fromkeys([BASELINE, *models]), title, leave=False, disable=None):
+    step_seconds = learner.eager_step_seconds({name: MODELS[name] for name in (BASELINE, *models)})
+    outcomes = {}
+    for name in tqdm(step_seconds, title, leave=False, disable=None):
         train = partial(learner.train, MODELS[name])
         tried = (train(factor * learner.task.rate, steps, 0) for factor in RATE_FACTORS)
-        best = min(tried, key=lambda result: result.valid)
-        own = [best, *(train(best.rate, steps, seed) for seed in range(1, seeds))]
-        results[EQUAL_STEPS][name] = results[EQUAL_TIME][name] = own
+        best = min(tried, key=lambda result: result.curve[-1])
+        equal_steps = equal_time = [
+            best,
+            *(train(best.rate, steps, seed) for seed in range(1, seeds)),
+        ]
         if name != BASELINE:
-            speed_up = seconds(results[EQUAL_STEPS][BASELINE]) / seconds(own)
-            more = max(int(steps * speed_up), WARM_UP_STEPS + 1)
-            results[EQUAL_TIME][name] = [train(best.rate, more, seed) for seed in range(seeds)]
-    return results
-
-
-def seconds(results: list[Result]) -> float:
-    return statistics.median(result.seconds for result in results)
+            fitting = max(
+                int(steps * step_seconds[BASELINE] / step_seconds[name]), WARM_UP_STEPS + 1
+            )
+            equal_time = [train(best.rate, fitting, seed) for seed in range(seeds)]
+        outcomes[name] = Outcome(step_seconds[name], equal_steps, equal_time)
+    return outcomes
 
 
 def test_score(results: list[Result]) -> str:
@@ -58,29 +71,24 @@ def test_score(results: list[Result]) -> str:
     return f"{statistics.fmean(scores):.3f} ± {(max(scores) - min(scores)) / 2:.3f}"
 
 
-def table(title: str, columns: dict[str, dict[str, str]]) -> str:
-    rows = [["", *columns], ["---"] * (len(columns) + 1)]
-    models = next(iter(columns.values()))
-    rows += [[name, *(column[name] for column in columns.values())] for name in models]
-    return f"\n{title}\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def milliseconds(outcome: Outcome) -> str:
+    in_the_runs = statistics.median(result.step_seconds for result in outcome.equal_steps)
+    return f"{1e3 * outcome.eager_step_seconds:.2f} / {1e3 * in_the_runs:.2f}"
 
 
-def report(tasks: dict[str, Comparison]) -> str:
-    tables = {
-        f"Test scores at {way}": {
-            task: {name: test_score(own) for name, own in results[way].items()}
-            for task, results in tasks.items()
-        }
-        for way in (EQUAL_STEPS, EQUAL_TIME)
+def report(tasks: dict[str, dict[str, Outcome]]) -> str:
+    tables: dict[str, Callable[[Outcome], str]] = {
+        "Test scores at equal steps": lambda outcome: test_score(outcome.equal_steps),
+        "Test scores at equal time": lambda outcome: test_score(outcome.equal_time),
+        "Milliseconds per step, eager / in these runs (on a GPU, from a graph)": milliseconds,
     }
-    tables["Milliseconds per training step"] = {
-        task: {
-            name: f"{1e3 * seconds(own) / own[0].steps:.2f}"
-            for name, own in results[EQUAL_STEPS].items()
-        }
-        for task, results in tasks.items()
-    }
-    return "\n".join(table(title, columns) for title, columns in tables.items())
+    lines = []
+    for title, cell in tables.items():
+        rows = [["", *tasks], ["---"] * (len(tasks) + 1)]
+        for name in next(iter(tasks.values())):
+            rows.append([name, *(cell(outcomes[name]) for outcomes in tasks.values())])
+        lines += ["", title, "", *(f"| {' | '.join(row)} |" for row in rows)]
+    return "\n".join(lines)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -139,7 +147,7 @@ def main() -> None:
     # A decoder gets the encoder's state, and its window rightly starts empty.
     warnings.filterwarnings("ignore", "With window > 1")
 
-    tasks: dict[str, Comparison] = {}
+    tasks: dict[str, dict[str, Outcome]] = {}
     for name in arguments.tasks:
         build, count = TASKS[name]
         task = build(device, *texts[:count])
@@ -150,7 +158,10 @@ def main() -> None:
         contents = {"hardware": hardware, "build": build_info(), "tasks": tasks}
         (arguments.out / "accuracy.json").write_text(json.dumps(contents, default=asdict))
     print(report(tasks))
-    curves = {title: results[EQUAL_TIME] for title, results in tasks.items()}
+    curves = {
+        title: {name: outcome.curves() for name, outcome in outcomes.items()}
+        for title, outcomes in tasks.items()
+    }
     plots.learning_curves(curves, hardware, arguments.out / "accuracy.png")
     print(f"\nwrote {arguments.out}/accuracy.json and accuracy.png")
 

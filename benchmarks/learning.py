@@ -10,6 +10,7 @@ from torch import nn
 
 from streams import Split
 from tasks import Recurrent, Task
+from timing import Call, time_eagerly
 
 BATCH = 64
 HELD_OUT: dict[Split, int] = {"valid": 4096, "test": 8192}
@@ -21,17 +22,21 @@ POINTS_ON_A_CURVE = 12
 class Result:
     rate: float
     steps: int
-    curve: list[tuple[float, float]]
-    """Seconds of training, and the validation score then."""
+    curve: list[float]
+    """The validation score at even intervals, the last at the end."""
     test: float
+    step_seconds: float
+    """In this run, which on a GPU replays a graph."""
 
-    @property
-    def seconds(self) -> float:
-        return self.curve[-1][0]
 
-    @property
-    def valid(self) -> float:
-        return self.curve[-1][1]
+@dataclass(frozen=True)
+class Replay:
+    graph: torch.cuda.CUDAGraph
+    step: Callable[[], None]
+    """Holds the tensors whose addresses the graph uses."""
+
+    def __call__(self) -> None:
+        self.graph.replay()
 
 
 class Learner:
@@ -55,10 +60,18 @@ class Learner:
             for _ in range(point, timed, POINTS_ON_A_CURVE):
                 step()
             synchronize()
-            # The warm-up counts as steps like the others.
-            seconds += (time.perf_counter() - started) * steps / timed
-            curve.append((seconds, self._score(model, "valid")))
-        return Result(rate, steps, curve, self._score(model, "test"))
+            seconds += time.perf_counter() - started
+            curve.append(self._score(model, "valid"))
+        return Result(rate, steps, curve, self._score(model, "test"), seconds / timed)
+
+    def eager_step_seconds(self, layers: dict[str, Recurrent]) -> dict[str, float]:
+        """The wall time of a whole step in an ordinary training loop, with the models in turns."""
+        calls: dict[str, Call] = {
+            name: self._step(self.task.model(layer).to(self.device), self.task.rate, 10**6)
+            for name, layer in layers.items()
+        }
+        times = time_eagerly(calls, self.device, samples=11, least_seconds=0.025)
+        return {name: timing.median / 1e6 for name, timing in times.items()}
 
     def _step(self, model: nn.Module, rate: float, steps: int) -> Callable[[], None]:
         """Adam with clipped gradients. Its rate falls to zero over the last quarter."""
@@ -80,7 +93,7 @@ class Learner:
         return step
 
     def _warmed_up(self, step: Callable[[], None]) -> Callable[[], None]:
-        """On a GPU, a graph keeps the host from deciding the time of such small models."""
+        """On a GPU, a graph takes the same steps several times as fast."""
         for _ in range(WARM_UP_STEPS):
             step()
         if self.device.type != "cuda":
@@ -96,13 +109,3 @@ class Learner:
         score = self.task.metric.score(model.eval()(input), target).item()
         model.train()
         return score if math.isfinite(score) else math.inf
-
-
-@dataclass(frozen=True)
-class Replay:
-    graph: torch.cuda.CUDAGraph
-    step: Callable[[], None]
-    """Holds the tensors whose addresses the graph uses."""
-
-    def __call__(self) -> None:
-        self.graph.replay()

@@ -10,8 +10,10 @@ from matplotlib.figure import Figure
 import layers
 import workloads
 from cases import MODES
-from learning import Result
 from timing import Row
+
+#: The seconds of a whole run, and each seed's scores at even intervals.
+Curves = tuple[float, list[list[float]]]
 
 
 def grid_heat_map(rows: list[Row], hardware: str, path: Path) -> None:
@@ -71,7 +73,7 @@ def shares_of_the_limit(rows: list[Row], hardware: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def learning_curves(tasks: dict[str, dict[str, list[Result]]], hardware: str, path: Path) -> None:
+def learning_curves(tasks: dict[str, dict[str, Curves]], hardware: str, path: Path) -> None:
     """Each line is the mean over the seeds, in a band from the best to the worst."""
     columns = min(len(tasks), 3)
     rows = math.ceil(len(tasks) / columns)
@@ -79,13 +81,14 @@ def learning_curves(tasks: dict[str, dict[str, list[Result]]], hardware: str, pa
     figure.suptitle(f"Validation score against training time, {hardware}")
     for index, (title, models) in enumerate(tasks.items()):
         axes = figure.add_subplot(rows, columns, index + 1, title=title, xlabel="seconds")
-        for name, results in models.items():
-            seconds, scores = np.array([result.curve for result in results]).T
+        for name, (seconds, seeds) in models.items():
+            scores = np.array(seeds)
+            times = np.linspace(0, seconds, scores.shape[1] + 1)[1:]
             (line,) = axes.plot(
-                seconds.mean(1), scores.mean(1), "--" if name.startswith("nn.") else "-", label=name
+                times, scores.mean(0), "--" if name.startswith("nn.") else "-", label=name
             )
             axes.fill_between(
-                seconds.mean(1), scores.min(1), scores.max(1), color=line.get_color(), alpha=0.15
+                times, scores.min(0), scores.max(0), color=line.get_color(), alpha=0.15
             )
         lowest, highest = axes.dataLim.intervaly
         if highest > 8 * lowest:

@@ -58,7 +58,7 @@ def test_a_run_learns_and_repeats(device):
     learner = Learner(tasks.tag(device, TEXT), device)
     with torch.get_device_module(device).stream(torch.get_device_module(device).Stream()):
         first, second = (learner.train(torch.nn.GRU, 0.02, 30, 0) for _ in range(2))
-    assert first.test == second.test < 3 < first.curve[0][1]
+    assert first.test == second.test < 3 < first.curve[0]
 
 
 def test_a_text_as_editors_save_it_is_read_or_named(tmp_path):
@@ -78,16 +78,21 @@ class Scripted(Learner):
     """Validation prefers a low rate and the test a high one. Our layers are three times as fast."""
 
     def train(self, recurrent, rate, steps, seed):
-        return Result(
-            rate, steps, [(steps * (3 if recurrent is torch.nn.LSTM else 1), rate)], seed - rate
-        )
+        return Result(rate, steps, [rate], seed - rate, 1)
+
+    def eager_step_seconds(self, layers):
+        return {name: 3 if name == "nn.LSTM" else 1 for name in layers}
 
 
 def test_validation_chooses_the_rate_and_the_lstm_sets_the_time():
     ours = "stages=2,window=1"
     results = accuracy.compare(Scripted(tasks.add(CPU), CPU), [ours], 100, 2, "")
-    for way, name, steps in [("steps", ours, 100), ("time", ours, 300), ("time", "nn.LSTM", 100)]:
-        assert [(run.rate, run.steps, run.test) for run in results[f"equal {way}"][name]] == [
+    for runs, steps in [
+        (results[ours].equal_steps, 100),
+        (results[ours].equal_time, 300),
+        (results["nn.LSTM"].equal_time, 100),
+    ]:
+        assert [(run.rate, run.steps, run.test) for run in runs] == [
             (0.005, steps, seed - 0.005) for seed in range(2)
         ]
     assert f"| {ours} | 0.495 ± 0.500 |" in accuracy.report({"add": results})
