@@ -91,10 +91,11 @@ def learning_curves(tasks: dict[str, dict[str, Curves]], hardware: str, path: Pa
                 times, scores.min(0), scores.max(0), color=line.get_color(), alpha=0.15
             )
         lowest, highest = axes.dataLim.intervaly
-        if highest > 8 * lowest:
-            # An error rate may reach zero.
-            axes.set_yscale("symlog", linthresh=max(lowest, highest / 1e4))
-            axes.set_ylim(bottom=0.8 * lowest)
+        if lowest == 0 < highest:
+            axes.set_yscale("symlog", linthresh=highest / 1e3)
+            axes.set_ylim(bottom=0)
+        elif highest > 8 * lowest:
+            axes.set_yscale("log")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=110)
 
