@@ -1,6 +1,7 @@
 """What a user has done to an `nn.LSTM`, carried over to its replacement or named as lost."""
 
 import copy
+import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -67,21 +68,18 @@ def _additions(lstm: nn.LSTM, new: nn.Module) -> Iterator[str]:
         yield f"the attributes {', '.join(names)}"
 
 
-def _parameters_by_weight(lstm: nn.LSTM) -> dict[str, list[Tensor]]:
-    """What is trained for each of the LSTM's weights, under any name."""
-    named = dict(lstm.named_parameters(remove_duplicate=False))
-    found: dict[str, list[Tensor]] = {name: [] for name in lstm._flat_weights_names}
-    for path, parameter in named.items():
-        name = path.removeprefix("parametrizations.").split(".")[0]
-        # Weight drop, pruning and the older normalisations add a suffix.
-        if (weight := name if name in found else name.rpartition("_")[0]) in found:
-            found[weight].append(parameter)
-    return found
+def _parameters_behind(lstm: nn.LSTM, weight: str) -> list[Tensor]:
+    # Weight drop, pruning and the older normalisations add a suffix.
+    pattern = rf"{weight}(_raw|_orig|_g|_v)?|parametrizations\.{weight}\.original\d*"
+    named = lstm.named_parameters(remove_duplicate=False)
+    return [parameter for name, parameter in named if re.fullmatch(pattern, name)]
 
 
 def _carry_frozen(lstm: nn.LSTM, new: nn.Module) -> Iterator[str]:
-    weights = _parameters_by_weight(lstm)
-    frozen = [name for name, own in weights.items() if not any(p.requires_grad for p in own)]
+    weights = {name: _parameters_behind(lstm, name) for name in lstm._flat_weights_names}
+    frozen = [
+        name for name, own in weights.items() if own and not any(p.requires_grad for p in own)
+    ]
     for name, parameter in new.named_parameters():
         parameter.requires_grad_(name not in frozen)
     absent = [name for name in frozen if not hasattr(new, name)]
@@ -90,19 +88,17 @@ def _carry_frozen(lstm: nn.LSTM, new: nn.Module) -> Iterator[str]:
 
 
 def _carry_parametrizations(lstm: nn.LSTM, new: nn.Module) -> Iterator[str]:
+    # Reading the weights themselves would advance a spectral norm's iteration.
+    weights = zip(lstm._flat_weights_names, lstm._flat_weights, strict=True)
+    shapes = {name: weight.shape for name, weight in weights if weight is not None}
     for name, steps in getattr(lstm, "parametrizations", {}).items():
         for step in steps:
-            if not _try_to_parametrize(new, name, step, steps.unsafe, _shape_of(lstm, name)):
+            if not _try_to_parametrize(new, name, step, steps.unsafe, shapes.get(name)):
                 yield f"the parametrization {type(step).__name__} of {name}"
 
 
-def _shape_of(lstm: nn.LSTM, name: str) -> tuple[int, ...]:
-    # Reading the weight itself would advance a spectral norm's iteration.
-    return tuple(copy.deepcopy(lstm.get_submodule(f"parametrizations.{name}"))().shape)
-
-
 def _try_to_parametrize(
-    new: nn.Module, name: str, step: nn.Module, unsafe: bool, shape: tuple[int, ...]
+    new: nn.Module, name: str, step: nn.Module, unsafe: bool, shape: tuple[int, ...] | None
 ) -> bool:
     holds_tensors = any(True for _ in chain(step.parameters(), step.buffers()))
     if not hasattr(new, name) or (holds_tensors and getattr(new, name).shape != shape):

@@ -86,6 +86,24 @@ def test_frozen_parameters_stay_frozen():
         assert frozen_names(replace_lstm(partly)) == ["weight_ih_l1"]
 
 
+class Adapter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.change = nn.Parameter(torch.zeros(16, 3))
+
+    def forward(self, weight):
+        return weight + self.change
+
+
+def test_a_frozen_weight_under_a_trained_adapter_stays_frozen():
+    lstm = nn.LSTM(3, 4)
+    lstm.weight_ih_l0.requires_grad = False
+    new = replace_lstm(
+        parametrize.register_parametrization(lstm, "weight_ih_l0", Adapter()), stages=2
+    )
+    assert frozen_names(new) == ["parametrizations.weight_ih_l0.original"]
+
+
 class OutputOnly(nn.LSTM):
     def forward(self, x):
         return super().forward(x)[0]
