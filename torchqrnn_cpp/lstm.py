@@ -40,7 +40,7 @@ class DropInLSTM(Module):
     at this step and the last to Z2 and F2. F has the LSTM's sign: its sigmoid is the share kept.
 
     Args:
-        stages: 1 is the fastest; 2 learns about as well as an LSTM.
+        stages: 1 is the fastest; 2 learns nearly as well as an LSTM.
         window: How many steps each layer's linear map sees.
         zoneout: The chance that a unit keeps its state for a step in training.
         forget_bias: Added to the bias of F or F1 by `reset_parameters`.

@@ -34,7 +34,7 @@ struct DropInLSTMOptions {
   TORCH_ARG(double, zoneout) = 0;
   /// Added to the bias of F or F1 by `reset_parameters`.
   TORCH_ARG(double, forget_bias) = 0;
-  /// 1 is the fastest; 2 learns about as well as an LSTM.
+  /// 1 is the fastest; 2 learns nearly as well as an LSTM.
   TORCH_ARG(std::int64_t, stages) = 1;
 };
 
