@@ -40,9 +40,11 @@ TEST_P(DataParallel, SplitsStatesLengthsAndPackedSequences) {
       const at::Tensor resets = square.select(2, 0) > 0;
       const at::Tensor none;
       check(layer, layer(square, cell[0], none, resets), square, cell[0], none, resets);
-      DropInLSTM lstm =
-          placed(DropInLSTM(DropInLSTMOptions(4, 4).num_layers(4).batch_first(batch_first)));
-      check(lstm, lstm(x, std::tuple(cell, cell)), x, std::tuple(cell, cell));
+      for (const int stages : {1, 2}) {
+        DropInLSTM lstm = placed(DropInLSTM(
+            DropInLSTMOptions(4, 4).num_layers(4).batch_first(batch_first).stages(stages)));
+        check(lstm, lstm(x, std::tuple(cell, cell)), x, std::tuple(cell, cell));
+      }
       QRNNDecoder decoder =
           placed(QRNNDecoder(QRNNDecoderOptions(4, 4, 4).num_layers(4).batch_first(batch_first)));
       const at::Tensor memory = leaf({batch, batch, 4});

@@ -25,13 +25,14 @@ class Everything(nn.Module):
         self.encoder = QRNN(4, 2, bidirectional=True, window=3, input_gate=True)
         self.decoder = QRNNDecoder(4, 6, 4)
         self.lstm = DropInLSTM(6, 4, 2, proj_size=2)
+        self.two_stages = DropInLSTM(6, 4, 2, proj_size=2, stages=2)
         self.h_0, self.c_0 = nn.Parameter(torch.randn(2, 1, 2)), nn.Parameter(torch.randn(2, 1, 4))
 
     def forward(self, x, lengths):
         y = self.causal(x)[0]
         y = self.decoder(y, *self.encoder(x, lengths=lengths), memory_lengths=lengths)[0]
         state = [part.expand(-1, x.size(1), -1) for part in (self.h_0, self.c_0)]
-        return self.lstm(y, state)[0].sin().mean()
+        return (self.lstm(y, state)[0] + self.two_stages(y, state)[0]).sin().mean()
 
 
 def train(model, device, share, accumulate):

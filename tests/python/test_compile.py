@@ -1,5 +1,7 @@
 """torch.compile, torch.export, AOTInductor, ONNX and CUDA graphs."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
@@ -200,7 +202,7 @@ def test_onnx(device, name, tmp_path):
         assert_close([torch.from_numpy(result) for result in results], model(x, lengths))
 
 
-@pytest.mark.parametrize("kind", [QRNN, DropInLSTM])
+@pytest.mark.parametrize("kind", [QRNN, DropInLSTM, partial(DropInLSTM, stages=2)])
 def test_a_traced_module_serves_other_sizes(device, kind):
     module = kind(4, 4, 2, bidirectional=True, window=2).to(device).eval()
     traced, x = torch.jit.trace(module, example(7, 3, device)[0]), example(19, 2, device)[0]

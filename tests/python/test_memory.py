@@ -45,6 +45,7 @@ def test_backward_keeps_the_gates_and_little_more(device):
 BUILDERS = {
     "QRNN": lambda device: QRNN(16, 16, 2, window=2, zoneout=0.1, dropout=0.1, device=device),
     "DropInLSTM": lambda device: DropInLSTM(16, 16, bidirectional=True, proj_size=8, device=device),
+    "two stages": lambda device: DropInLSTM(16, 16, bidirectional=True, stages=2, device=device),
     "Pipeline": lambda device: parallel.Pipeline(QRNN(16, 16, 2), [device] * 2, 2),
 }
 
@@ -62,7 +63,8 @@ def test_one_long_sequence_does_not_pad_the_others(device, name):
     assert bytes_kept(lambda: module(packed)) <= allowed
     with LargestResult() as largest:
         module(packed)[0].data.sum().backward()
-    assert 2 < largest.elements / packed.data.numel() <= 3
+    gates = 4 if name == "two stages" else 3
+    assert gates - 1 < largest.elements / packed.data.numel() <= gates
 
     padded, lengths = pad_sequence(skewed), [len(sequence) for sequence in skewed]
     assert bytes_kept(lambda: module(padded, lengths=lengths)) <= allowed

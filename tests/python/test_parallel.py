@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -44,7 +45,7 @@ def test_the_original_report():
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("kind", [QRNN, DropInLSTM])
+@pytest.mark.parametrize("kind", [QRNN, DropInLSTM, partial(DropInLSTM, stages=2)])
 def test_stock_data_parallel_with_a_state(kind, order):
     module = kind(3, 4, 2, bidirectional=True).to(order[0]).double()
     x, cell = leaf(6, 5, 3, device=order[0]), leaf(4, 5, 4, device=order[0])

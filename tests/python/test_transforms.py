@@ -163,6 +163,7 @@ def test_training_after_a_history_saved_in_inference_mode(device):
         lambda: QRNNLayer(4, 4),
         lambda: QRNN(4, 4, 2, bidirectional=True, window=2),
         lambda: DropInLSTM(4, 4, 2, forget_bias=1),
+        lambda: DropInLSTM(4, 4, 2, stages=2),
         lambda: QRNNDecoder(4, 4, 6, 2),
     ],
 )
