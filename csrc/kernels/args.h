@@ -9,6 +9,9 @@ namespace torchqrnn::kernels {
 /// Forward keeps one cell per this many steps, and backward recomputes the others from it.
 inline constexpr int kCheckpointSteps = 16;
 
+/// A second stage reads the first one's cells at its own step and at the one before.
+inline constexpr std::int64_t kCellTaps = 2;
+
 /// One scan, forward or backward. Cells are contiguous (sequences, units), in float32 at least.
 struct ScanArgs : Sequences {
   Strided gates[kMaxGates];           ///< Z (or x), F and so on. A pooling's share their strides.

@@ -34,8 +34,7 @@ double real(std::int64_t count) {
 /// One pooling of a layer, and the product over the cells that only a second one has.
 struct Stage {
   std::int64_t units;
-  std::int64_t cells;
-  std::int64_t cell_taps;
+  sm90::Window cells{};
 };
 
 int stage_count(const LayerSizes& layer) {
@@ -43,14 +42,14 @@ int stage_count(const LayerSizes& layer) {
 }
 
 Stage stage_of(const LayerSizes& layer, int index) {
-  return index == 0 ? Stage{layer.batch.units, 0, 0}
-                    : Stage{layer.second_units, layer.batch.units, 2};
+  return index == 0 ? Stage{layer.batch.units}
+                    : Stage{layer.second_units, {static_cast<int>(layer.batch.units), kCellTaps}};
 }
 
 sm90::Tiling tile_stage(const LayerSizes& layer, const Stage& stage) {
   Sequences batch = layer.batch;
   batch.units = stage.units;
-  return sm90::tile_layer(batch, layer.gates, layer.window + stage.cell_taps, layer.directions);
+  return sm90::tile_layer(batch, layer.gates, layer.window + stage.cells.taps, layer.directions);
 }
 
 /// The host runs ahead of the GPU, so the slower of them counts.
@@ -62,13 +61,10 @@ double call_time(const LayerSizes& layer, int launches, double kernels) {
 double fused_kernel_time(const LayerSizes& layer, const Stage& stage, int multiprocessors,
                          const JobTimes& job) {
   const sm90::Tiling tiling = tile_stage(layer, stage);
-  const auto lines = [&](std::int64_t features) {
-    return ceil_div(features * layer.element_bytes, sm90::kLineBytes);
-  };
+  const sm90::Window input{static_cast<int>(layer.features), static_cast<int>(layer.window)};
   const double size = layer.gates * tiling.steps / 48.0;
   const double product =
-      job.line * size *
-      real(layer.window * lines(layer.features) + stage.cell_taps * lines(stage.cells));
+      job.line * size * (input.lines(layer.element_bytes) + stage.cells.lines(layer.element_bytes));
   const bool is_aligned = stage.units * layer.element_bytes % 16 == 0;
   const double pooling = (job.epilogue + (is_aligned ? 0 : job.unaligned_rows)) * size;
   const double turns =
@@ -106,7 +102,7 @@ double portable_time(const LayerSizes& layer, int multiprocessors) {
   int launches = 3 + stage_count(layer) * layer.directions * (layer.training ? 4 : 2);
   if (layer.second_units > 0) {
     const double gates = real(layer.second_units * layer.gates);
-    per_byte += window_time(layer.batch.units, 2, 2 * gates, gates);
+    per_byte += window_time(layer.batch.units, kCellTaps, 2 * gates, gates);
     launches += 4 * layer.directions;
   }
   return call_time(layer, launches, rows * layer.element_bytes / multiprocessors * per_byte);
@@ -133,7 +129,7 @@ bool step_is_faster(const LayerSizes& layer) {
   constexpr std::int64_t kMostWeightsRead = 1 << 24;
   const std::int64_t weights =
       layer.gates * ((layer.batch.units + layer.second_units) * layer.window * layer.features +
-                     layer.second_units * 2 * layer.batch.units);
+                     layer.second_units * kCellTaps * layer.batch.units);
   return layer.batch.batch <= kMostSequences && layer.batch.batch * weights <= kMostWeightsRead;
 }
 

@@ -26,6 +26,7 @@ struct LayerSizes {
 /// Whether its indices reach.
 bool fits_fused(const LayerSizes& layer);
 
+/// Only for a layer that fits.
 bool fused_is_faster(const LayerSizes& layer, int multiprocessors);
 
 /// For a single step with nothing to train, skip or reset.

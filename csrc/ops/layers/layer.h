@@ -24,8 +24,7 @@ Rule pooling_named(std::string_view name);
 /// How the `pool` operator and the first release choose among those three.
 Rule pooling_with_gates(std::int64_t gate_count);
 
-/// A second stage reads the first one's cells at its own step and at the one before.
-inline constexpr std::int64_t kCellTaps = 2;
+using kernels::kCellTaps;
 
 struct Layer {
   at::Tensor weight;            ///< (gates · H, window · I), and below it the second stage's rows.
