@@ -16,9 +16,9 @@ from tqdm import tqdm
 
 import plots
 from learning import WARM_UP_STEPS, Learner, Result
+from reporting import hardware_name, markdown_table, usable_devices
 from streams import CorpusError, read_text
 from tasks import TASKS, Recurrent
-from timing import hardware_name
 from torchqrnn_cpp import DropInLSTM, build_info
 
 BASELINE = "nn.LSTM"
@@ -82,17 +82,15 @@ def report(tasks: dict[str, dict[str, Outcome]]) -> str:
         "Test scores at equal time": lambda outcome: test_score(outcome.equal_time),
         "Milliseconds per step, eager / in these runs (on a GPU, from a graph)": milliseconds,
     }
-    lines = []
+    models, printed = next(iter(tasks.values())), []
     for title, cell in tables.items():
-        rows = [["", *tasks], ["---"] * (len(tasks) + 1)]
-        for name in next(iter(tasks.values())):
-            rows.append([name, *(cell(outcomes[name]) for outcomes in tasks.values())])
-        lines += ["", title, "", *(f"| {' | '.join(row)} |" for row in rows)]
-    return "\n".join(lines)
+        rows = [[name, *(cell(outcomes[name]) for outcomes in tasks.values())] for name in models]
+        printed.append(markdown_table(title, list(tasks), rows))
+    return "\n".join(printed)
 
 
 def parse_arguments() -> argparse.Namespace:
-    has_gpu = bool(build_info()["cuda"]) and torch.cuda.is_available()
+    devices = usable_devices()
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add(
@@ -115,7 +113,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--steps", type=int, default=3000, help="of nn.LSTM; default 3000")
     add("--seeds", type=int, default=3, help="default 3")
-    add("--device", choices=["cpu", "cuda"][: 1 + has_gpu], default="cuda" if has_gpu else "cpu")
+    add("--device", choices=devices, default=devices[-1])
     add("--out", type=Path, default=Path("results"), help="folder to write to")
     arguments = parser.parse_args()
     if arguments.steps <= WARM_UP_STEPS or arguments.seeds < 1 or len(arguments.texts) > 2:

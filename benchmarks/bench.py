@@ -12,7 +12,8 @@ import plots
 import scans
 import sequences
 import workloads
-from timing import Row, geometric_mean, hardware_name
+from reporting import hardware_name, markdown_table, usable_devices
+from timing import Row, geometric_mean
 from torchqrnn_cpp import build_info
 
 SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
@@ -43,8 +44,7 @@ def markdown(rows: list[Row]) -> str:
     series = list(dict.fromkeys(row["series"] for row in rows))
     cases = list(dict.fromkeys(row["case"] for row in rows))
     cells = {(row["case"], row["series"]): f"{row['ratio']:.2f}" for row in rows}
-    lines = [["", *series], ["---"] * (len(series) + 1)]
-    lines += [[case, *(cells[case, name] for name in series)] for case in cases]
+    lines = [[case, *(cells[case, name] for name in series)] for case in cases]
     if len(cases) > 4:
         means = [geometric_mean(row for row in rows if row["series"] == name) for name in series]
         lines.append(["geometric mean", *(f"{mean:.2f}" for mean in means)])
@@ -56,21 +56,19 @@ def markdown(rows: list[Row]) -> str:
         if spreads
         else ""
     )
-    return f"\n{rows[0]['table']}{note}\n\n" + "\n".join(
-        f"| {' | '.join(line)} |" for line in lines
-    )
+    return markdown_table(f"{rows[0]['table']}{note}", series, lines)
 
 
 def main() -> None:
-    has_gpu = bool(build_info()["cuda"]) and torch.cuda.is_available()
-    usable = [name for name, (device, _) in SUITES.items() if has_gpu or device == "cpu"]
+    devices = usable_devices()
+    usable = [name for name, (device, _) in SUITES.items() if device in devices]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=usable, default=usable)
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder to write to")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    hardware = {kind: hardware_name(torch.device(kind)) for kind in ["cpu", "cuda"][: 1 + has_gpu]}
-    if has_gpu:
+    hardware = {kind: hardware_name(torch.device(kind)) for kind in devices}
+    if "cuda" in devices:
         # The default stream cannot be captured.
         torch.cuda.set_stream(torch.cuda.Stream())
     torch.manual_seed(0)

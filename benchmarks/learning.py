@@ -1,7 +1,6 @@
 """Trains one model on one task, and scores it on held-out data as it goes."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from torch import nn
 
 from streams import Split
 from tasks import Recurrent, Task
-from timing import Call, time_eagerly
+from timing import Call, time_eagerly, wall_seconds
 
 BATCH = 64
 HELD_OUT: dict[Split, int] = {"valid": 4096, "test": 8192}
@@ -52,15 +51,9 @@ class Learner:
         # The same batches for every model.
         torch.manual_seed(seed)
         step = self._warmed_up(self._step(model, rate, steps))
-        synchronize = torch.get_device_module(self.device).synchronize
         timed, curve, seconds = steps - WARM_UP_STEPS, [], 0.0
         for point in range(POINTS_ON_A_CURVE):
-            synchronize()
-            started = time.perf_counter()
-            for _ in range(point, timed, POINTS_ON_A_CURVE):
-                step()
-            synchronize()
-            seconds += time.perf_counter() - started
+            seconds += wall_seconds(step, len(range(point, timed, POINTS_ON_A_CURVE)), self.device)
             curve.append(self._score(model, "valid"))
         return Result(rate, steps, curve, self._score(model, "test"), seconds / timed)
 

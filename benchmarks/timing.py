@@ -2,12 +2,10 @@
 
 import itertools
 import math
-import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,24 +28,15 @@ class Timing:
         return Timing(median, (high - low) / median)
 
 
-def hardware_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    name = next(
-        (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine()
-    )
-    return f"{name}, {torch.get_num_threads()} threads"
-
-
-def _seconds(call: Call, repeats: int, device: torch.device) -> float:
+def wall_seconds(call: Call, repeats: int, device: torch.device) -> float:
+    """Of all the repeats together."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     started = time.perf_counter()
     for _ in range(repeats):
         call()
     synchronize()
-    return (time.perf_counter() - started) / repeats
+    return time.perf_counter() - started
 
 
 def time_eagerly(
@@ -56,10 +45,13 @@ def time_eagerly(
     """Wall time, the host's work included. The calls take turns, so that drift hits all alike."""
     repeats = {}
     for name, call in calls.items():
-        _seconds(call, 2, device)
-        repeats[name] = max(math.ceil(least_seconds / _seconds(call, 1, device)), 1)
+        wall_seconds(call, 2, device)
+        repeats[name] = max(math.ceil(least_seconds / wall_seconds(call, 1, device)), 1)
     rounds = [
-        {name: 1e6 * _seconds(call, repeats[name], device) for name, call in calls.items()}
+        {
+            name: 1e6 * wall_seconds(call, repeats[name], device) / repeats[name]
+            for name, call in calls.items()
+        }
         for _ in range(samples)
     ]
     return {name: Timing.of([sample[name] for sample in rounds]) for name in calls}
