@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -68,6 +68,29 @@ def assert_same_with_gradients(actual, expected, sources, dtype=None):
     # without a lock, and now and then fails with "unordered_map::at".
     with torch.autograd.set_multithreading_enabled(False):
         assert_close(gradients(actual, sources), gradients(expected, sources), dtype)
+
+
+def assert_the_node_equals_the_operators(call, sources, order):
+    """Under one seed, up to the derivatives of this order."""
+
+    def work():
+        torch.manual_seed(1)
+        results = tensors(call())
+        if order == 2:
+            loss = sum(result.sin().sum() for result in results)
+            results = torch.autograd.grad(loss, sources, create_graph=True)
+        return results, gradients(results, sources)
+
+    with Watching() as mode:
+        expected = work()
+    assert mode.saw_a_scan
+    assert_close(work(), expected)
+
+
+def call_packed(call, x, lengths, *state, batch_first=False, enforce_sorted=False):
+    """Pack a padded batch for the call, and pad its output again."""
+    output, last = call(pack_padded_sequence(x, lengths, batch_first, enforce_sorted), *state)
+    return pad_packed_sequence(output, batch_first, total_length=x.size(int(batch_first)))[0], last
 
 
 def leaf(*shape, device="cpu", dtype=torch.float64, draw=torch.randn):

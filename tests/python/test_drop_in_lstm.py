@@ -6,10 +6,16 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import reference
-from helpers import assert_close, assert_equal, assert_same_with_gradients, gradients, leaf
+from helpers import (
+    assert_close,
+    assert_equal,
+    assert_same_with_gradients,
+    call_packed,
+    gradients,
+    leaf,
+)
 from torchqrnn_cpp import QRNN, DropInLSTM
 
 
@@ -29,8 +35,7 @@ def test_every_option_at_once(device, seed):
     h, c = leaf(rows, 3, module.proj_size or 4, **like), leaf(rows, 3, 4, **like)
     lengths = [draw.randint(1, 18) for _ in range(3)] if seed % 2 else None
     if lengths:
-        packed, state = module(pack_padded_sequence(x, lengths, module.batch_first, False), (h, c))
-        actual = pad_packed_sequence(packed, module.batch_first, total_length=18)[0], state
+        actual = call_packed(module, x, lengths, (h, c), batch_first=module.batch_first)
     else:
         actual = module(x, (h, c))
     expected = reference.drop_in_lstm(module, x, c, lengths)

@@ -7,7 +7,13 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import reference
-from helpers import Watching, assert_close, assert_equal, gradients, leaf, tensors
+from helpers import (
+    assert_close,
+    assert_equal,
+    assert_the_node_equals_the_operators,
+    gradients,
+    leaf,
+)
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNState
 
 
@@ -31,21 +37,10 @@ def test_it_draws_and_differentiates_as_the_operators_do(device, bidirectional, 
     module, x = random_qrnn(device, bidirectional=bidirectional), leaf(11, 3, 5, device=device)
     state = [leaf(3 + 3 * bidirectional, 3, 7, device=device), leaf(3, 3, 14, device=device)]
     sources = [x, *state[: 2 - bidirectional], *module.parameters()]
-
-    def work():
-        torch.manual_seed(1)
-        results = tensors(
-            module(x, state[0] if bidirectional else QRNNState(*state), lengths=[11, 4, 0])
-        )
-        if order == 2:
-            loss = sum(result.sin().sum() for result in results)
-            results = torch.autograd.grad(loss, sources, create_graph=True)
-        return results, gradients(results, sources)
-
-    with Watching() as mode:
-        expected = work()
-    assert mode.saw_a_scan
-    assert_close(work(), expected)
+    given = state[0] if bidirectional else QRNNState(*state)
+    assert_the_node_equals_the_operators(
+        lambda: module(x, given, lengths=[11, 4, 0]), sources, order
+    )
 
 
 def test_a_gradient_penalty_under_autocast_reaches_the_float32_parameters(device):

@@ -2,13 +2,13 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import reference
-from helpers import Watching, assert_equal, gradients, leaf, tensors, with_nan_padding
+from helpers import Watching, assert_equal, call_packed, gradients, leaf, tensors, with_nan_padding
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState
 
 pytestmark = pytest.mark.cuda
@@ -112,10 +112,9 @@ def test_a_random_stack_equals_the_loop(path, precision, pooling, form):
     given = state[0] if module.bidirectional else QRNNState(*state)
 
     if form == "packed":
-        output, last = call(
-            module, precision, pack_padded_sequence(x, lengths, first, False), given
+        output, last = call_packed(
+            partial(call, module, precision), x, lengths, given, batch_first=first
         )
-        output = pad_packed_sequence(output, first)[0]
     else:
         output, last = call(module, precision, x, given, lengths=lengths, resets=resets)
     actual = [output, *tensors(last)]
@@ -132,8 +131,9 @@ def test_an_lstms_last_outputs_and_their_gradients(path, precision, form):
     module = DropInLSTM(20, 70, bias=form != "lengths", bidirectional=True, **like)
     x, lengths = leaf(45, 5, 20, **like), None if form == "whole" else [45, 33, 32, 16, 1]
     if form == "packed":
-        output, state = call(module, precision, pack_padded_sequence(x, lengths))
-        output = pad_packed_sequence(output)[0]
+        output, state = call_packed(
+            partial(call, module, precision), x, lengths, enforce_sorted=True
+        )
     else:
         output, state = call(module, precision, x, lengths=lengths)
     twin = exact_twin(module)
@@ -165,10 +165,9 @@ def test_two_stages_equal_the_loop(path, precision, bidirectional, form):
     sizes = [module.proj_size or units, units, (window - 1) * features][: 3 - bidirectional]
     h, c, *history = state = [leaf(1 + bidirectional, batch, size, **like) for size in sizes]
     if form == "packed":
-        output, last = call(
-            module, precision, pack_padded_sequence(x, lengths, first, False), state
+        output, last = call_packed(
+            partial(call, module, precision), x, lengths, state, batch_first=first
         )
-        output = pad_packed_sequence(output, first)[0]
     else:
         output, last = call(module, precision, x, state, lengths=lengths, resets=resets)
     twin = exact_twin(module)
@@ -206,8 +205,7 @@ def test_reversed_layers_that_get_a_node_each(path, kind, form):
         loop = reference.drop_in_lstm
     x, resets = leaf(45, 5, 20, **like), torch.rand(45, 5) < 0.1 if form == "resets" else None
     if form == "packed":
-        output, state = module(pack_padded_sequence(x, lengths))
-        output = pad_packed_sequence(output)[0]
+        output, state = call_packed(module, x, lengths, enforce_sorted=True)
     else:
         output, state = module(x, lengths=torch.tensor(lengths).cuda(), resets=resets)
     actual, twin = tensors((output, state)), exact_twin(module)

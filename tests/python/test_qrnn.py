@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
 import reference
@@ -13,6 +12,7 @@ from helpers import (
     assert_close,
     assert_equal,
     assert_same_with_gradients,
+    call_packed,
     gradients,
     leaf,
 )
@@ -36,8 +36,7 @@ def test_every_option_at_once(device, seed):
             layer.linear.register_forward_hook(lambda *_: None)
 
     if form == "packed":
-        packed, c_n = module(pack_padded_sequence(x, lengths, module.batch_first, False), cell)
-        actual = pad_packed_sequence(packed, module.batch_first, total_length=steps)[0], c_n
+        actual = call_packed(module, x, lengths, cell, batch_first=module.batch_first)
     else:
         given = {
             "whole": None,

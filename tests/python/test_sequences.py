@@ -13,6 +13,7 @@ from helpers import (
     assert_close,
     assert_equal,
     assert_same_with_gradients,
+    call_packed,
     gradients,
     leaf,
     tensors,
@@ -42,9 +43,7 @@ class Batch:
 
     def run(self, module, state):
         if self.form == "packed":
-            packed = pack_padded_sequence(self.x, self.lengths, self.batch_first, False)
-            output, state = module(packed, state)
-            return pad_packed_sequence(output, self.batch_first, total_length=self.steps)[0], state
+            return call_packed(module, self.x, self.lengths, state, batch_first=self.batch_first)
         x, resets, time = self.x, self.resets, int(self.batch_first)
         if self.form == "gathered":
             # So much more padding that the real steps are gathered, on any device.

@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import reference
 from helpers import (
@@ -13,6 +12,8 @@ from helpers import (
     assert_close,
     assert_equal,
     assert_same_with_gradients,
+    assert_the_node_equals_the_operators,
+    call_packed,
     gradients,
     leaf,
     tensors,
@@ -50,9 +51,7 @@ def random_call(seed, device):
     def call():
         if form != "packed":
             return module(x, state or None, lengths=lengths, resets=resets)
-        packed = pack_padded_sequence(x, lengths, module.batch_first, enforce_sorted=False)
-        output, last = module(packed, state or None)
-        return pad_packed_sequence(output, module.batch_first, total_length=steps)[0], last
+        return call_packed(module, x, lengths, state or None, batch_first=module.batch_first)
 
     def loop():
         h, c, history = [*state, None, None, None][:3]
@@ -76,19 +75,7 @@ def test_every_option_equals_the_loop(device, seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_the_node_draws_and_differentiates_as_the_operators_do(device, seed, order):
     _, sources, call, _ = random_call(seed, device)
-
-    def work():
-        torch.manual_seed(1)
-        results = tensors(call())
-        if order == 2:
-            loss = sum(result.sin().sum() for result in results)
-            results = torch.autograd.grad(loss, sources, create_graph=True, materialize_grads=True)
-        return results, gradients(results, sources)
-
-    with Watching() as mode:
-        expected = work()
-    assert mode.saw_a_scan
-    assert_close(work(), expected)
+    assert_the_node_equals_the_operators(call, sources, order)
 
 
 def test_any_one_tensor_alone_gets_its_gradient(device):
