@@ -26,6 +26,7 @@ MODELS: dict[str, Recurrent] = {BASELINE: nn.LSTM, "nn.GRU": nn.GRU} | {
     f"stages={stages},window={window}": partial(DropInLSTM, stages=stages, window=window)
     for stages, window in ((1, 1), (1, 2), (2, 1), (2, 2), (2, 4))
 }
+MODELS["stages=2,window=4,zoneout=0.1"] = partial(DropInLSTM, stages=2, window=4, zoneout=0.1)
 RATE_FACTORS = (0.5, 1, 2)
 
 
