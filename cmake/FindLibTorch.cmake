@@ -25,7 +25,12 @@ if(NOT TARGET torchqrnn::torch)
   target_compile_definitions(torchqrnn::torch INTERFACE USE_DISTRIBUTED)
   # libtorch.so exports a std::filesystem::remove_all that crashes, so the real one must come first.
   target_link_libraries(torchqrnn::torch INTERFACE stdc++)
-  foreach(_name torch torch_cpu c10)
+  set(_names torch torch_cpu c10)
+  # Inline code in torch's headers, such as its data_parallel, calls into these.
+  if(EXISTS "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_cuda.so")
+    list(APPEND _names torch_cuda c10_cuda)
+  endif()
+  foreach(_name IN LISTS _names)
     target_link_libraries(torchqrnn::torch INTERFACE "${TORCHQRNN_TORCH_ROOT}/lib/lib${_name}.so")
   endforeach()
   # Kernels register themselves on loading, so a library can matter without lending a symbol.

@@ -14,12 +14,13 @@ endfunction()
 add_source_group(sequence
   ops/common/checks.cpp ops/common/modes.cpp ops/schemas.cpp ops/sequence/arrangement.cpp
   ops/sequence/history.cpp ops/sequence/layout.cpp ops/sequence/lengths.cpp
-  ops/sequence/packing.cpp ops/sequence/steps.cpp ops/sequence/tokens.cpp)
+  ops/sequence/packing.cpp ops/sequence/scan_log.cpp ops/sequence/steps.cpp ops/sequence/tokens.cpp)
 add_source_group(layers
-  ops/layers/decoder.cpp ops/layers/layer.cpp ops/layers/stack.cpp ops/layers/stack_checks.cpp
-  ops/layers/stack_operator.cpp ops/linear/linear.cpp ops/released.cpp ops/scan/backend.cpp
-  ops/scan/decomposed.cpp ops/scan/forget_mult.cpp ops/scan/recurrence.cpp ops/scan/scan.cpp
-  ops/window/decomposed.cpp ops/window/window.cpp)
+  ops/layers/decoder.cpp ops/layers/layer.cpp ops/layers/parts.cpp ops/layers/pipeline.cpp
+  ops/layers/stack.cpp ops/layers/stack_checks.cpp ops/layers/stack_operator.cpp
+  ops/linear/linear.cpp ops/released.cpp ops/scan/backend.cpp ops/scan/decomposed.cpp
+  ops/scan/forget_mult.cpp ops/scan/recurrence.cpp ops/scan/scan.cpp ops/window/decomposed.cpp
+  ops/window/window.cpp)
 add_source_group(autograd
   ops/layers/attention.cpp ops/linear/autograd.cpp ops/scan/autograd.cpp
   ops/scan/recurrence_autograd.cpp ops/window/autograd.cpp)
@@ -32,7 +33,10 @@ add_source_group(cpu
   ops/window/cpu.cpp)
 add_source_group(nn
   nn/arguments.cpp nn/decoder.cpp nn/drop_in_lstm.cpp nn/forget_mult.cpp nn/module.cpp nn/qrnn.cpp
-  nn/qrnn_layer.cpp parallel/shards.cpp)
+  nn/qrnn_layer.cpp)
+add_source_group(parallel
+  parallel/exchange.cpp parallel/pieces.cpp parallel/pipeline.cpp parallel/replicas.cpp
+  parallel/rule.cpp parallel/sequence_parallel.cpp parallel/shards.cpp parallel/time_split.cpp)
 add_source_group(io io/checkpoint.cpp io/state_dict_reader.cpp io/tensor_archive.cpp)
 target_sources(torchqrnn PRIVATE kernels/cuda/path.cpp kernels/cuda/scan/launch_plan.cpp build_info.cpp)
 
@@ -72,7 +76,8 @@ if(TORCHQRNN_WITH_CUDA)
     target_sources(torchqrnn PRIVATE "$<TARGET_OBJECTS:${name}>")
   endfunction()
   add_cuda_kernels(cuda_kernels
-    scan/backward.cu scan/forward.cu copy/copy.cu step/step.cu sum/sum.cu window/window.cu)
+    scan/backward.cu scan/forward.cu copy/copy.cu step/step.cu sum/sum.cu summary/summary.cu
+    window/window.cu)
   # Hopper's own instructions need a target of their own, which runs on no other card.
   if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
     add_cuda_kernels(sm90_kernels sm90/backward.cu sm90/forward.cu sm90/tables.cu)
@@ -89,7 +94,7 @@ else()
 endif()
 
 add_subdirectory(distributed)
-target_link_libraries(torchqrnn INTERFACE torchqrnn_distributed)
+target_link_libraries(torchqrnn PUBLIC torchqrnn_distributed)
 
 set_source_files_properties(build_info.cpp PROPERTIES COMPILE_DEFINITIONS
   "TORCHQRNN_VERSION=\"${PROJECT_VERSION}\";TORCHQRNN_CUDA_VERSION=\"${CUDAToolkit_VERSION}\";\
@@ -116,6 +121,6 @@ if(TORCHQRNN_WHEEL)
 else()
   set(runtime_path "${TORCHQRNN_TORCH_ROOT}/lib" ${LibTorch_NVIDIA_LIBRARY_DIRS} ${CUDAToolkit_LIBRARY_DIR})
 endif()
-set_target_properties(torchqrnn torchqrnn_distributed PROPERTIES INSTALL_RPATH "${runtime_path}")
+set_target_properties(torchqrnn torchqrnn_distributed PROPERTIES INSTALL_RPATH "$ORIGIN;${runtime_path}")
 install(TARGETS torchqrnn torchqrnn_distributed EXPORT torchqrnnTargets LIBRARY DESTINATION lib)
 install(DIRECTORY include/ DESTINATION include)

@@ -16,8 +16,9 @@ from ._arguments import (
     lengths_tensor,
 )
 from ._native import ops
-from ._packing import data_of, unpack
-from ._plain import is_plain, plain_parameters
+from ._packing import data_of, moved, unpack
+from ._placement import placement_of
+from ._plain import Parameters, is_plain, plain_parameters
 from ._stack import run_together
 from .layer import QRNNLayer
 from .state import QRNNState, check_stack_state, join_cells, join_states, state_of_rows
@@ -28,37 +29,35 @@ if TYPE_CHECKING:
 State = Tensor | QRNNState | None
 
 
+def parameters_for_one_call(qrnn: "QRNN", layers: list[Any]) -> Parameters | None:
+    are_ours = all(
+        is_plain(layer, QRNNLayer) and layer.training == qrnn.training for layer in layers
+    )
+    return plain_parameters([layer.linear for layer in layers]) if are_ours else None
+
+
 def run_layers(
     qrnn: "QRNN",
-    layers: list[Any],
     input: Tensor | PackedSequence,
     hidden: State,
     lengths: Lengths | None,
     resets: Tensor | None,
-    *,
-    checked: bool = False,
-    feeds_more: bool = False,
 ) -> tuple[Any, Tensor | QRNNState]:
-    """Run some consecutive layers of `qrnn`. With `feeds_more`, return the next layer's input."""
-    are_ours = all(
-        is_plain(layer, QRNNLayer) and layer.training == qrnn.training for layer in layers
-    )
-    parameters = plain_parameters([layer.linear for layer in layers]) if are_ours else None
-    if parameters is not None:
+    layers: list[Any] = qrnn.all_layers()
+    placement = placement_of(qrnn)
+    if (parameters := parameters_for_one_call(qrnn, layers)) is not None:
         return run_together(
             layers, parameters, input, hidden, lengths, resets, "cells",
             training=qrnn.training, batch_first=qrnn.batch_first, dropout=qrnn.dropout,
-            bidirectional=qrnn.bidirectional, dense=qrnn.dense, feeds_more=feeds_more,
+            bidirectional=qrnn.bidirectional, dense=qrnn.dense,
+            chunks=0 if placement is None else placement.chunks,
         )  # fmt: skip
-    if not checked:
-        lengths, resets = check_call(qrnn, layers, input, hidden, lengths, resets)
+    lengths, resets = _check_call(qrnn, layers, input, hidden, lengths, resets)
     if not isinstance(input, PackedSequence):
-        return _run_one_by_one(qrnn, layers, input, hidden, lengths, resets, feeds_more)
+        return _run_one_by_one(qrnn, layers, input, hidden, lengths, resets)
     batch = unpack(input, qrnn.batch_first)
     own_lengths = _readable_on_host(batch.lengths)
-    output, state = _run_one_by_one(
-        qrnn, layers, batch.padded, hidden, own_lengths, None, feeds_more
-    )
+    output, state = _run_one_by_one(qrnn, layers, batch.padded, hidden, own_lengths, None)
     return batch.repack(output), state
 
 
@@ -70,7 +69,7 @@ def _readable_on_host(lengths: Tensor) -> Tensor:
     return lengths
 
 
-def check_call(
+def _check_call(
     qrnn: "QRNN",
     layers: list[Any],
     input: Tensor | PackedSequence,
@@ -131,11 +130,14 @@ def _run_one_by_one(
     hidden: State,
     lengths: Lengths | None,
     resets: Tensor | None,
-    feeds_more: bool,
 ) -> tuple[Tensor, Tensor | QRNNState]:
     directions = 2 if qrnn.bidirectional else 1
-    states = []
+    placement = placement_of(qrnn)
+    states: list[Any] = []
     for first in range(0, len(layers), directions):
+        if placement is not None:
+            device = placement.layer_devices[first // directions]
+            features, hidden, states = moved((features, hidden, states), device)
         outputs = []
         for row in range(first, first + directions):
             given = _own_state(hidden, row, layers)
@@ -145,7 +147,7 @@ def _run_one_by_one(
             outputs.append(output)
             states.append(state)
         output = torch.cat(outputs, 2) if qrnn.bidirectional else outputs[0]
-        if feeds_more or first + directions < len(layers):
+        if first + directions < len(layers):
             if qrnn.dropout:
                 output = nn.functional.dropout(output, qrnn.dropout, qrnn.training)
             output = features = torch.cat([features, output], 2) if qrnn.dense else output

@@ -1,9 +1,11 @@
-"""Rebuild a PackedSequence, and pad one for layers that a user replaced or hooked."""
+"""Rebuild or move a PackedSequence, and pad one for layers that a user replaced or hooked."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils import _pytree
 
 from ._native import ops
 
@@ -33,3 +35,15 @@ def with_data(packed: PackedSequence, data: Tensor) -> PackedSequence:
     orders = (packed.sorted_indices, packed.unsorted_indices)
     moved = [None if order is None else order.to(data.device) for order in orders]
     return PackedSequence(data, packed.batch_sizes, *moved)
+
+
+def moved(value: Any, device: torch.device, keeps_integers: bool = False) -> Any:
+    """Move the tensors in `value`. A PackedSequence's batch sizes stay on the CPU."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):
+            return with_data(leaf, leaf.data.to(device))
+        moves = isinstance(leaf, Tensor) and (leaf.is_floating_point() or not keeps_integers)
+        return leaf.to(device) if moves else leaf
+
+    return _pytree.tree_map(move, value, is_leaf=lambda leaf: isinstance(leaf, PackedSequence))

@@ -52,6 +52,7 @@ def call_stack(
     feeds_more: bool = False,
     cell_weights: list[Tensor] | None = None,
     cell_biases: list[Tensor] | None = None,
+    chunks: int = 0,
 ) -> list[Any]:
     """Return the output and the parts of the state. csrc/ops/layers/stack.h explains the arguments.
 
@@ -87,11 +88,13 @@ def call_stack(
             dropout=dropout, projections=projections, conditions=conditions,
             saved_inputs=saved_inputs, packing=packing, poolings=poolings, reversed=reversed,
             dense=dense, feeds_more=feeds_more, cell_weights=cell_weights, cell_biases=cell_biases,
+            chunks=chunks,
         )  # fmt: skip
     else:
         results = stack(
             *arguments, training, batch_first, bidirectional, dropout, projections, conditions,
             saved_inputs, packing, poolings, reversed, dense, feeds_more, cell_weights, cell_biases,
+            chunks,
         )  # fmt: skip
     if isinstance(input, PackedSequence):
         return [with_data(input, results[0]), *results[1:]]

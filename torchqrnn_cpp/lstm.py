@@ -16,6 +16,7 @@ from ._arguments import (
     warn_unless_flags,
 )
 from ._module import Module
+from ._placement import placement_of
 from ._replacing import carry_over, nothing_to_replace
 from ._stack import call_stack
 from .qrnn import Batch
@@ -30,6 +31,14 @@ def _no_recurrent_weights(name: str) -> str:
         f"DropInLSTM has no '{name}' with stages=1, which has no hidden-to-hidden product. Set "
         f"stages=2, or apply this to '{name.replace('_hh_', '_ih_')}', whose rows are Z, F and O."
     )
+
+
+def _add_to_rows(bias: Any, first: int, values: Tensor) -> None:
+    """A slice of a bias that FSDP2 has sharded is a copy, so this adds to the whole."""
+    addend = nn.functional.pad(values, (first, len(bias) - first - len(values)))
+    if hasattr(bias, "device_mesh"):
+        addend = type(bias).from_local(addend, bias.device_mesh)
+    bias += addend
 
 
 class DropInLSTM(Module):
@@ -153,15 +162,20 @@ class DropInLSTM(Module):
         bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
+        if not self.bias or (self.stages == 1 and not self.forget_bias):
+            return
         units = self.hidden_size
-        for names in self._all_weights if self.bias else ():
+        for names in self._all_weights:
             bias = getattr(self, names[self.stages])
             with torch.no_grad():
                 if self.stages == 2:
                     # So that some cells copy the input and others remember.
-                    bias[units : 2 * units] += torch.linspace(-3, 3, units, device=bias.device)
-                if self.forget_bias:
-                    bias[units : 2 * units] += self.forget_bias
+                    _add_to_rows(bias, units, torch.linspace(-3, 3, units, device=bias.device))
+                _add_to_rows(
+                    bias,
+                    units,
+                    torch.full((units,), self.forget_bias, device=bias.device, dtype=bias.dtype),
+                )
 
     def extra_repr(self) -> str:
         defaults = {
@@ -187,6 +201,7 @@ class DropInLSTM(Module):
         # Looked up at each call: weight drop and parametrizations replace them.
         flat = self._flat_weights
         kinds, stages = len(self._all_weights[0]), self.stages
+        placement = placement_of(self)
         output, *new_state = call_stack(
             input,
             (flat[::kinds], flat[stages::kinds] if self.bias else []),
@@ -203,6 +218,7 @@ class DropInLSTM(Module):
             projections=flat[kinds - 1 :: kinds] if self.proj_size and stages == 1 else None,
             cell_weights=flat[1::kinds] if stages == 2 else None,
             cell_biases=flat[3::kinds] if stages == 2 and self.bias else None,
+            chunks=0 if placement is None else placement.chunks,
         )
         return output, tuple(new_state)
 

@@ -164,7 +164,7 @@ class QRNN(Module):
         Given a `QRNNState` as `hidden`, the stack returns one and leaves `prevX` alone. `resets` is
         a bool per step, true where a new sequence starts.
         """
-        return run_layers(self, self.all_layers(), input, self._as_state(hidden), lengths, resets)
+        return run_layers(self, input, self._as_state(hidden), lengths, resets)
 
     def stream(
         self,

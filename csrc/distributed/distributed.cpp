@@ -1,76 +1,57 @@
-#include <torch/utils.h>
+// It makes the collectives of torch's Python DistributedDataParallel and Join, in their order.
+#include <torch/csrc/autograd/custom_function.h>
 #include <torchqrnn/parallel/distributed.h>
 
-#include <sstream>
-#include <torch/csrc/distributed/c10d/comm.hpp>
 #include <torch/csrc/distributed/c10d/reducer.hpp>
+
+#include "distributed/collectives.h"
+#include "distributed/trained_parameters.h"
 
 namespace torchqrnn::parallel::detail {
 namespace {
 
-constexpr std::size_t kBroadcastBytes = std::size_t{250} << 20;
+/// With it, backward also visits the results that the loss leaves out, and their parameters report
+/// that they have no gradient.
+struct Sink : torch::autograd::Function<Sink> {
+  static std::vector<at::Tensor> forward(torch::autograd::AutogradContext* context,
+                                         at::TensorList results) {
+    context->set_materialize_grads(false);
+    return c10::fmap(results, [](const at::Tensor& result) { return result.detach(); });
+  }
 
-/// One line per tensor, with all that must agree between ranks.
-std::string describe_tensors(const torch::nn::Module& module) {
-  std::ostringstream lines;
-  for (const auto& group : {module.named_parameters(), module.named_buffers()}) {
-    for (const auto& entry : group) {
-      lines << entry.key() << " " << entry->sizes() << " " << entry->dtype()
-            << (entry->requires_grad() ? "" : " frozen") << "\n";
+  static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* /*context*/,
+                                          std::vector<at::Tensor> grads) {
+    return grads;
+  }
+};
+
+std::vector<at::Tensor> through_sink(std::vector<at::Tensor> results) {
+  std::vector<at::Tensor> recorded;
+  std::ranges::copy_if(results, std::back_inserter(recorded), &at::Tensor::requires_grad);
+  if (!recorded.empty()) {
+    recorded = Sink::apply(at::TensorList(recorded));
+  }
+  auto next = recorded.begin();
+  for (at::Tensor& result : results) {
+    result = result.requires_grad() ? *next++ : result;
+  }
+  return results;
+}
+
+std::vector<at::Tensor> defined(std::vector<at::Tensor> tensors) {
+  std::erase_if(tensors, [](const at::Tensor& tensor) { return !tensor.defined(); });
+  return tensors;
+}
+
+at::Tensor zeros_like_bucket(c10d::GradBucket& bucket, const TrainedParameters& trained) {
+  const at::Tensor parameter = bucket.getParameters().at(0);
+  for (std::size_t index = 0; index < trained.tensors.size(); ++index) {
+    if (trained.are_sparse[index] && trained.tensors[index].is_same(parameter)) {
+      return at::_sparse_coo_tensor_with_dims(1, parameter.dim() - 1, parameter.sizes(),
+                                              parameter.options().layout(at::kSparse));
     }
   }
-  return lines.str();
-}
-
-std::vector<std::string> gather_text(c10d::ProcessGroup& group, std::string text,
-                                     at::Device device) {
-  std::vector<at::Tensor> longest{
-      at::full({1}, std::ssize(text), at::device(device).dtype(at::kLong))};
-  c10d::AllreduceOptions maximum;
-  maximum.reduceOp = c10d::ReduceOp::MAX;
-  group.allreduce(longest, maximum)->wait();
-  text.resize(longest[0].item<std::int64_t>() + 1, '\0');
-
-  std::vector<at::Tensor> own{
-      at::from_blob(text.data(), {std::ssize(text)}, at::kByte).clone().to(device)};
-  std::vector<std::vector<at::Tensor>> all{own[0].repeat({group.getSize(), 1}).unbind()};
-  group.allgather(all, own)->wait();
-  std::vector<std::string> texts;
-  for (const at::Tensor& bytes : all[0]) {
-    texts.emplace_back(static_cast<const char*>(bytes.cpu().const_data_ptr()));
-  }
-  return texts;
-}
-
-/// Every rank raises. c10d's own check leaves rank 0 to find out by timing out.
-void check_ranks_agree(const torch::nn::Module& module, c10d::ProcessGroup& group,
-                       at::Device device) {
-  const std::vector<std::string> texts = gather_text(group, describe_tensors(module), device);
-  for (std::size_t rank = 1; rank < texts.size(); ++rank) {
-    std::istringstream first(texts[0]);
-    std::istringstream other(texts[rank]);
-    while (first || other) {
-      std::string expected;
-      std::string found;
-      std::getline(first, expected);
-      std::getline(other, found);
-      TORCH_CHECK(expected == found,
-                  "DistributedDataParallel needs the same model on every rank, but rank 0 has '",
-                  expected, "' where rank ", rank, " has '", found, "'");
-    }
-  }
-}
-
-void broadcast_from_rank_0(const ProcessGroup& group, const std::vector<at::Tensor>& tensors) {
-  std::vector<at::Tensor> data;
-  data.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) {
-    // Leaves version counters alone: an earlier forward may have saved a buffer.
-    data.push_back(tensor.variable_data());
-  }
-  if (!data.empty()) {
-    c10d::broadcast_coalesced(group, data, kBroadcastBytes);
-  }
+  return at::zeros_like(bucket.getBuffer());
 }
 
 }  // namespace
@@ -82,51 +63,140 @@ GradientSync::GradientSync(std::shared_ptr<torch::nn::Module> module, ProcessGro
                     "DistributedDataParallel needs a module and a process group");
   TORCH_CHECK_VALUE(options.bucket_bytes() >= 1, "bucket_bytes must be at least 1, got ",
                     options.bucket_bytes());
-  std::vector<at::Tensor> trained;
-  std::unordered_map<std::size_t, std::string> names;
-  for (const auto& parameter : module_->named_parameters()) {
-    const auto is_tied = [&](const at::Tensor& earlier) { return earlier.is_same(*parameter); };
-    if (parameter->requires_grad() && std::ranges::none_of(trained, is_tied)) {
-      names[trained.size()] = parameter.key();
-      trained.push_back(*parameter);
-    }
+  trained_ = std::make_shared<TrainedParameters>(*module_);
+  for (std::size_t index = 0; index < trained_->tensors.size(); ++index) {
+    TORCH_CHECK_VALUE(
+        !trained_->are_sparse[index] || group_->getBackendType() != c10d::ProcessGroup::NCCL,
+        "NCCL cannot average the sparse gradient of '", trained_->names[index],
+        "'. Use the backend 'gloo', or a dense embedding.");
   }
-  TORCH_CHECK_VALUE(!trained.empty(),
-                    "DistributedDataParallel needs a parameter that requires a gradient");
-  check_ranks_agree(*module_, *group_, trained[0].device());
-  broadcast_from_rank_0(group_, module_->parameters());
-  broadcast_from_rank_0(group_, module_->buffers());
+  NamedTensors all = module_->named_parameters().pairs();
+  std::ranges::copy(module_->named_buffers().pairs(), std::back_inserter(all));
+  start_alike(group_, all, "DistributedDataParallel");
 
   // Gradients arrive roughly last layer first. The reducer learns the true order in the first step.
   const std::int64_t first_bytes =
       std::min<std::int64_t>(c10d::kDefaultFirstBucketBytes, options.bucket_bytes());
   auto [buckets, limits] = c10d::compute_bucket_assignment_by_size(
-      trained,
-      {static_cast<std::size_t>(first_bytes), static_cast<std::size_t>(options.bucket_bytes())});
+      trained_->tensors,
+      {static_cast<std::size_t>(first_bytes), static_cast<std::size_t>(options.bucket_bytes())},
+      trained_->are_sparse);
   std::ranges::reverse(buckets);
   // Gradients cannot be views of the buckets: LibTorch's zero_grad() fails on views.
   reducer_ = std::make_shared<c10d::Reducer>(
-      trained, buckets, group_, std::vector<bool>(trained.size(), false), options.bucket_bytes(),
-      /*find_unused_parameters=*/false, /*gradient_as_bucket_view=*/false, names, first_bytes,
-      /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false,
+      trained_->tensors, buckets, group_, trained_->are_sparse, options.bucket_bytes(),
+      options.find_unused_parameters(), /*gradient_as_bucket_view=*/false, trained_->names,
+      first_bytes, /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false,
       std::vector<std::int64_t>());
 }
 
+at::Tensor GradientSync::flag(bool value) const {
+  return at::full({1}, value ? 1 : 0, at::device(trained_->tensors[0].device()).dtype(at::kFloat));
+}
+
 void GradientSync::before_forward() {
-  if (!enabled || !at::GradMode::is_enabled()) {
-    return;
+  const bool records = at::GradMode::is_enabled();
+  if (records) {
+    trained_->reattach(*module_);
   }
-  reducer_->prepare_for_forward();
-  reducer_->rebuild_buckets();
-  if (options_.broadcast_buffers()) {
-    broadcast_from_rank_0(group_, module_->buffers());
+  if (last_was_synchronised_ && !options_.find_unused_parameters()) {
+    trained_->check_all_were_used();
+  }
+  if (records && enabled) {
+    reducer_->prepare_for_forward();
+  }
+  if (join_) {
+    reducer_->set_forward_pass_work_handle(start_sum(group_, flag(true)),
+                                           join_->divide_by_initial_world_size());
+    TORCH_CHECK(!join_->throw_on_early_termination() ||
+                    largest(group_, 0, trained_->tensors[0].device()) == 0,
+                "Another rank has run out of batches");
+  }
+  if (records) {
+    reducer_->rebuild_buckets();
+  }
+  sync_buffers(true);
+  if (join_) {
+    start_sum(group_, flag(records && enabled));
   }
 }
 
-void GradientSync::after_forward() {
-  if (enabled && at::GradMode::is_enabled()) {
-    reducer_->prepare_for_backward({});
+std::vector<at::Tensor> GradientSync::after_forward(std::vector<at::Tensor> results) {
+  last_was_synchronised_ = enabled && at::GradMode::is_enabled();
+  if (last_was_synchronised_) {
+    TORCH_CHECK(!options_.find_unused_parameters() || !results.empty(),
+                "find_unused_parameters needs the module to return its tensors bare, or in tuples, "
+                "vectors and optionals, but found none");
+    trained_->forget_use();
+    reducer_->prepare_for_backward(options_.find_unused_parameters() ? results
+                                                                     : std::vector<at::Tensor>());
   }
+  return options_.find_unused_parameters() ? through_sink(std::move(results)) : results;
+}
+
+void GradientSync::sync_buffers(bool has_batches) {
+  if (!last_was_synchronised_ || !options_.broadcast_buffers()) {
+    return;
+  }
+  if (const std::vector<at::Tensor> buffers = defined(module_->buffers()); !buffers.empty()) {
+    const std::int64_t source =
+        join_ ? largest(group_, has_batches ? group_->getRank() : -1, trained_->tensors[0].device())
+              : 0;
+    broadcast(group_, buffers, static_cast<int>(source));
+  }
+}
+
+void GradientSync::join(const std::function<void()>& train, const JoinOptions& options) {
+  TORCH_CHECK(!join_, "join cannot be nested");
+  join_ = options;
+  const auto leave = c10::make_scope_exit([&] {
+    join_.reset();
+    // The Reducer would go on dividing by the last count of ranks.
+    reducer_->set_forward_pass_work_handle({}, true);
+  });
+  train();
+  const at::Device device = trained_->tensors[0].device();
+  bool is_last = true;
+  for (;; is_last = false) {
+    const at::Tensor training = flag(false);
+    start_sum(group_, training)->wait();
+    if (training.item<float>() == 0) {
+      break;
+    }
+    if (options.throw_on_early_termination()) {
+      largest(group_, 1, device);
+      TORCH_CHECK(false, "Rank ", group_->getRank(), " has run out of batches");
+    }
+    shadow_a_step();
+  }
+  const auto source = static_cast<int>(largest(group_, is_last ? group_->getRank() : -1, device));
+  broadcast(group_, defined(module_->parameters()), source);
+  if (options_.broadcast_buffers()) {
+    broadcast(group_, defined(module_->buffers()), source);
+  }
+}
+
+void GradientSync::shadow_a_step() {
+  reducer_->rebuild_buckets();
+  sync_buffers(false);
+  const at::Tensor synchronising = flag(false);
+  start_sum(group_, synchronising)->wait();
+  last_was_synchronised_ = synchronising.item<float>() != 0;
+  if (!last_was_synchronised_) {
+    return;
+  }
+  trained_->forget_use();
+  std::vector<c10::intrusive_ptr<c10d::Work>> sums;
+  for (c10d::GradBucket& bucket : reducer_->get_grad_buckets(/*return_zero_tensors=*/false)) {
+    sums.push_back(start_sum(group_, zeros_like_bucket(bucket, *trained_)));
+  }
+  if (options_.find_unused_parameters()) {
+    sums.push_back(start_sum(group_, at::zeros_like(reducer_->get_local_used_map_on_device())));
+  }
+  for (const auto& sum : sums) {
+    sum->wait();
+  }
+  reducer_->push_rebuilt_params_for_all_indices();
 }
 
 }  // namespace torchqrnn::parallel::detail

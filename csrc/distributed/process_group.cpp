@@ -1,9 +1,14 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/env.h>
-#include <torchqrnn/parallel/distributed.h>
+#include <torchqrnn/parallel/process_group.h>
 
-#include <atomic>
 #include <charconv>
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <random>
+#include <set>
+#include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -27,9 +32,52 @@ int integer_variable(const char* name, int lowest, int highest) {
   return value;
 }
 
-Membership join_store(std::chrono::milliseconds timeout) {
+/// A prefix for keys that no earlier attempt has used. torchrun's store outlives its workers, and
+/// its count of restarts is per machine and skips some, so the ranks agree on a random one. Each
+/// knows it for new because it comes under a key that this process has just made up.
+std::string fresh_prefix(const Membership& member) {
+  c10d::Store& store = *member.store;
+  std::random_device random;
+  const std::string own = c10::str(random(), "-", random(), "-", random());
+  if (member.rank != 0) {
+    store.set(c10::str("asks/", member.rank), own);
+    std::string prefix = store.get_to_str("answer/" + own);
+    store.set(c10::str(prefix, "/heard/", member.rank), "");
+    return prefix;
+  }
+  const auto deadline = std::chrono::steady_clock::now() + member.timeout;
+  for (int rank = 1; rank < member.size; ++rank) {
+    while (!store.check({c10::str(own, "/heard/", rank)})) {
+      TORCH_CHECK(std::chrono::steady_clock::now() < deadline, "Rank ", rank,
+                  " did not join the process group within ", member.timeout.count(), " ms");
+      store.set("answer/" + store.get_to_str(c10::str("asks/", rank)), own);
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    }
+  }
+  return own;
+}
+
+/// Tells apart the groups that this process makes of the same ranks.
+std::string group_name(const std::vector<int>& ranks) {
+  static std::mutex mutex;
+  static std::map<std::vector<int>, int> counts;
+  const std::scoped_lock lock(mutex);
+  return c10::str("torchqrnn/", c10::Join(",", ranks), "/", counts[ranks]++);
+}
+
+Membership join_store(std::vector<int> ranks, std::chrono::milliseconds timeout) {
   const int size = integer_variable("WORLD_SIZE", 1, std::numeric_limits<int>::max());
   const int rank = integer_variable("RANK", 0, size - 1);
+  const std::string name = group_name(ranks);
+  if (ranks.empty()) {
+    ranks.resize(size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+  }
+  const std::set<int> distinct(ranks.begin(), ranks.end());
+  TORCH_CHECK_VALUE(distinct.size() == ranks.size() && distinct.contains(rank) &&
+                        *distinct.begin() >= 0 && *distinct.rbegin() < size,
+                    "ranks must be distinct, lie in [0, ", size, ") and hold this rank, ", rank,
+                    ", got ", c10::Join(", ", ranks));
   c10d::TCPStoreOptions options;
   options.port = integer_variable("MASTER_PORT", 0, std::numeric_limits<std::uint16_t>::max());
   // torchrun usually serves the store itself.
@@ -39,11 +87,11 @@ Membership join_store(std::chrono::milliseconds timeout) {
   options.multiTenant = true;
   options.timeout = timeout;
   auto store = c10::make_intrusive<c10d::TCPStore>(required_variable("MASTER_ADDR"), options);
-  // The store outlives restarts and earlier groups, whose keys must not be taken for ours.
-  static std::atomic<int> groups = 0;
-  const std::string prefix = c10::str(
-      "torchqrnn/", c10::utils::get_env("TORCHELASTIC_RESTART_COUNT").value_or("0"), "/", groups++);
-  return {c10::make_intrusive<c10d::PrefixStore>(prefix, store), rank, size, timeout};
+  Membership member{c10::make_intrusive<c10d::PrefixStore>(name, store),
+                    static_cast<int>(std::ranges::find(ranks, rank) - ranks.begin()),
+                    static_cast<int>(ranks.size()), timeout};
+  member.store = c10::make_intrusive<c10d::PrefixStore>(fresh_prefix(member), store);
+  return member;
 }
 
 }  // namespace
@@ -72,7 +120,7 @@ ProcessGroup init_process_group(const ProcessGroupOptions& options) {
     c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
   }
 
-  const Membership membership = join_store(options.timeout());
+  const Membership membership = join_store(options.ranks(), options.timeout());
   c10::intrusive_ptr<c10d::Backend> backend;
   const auto type = name == "gloo" ? c10d::ProcessGroup::GLOO : c10d::ProcessGroup::NCCL;
   if (type == c10d::ProcessGroup::GLOO) {
@@ -90,6 +138,8 @@ ProcessGroup init_process_group(const ProcessGroupOptions& options) {
   auto group =
       c10::make_intrusive<c10d::ProcessGroup>(membership.store, membership.rank, membership.size);
   group->setDefaultBackend(type);
+  // A back end takes the group's bound device when it is added.
+  group->setBoundDeviceId(backend->getBoundDeviceId());
   group->setBackend(device.type(), type, backend);
   if (device.is_cuda() && type == c10d::ProcessGroup::GLOO) {
     group->setBackend(at::kCPU, type, backend);

@@ -3,6 +3,7 @@
 
 #include <torch/nn/utils/rnn.h>
 #include <torchqrnn/nn/qrnn_layer.h>
+#include <torchqrnn/parallel/nested.h>
 
 #include <vector>
 
@@ -30,14 +31,6 @@ inline std::int64_t count_gates(const QRNNLayerOptions& options) {
   return 2 + static_cast<int>(options.output_gate()) + static_cast<int>(options.input_gate());
 }
 
-/// A packed sequence of the same shape, on the device of `data`.
-inline torch::nn::utils::rnn::PackedSequence with_data(
-    const torch::nn::utils::rnn::PackedSequence& packed, const at::Tensor& data) {
-  const auto moved = [&](const at::Tensor& order) {
-    return order.defined() ? order.to(data.device()) : order;
-  };
-  return torch::nn::utils::rnn::PackedSequence(
-      data, packed.batch_sizes(), moved(packed.sorted_indices()), moved(packed.unsorted_indices()));
-}
+using parallel::detail::with_data;
 
 }  // namespace torchqrnn::detail

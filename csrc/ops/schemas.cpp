@@ -81,7 +81,7 @@ TORCH_LIBRARY(torchqrnn, library) {
       "bool bidirectional=False, float dropout=0., Tensor[]? projections=None, "
       "Tensor[]? conditions=None, Tensor[]? saved_inputs=None, Tensor[]? packing=None, "
       "str poolings='fo', int[] reversed=[], bool dense=False, bool feeds_more=False, "
-      "Tensor[]? cell_weights=None, Tensor[]? cell_biases=None) -> Tensor[]");
+      "Tensor[]? cell_weights=None, Tensor[]? cell_biases=None, int chunks=0) -> Tensor[]");
   define(
       "_decoder_summaries(Tensor input, Tensor memory, Tensor encoder_final, Tensor? weight, "
       "int layers, int memory_size, bool batch_first) -> Tensor");

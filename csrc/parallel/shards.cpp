@@ -1,26 +1,47 @@
-#include <ATen/ThreadLocalState.h>
-#include <c10/core/StreamGuard.h>
 #include <torch/cuda.h>
+#include <torch/nn/modules/rnn.h>
 #include <torchqrnn/nn/decoder.h>
 #include <torchqrnn/nn/drop_in_lstm.h>
 #include <torchqrnn/nn/qrnn.h>
 #include <torchqrnn/parallel/shards.h>
 
-#include <algorithm>
-#include <future>
+#include <map>
+#include <mutex>
+#include <numeric>
 
-#include "nn/arguments.h"
 #include "ops/sequence/packing.h"
+#include "parallel/replicas.h"
+#include "parallel/rule.h"
 
 namespace torchqrnn::parallel::detail {
 namespace {
 
-using ModulePointer = std::shared_ptr<torch::nn::Module>;
+using torch::nn::GRU;
+using torch::nn::LSTM;
+using torch::nn::RNN;
 
-at::Device device_of(const torch::nn::Module& module) {
-  const std::vector<at::Tensor> parameters = module.parameters();
-  return parameters.empty() ? at::kCPU : parameters[0].device();
-}
+/// An argument could be split in two ways.
+struct Ambiguous : std::runtime_error {
+  explicit Ambiguous(std::size_t position) : runtime_error(c10::str("argument ", position)) {}
+};
+
+/// The results' layout is not the one that was remembered.
+struct Outdated : std::exception {};
+
+/// The results' dimensions for each module that returns scalars, which need even shards.
+class Remembered {
+ public:
+  static Sizes exchange(const ModulePointer& module, const Sizes* replacement) {
+    static std::mutex mutex;
+    static std::map<std::weak_ptr<torch::nn::Module>, Sizes, std::owner_less<>> layouts;
+    const std::scoped_lock lock(mutex);
+    std::erase_if(layouts, [](const auto& entry) { return entry.first.expired(); });
+    return replacement != nullptr ? std::exchange(layouts[module], *replacement) : layouts[module];
+  }
+};
+
+/// Stands for a scalar or an undefined tensor among a result's dimensions.
+constexpr std::int64_t kNoDim = std::numeric_limits<std::int32_t>::min();
 
 std::vector<at::Device> choose_devices(const torch::nn::Module& module,
                                        std::vector<at::Device> devices) {
@@ -34,35 +55,29 @@ std::vector<at::Device> choose_devices(const torch::nn::Module& module,
 }
 
 template <typename... Recurrent>
-bool first_batch_first(const torch::nn::Module& root) {
-  std::optional<bool> found;
-  for (const ModulePointer& module : root.modules()) {
-    const auto look = [&](const auto* recurrent) {
-      if (recurrent != nullptr && !found) {
-        found = recurrent->options.batch_first();
-      }
-    };
-    (look(module->as<Recurrent>()), ...);
+struct Kinds {
+  static std::optional<bool> batch_first(const torch::nn::Module& module) {
+    std::optional<bool> found;
+    const auto look = [&](const auto* own) { found = own ? own->options.batch_first() : found; };
+    (look(module.as<Recurrent>()), ...);
+    return found;
   }
-  return found.value_or(false);
-}
 
-/// A clone whose parameters are differentiable copies of the module's.
-ModulePointer replicate(const torch::nn::Module& module, at::Device device) {
-  const ModulePointer replica = [&] {
-    const torchqrnn::detail::SkipInitialization skip;
-    return module.clone(device);
-  }();
-  if (at::GradMode::is_enabled()) {
-    const auto originals = module.named_parameters();
-    for (const auto& parameter : replica->named_parameters()) {
-      // A tied parameter comes up twice.
-      if (parameter->is_leaf()) {
-        parameter->requires_grad_(false).copy_(originals[parameter.key()]);
-      }
+  /// A subclass may take and return anything.
+  static bool hold(const torch::nn::Module& module) {
+    return ((typeid(module) == typeid(typename Recurrent::Impl)) || ...);
+  }
+};
+
+using Recurrent = Kinds<QRNN, QRNNLayer, DropInLSTM, QRNNDecoder, LSTM, GRU, RNN>;
+
+bool first_batch_first(const torch::nn::Module& root) {
+  for (const ModulePointer& module : root.modules()) {
+    if (const std::optional<bool> found = Recurrent::batch_first(*module)) {
+      return *found;
     }
   }
-  return replica;
+  return false;
 }
 
 void refuse_saved_history(const torch::nn::Module& root) {
@@ -78,156 +93,197 @@ void refuse_saved_history(const torch::nn::Module& root) {
 
 Shards::Shards(ModulePointer module, const DataParallelOptions& options)
     : module_(std::move(module)),
+      options_(options),
       devices_(choose_devices(*module_, options.devices())),
       output_device_(options.output_device().value_or(devices_[0])),
-      sequence_dim_(options.batch_first().value_or(
-                        first_batch_first<QRNN, QRNNLayer, DropInLSTM, QRNNDecoder>(*module_))
-                        ? 0
-                        : 1) {}
+      batch_first_(options.batch_first().value_or(first_batch_first(*module_))),
+      is_bare_(Recurrent::hold(*module_) && Recurrent::batch_first(*module_) == batch_first_) {}
 
 Shards::Shards(ModulePointer module, const DataParallelOptions& options, const at::Tensor& input)
     : Shards(std::move(module), options) {
-  const int rank = module_->as<DropInLSTM>() != nullptr ? 3 : 2;
-  TORCH_CHECK(input.dim() >= rank, "input must be a batch with at least ", rank,
-              " dimensions, got shape ", input.sizes());
-  divide(input.size(sequence_dim_));
+  const bool takes_unbatched = Kinds<DropInLSTM, LSTM, GRU, RNN>::batch_first(*module_).has_value();
+  if (input.dim() >= (takes_unbatched ? 3 : 2)) {
+    batch_ = input.size(batch_first_ ? 0 : 1);
+  }
 }
 
 Shards::Shards(ModulePointer module, const DataParallelOptions& options,
                const PackedSequence& input)
     : Shards(std::move(module), options) {
   packed_input_ = input;
-  divide(input.batch_sizes()[0].item<std::int64_t>());
+  batch_ = input.batch_sizes()[0].item<std::int64_t>();
 }
 
-void Shards::divide(std::int64_t batch) {
-  const std::int64_t count = std::clamp<std::int64_t>(batch, 1, std::ssize(devices_));
-  for (std::int64_t shard = 0; shard <= count; ++shard) {
-    bounds_.push_back((batch * shard + count - 1) / count);
+void Shards::divide(bool unequal, Sizes dims, const std::function<void()>& attempt) {
+  sizes_ = shard_sizes(batch_, std::ssize(devices_), unequal);
+  known_dims_ = std::move(dims);
+  found_dims_.clear();
+  has_scalars_ = false;
+  attempt();
+  const Sizes& stated = options_.output_dims().dims;
+  TORCH_CHECK_VALUE(stated.size() <= 1 || stated.size() == found_dims_.size(),
+                    "output_dims must have 1 entry or ", found_dims_.size(),
+                    ", one for each tensor of the result, got ", stated.size());
+}
+
+void Shards::settle(const std::function<void()>& attempt) try {
+  const Sizes& stated = options_.output_dims().dims;
+  if (is_bare_ || (options_.batch_first() && !stated.empty())) {
+    checks_time_ = !is_bare_;
+    return divide(false, stated.empty() ? Sizes{batch_first_ ? 0 : 1, 1, 1, 1} : stated, attempt);
   }
+  const auto divide_evenly = [&](const Sizes& remembered) {
+    checks_time_ = false;
+    divide(false, remembered, attempt);
+  };
+  if (const Sizes remembered = Remembered::exchange(module_, nullptr); !remembered.empty()) {
+    try {
+      return divide_evenly(remembered);
+    } catch (const Outdated&) {
+      const Sizes nothing;
+      Remembered::exchange(module_, &nothing);
+      checks_time_ = true;
+    }
+  }
+  divide(true, stated, attempt);
+  // The mean of the shards' means is the batch's only if they are even.
+  if (has_scalars_ && size() > 1 && sizes_ != shard_sizes(batch_, std::ssize(devices_), false)) {
+    const Sizes found = found_dims_;
+    Remembered::exchange(module_, &found);
+    divide_evenly(found);
+  }
+} catch (const Ambiguous& argument) {
+  TORCH_WARN_ONCE("data_parallel runs a call on one device, as it cannot tell where ",
+                  argument.what(), " has its batch of ", batch_,
+                  ". Another batch size avoids this.");
+  batch_ = 1;
+  divide(false, {}, attempt);
+}
+
+std::int64_t Shards::begin(std::size_t shard) const {
+  return std::reduce(sizes_.begin(), sizes_.begin() + static_cast<std::ptrdiff_t>(shard));
 }
 
 void Shards::run(const std::function<void(torch::nn::Module&, std::size_t)>& work,
                  bool has_explicit_state) const {
-  const auto home = std::ranges::find(devices_, device_of(*module_)) - devices_.begin();
-  const bool is_alone = devices_.size() == 1 && home == 0;
-  if (is_alone) {
-    return work(*module_, 0);
-  }
-  if (!has_explicit_state) {
+  if (!has_explicit_state && (devices_.size() > 1 || devices_[0] != device_of(*module_))) {
     refuse_saved_history(*module_);
   }
-  std::vector<ModulePointer> replicas;
-  replicas.reserve(size());
-  for (std::int64_t shard = 0; shard < static_cast<std::int64_t>(size()); ++shard) {
-    replicas.push_back(shard == home ? module_ : replicate(*module_, devices_[shard]));
-  }
-  const at::ThreadLocalState state;
-  std::vector<std::future<void>> threads;
-  for (std::size_t shard = 0; shard < size(); ++shard) {
-    const at::Device device = devices_[shard];
-    const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-    threads.push_back(std::async(std::launch::async, [&, shard, stream] {
-      const at::ThreadLocalStateGuard state_guard(state);
-      const c10::StreamGuard stream_guard(stream);
-      work(*replicas[shard], shard);
-    }));
-  }
-  // If one throws, the others are still waited for, when their futures are destroyed.
-  for (std::future<void>& thread : threads) {
-    thread.get();
+  std::vector<std::vector<ops::LoggedScan>> logs(size());
+  run_replicas(module_, c10::ArrayRef(devices_).slice(0, size()),
+               [&](torch::nn::Module& replica, std::size_t shard) {
+                 ops::ScanLog log;
+                 work(replica, shard);
+                 logs[shard] = std::move(log.scans);
+               });
+  if (checks_time_) {
+    check_time_is_whole(logs, sizes_, batch_first_);
   }
 }
 
-std::vector<std::int64_t> Shards::candidate_dims(const at::Tensor& tensor, bool is_sequence) const {
-  if (tensor.dim() == 1) {
-    return {0};
+std::optional<std::int64_t> Shards::known_dim(const at::Tensor& tensor,
+                                              std::size_t position) const {
+  if (position > 0 && !is_bare_) {
+    return std::nullopt;
   }
-  // Resets lie as the input does. A guess could let transposed ones through.
-  const bool is_ours = module_->as<QRNN>() != nullptr || module_->as<QRNNLayer>() != nullptr ||
-                       module_->as<DropInLSTM>() != nullptr;
-  if (is_ours && tensor.scalar_type() == at::kBool) {
-    return {sequence_dim_};
-  }
-  // A layer's cell may be (B, H); any other matrix is taken for a sequence, such as of tokens.
-  const std::int64_t matrix_dim = module_->as<QRNNLayer>() != nullptr ? 0 : sequence_dim_;
-  const std::int64_t state_dim = tensor.dim() == 2 ? matrix_dim : 1;
-  const std::int64_t first = is_sequence ? sequence_dim_ : state_dim;
-  return {first, 1 - first};
+  const bool is_sequence = position == 0 ||
+                           (position == 1 && module_->as<QRNNDecoder>() != nullptr) ||
+                           (tensor.defined() && tensor.scalar_type() == at::kBool);
+  return (is_sequence ? !batch_first_ : tensor.dim() > 2) ? 1 : 0;
 }
 
-at::Tensor Shards::piece(const at::Tensor& tensor, std::size_t shard, bool is_sequence) const {
-  if (!tensor.defined() || tensor.dim() == 0) {
+bool Shards::is_per_sequence(std::int64_t entries, at::TensorList tensors,
+                             std::size_t position) const {
+  if (size() == 1 || entries != batch_) {
+    return false;
+  }
+  const auto has_batch = [&](const at::Tensor& tensor) {
+    return (tensor.dim() > 0 && tensor.size(0) == batch_) ||
+           (tensor.dim() > 1 && tensor.size(1) == batch_);
+  };
+  if (!tensors.empty() && std::ranges::all_of(tensors, has_batch)) {
+    throw Ambiguous(position);
+  }
+  return true;
+}
+
+at::Tensor Shards::tensor_piece(const at::Tensor& tensor, std::size_t shard, std::size_t position,
+                                std::optional<std::int64_t> known) const {
+  if (!tensor.defined() || tensor.dim() == 0 || size() == 1) {
     return tensor.defined() ? tensor.to(devices_[shard]) : tensor;
   }
-  for (const std::int64_t dim : candidate_dims(tensor, is_sequence)) {
-    if (tensor.size(dim) == bounds_.back()) {
-      return tensor.slice(dim, bounds_[shard], bounds_[shard + 1]).to(devices_[shard]);
-    }
+  const std::optional<std::int64_t> dim =
+      argument_dim(c10::str("argument ", position), tensor.sizes().vec(), batch_, known);
+  if (!dim) {
+    throw Ambiguous(position);
   }
-  TORCH_CHECK(false, "each state, the lengths and the resets must have a batch of ", bounds_.back(),
-              " like the input, got shape ", tensor.sizes());
+  return tensor.narrow(*dim, begin(shard), sizes_[shard]).to(devices_[shard]);
 }
 
-PackedSequence Shards::piece(const PackedSequence& packed, std::size_t shard,
-                             bool /*is_sequence*/) const {
+PackedSequence Shards::packed_piece(const PackedSequence& packed, std::size_t shard) const {
+  if (size() == 1) {
+    return with_data(packed, packed.data().to(devices_[0]));
+  }
+  argument_dim("each PackedSequence", {packed.batch_sizes()[0].item<std::int64_t>()}, batch_, 0);
   const auto [rows, batch_sizes, order] = ops::packed_range(
-      packed.batch_sizes(), packed.sorted_indices(), bounds_[shard], bounds_[shard + 1]);
+      packed.batch_sizes(), packed.sorted_indices(), begin(shard), begin(shard + 1));
   const at::Tensor data = packed.data().index_select(0, rows.to(packed.data().device()));
   return PackedSequence(data.to(devices_[shard]), batch_sizes, order.to(devices_[shard]));
 }
 
-QRNNState Shards::piece(const QRNNState& state, std::size_t shard, bool /*is_sequence*/) const {
-  return state.map([&](const at::Tensor& part) { return piece(part, shard, false); });
-}
-
-at::Tensor Shards::join(const std::vector<at::Tensor>& pieces, bool is_sequence) const {
-  if (!pieces[0].defined()) {
+at::Tensor Shards::join_leaves(const std::vector<at::Tensor>& pieces) {
+  const std::size_t index = found_dims_.size();
+  found_dims_.push_back(kNoDim);
+  if (!join(c10::fmap(pieces, [](const at::Tensor& piece) { return piece.defined(); }))) {
     return {};
   }
-  std::vector<at::Tensor> moved;
-  moved.reserve(pieces.size());
-  for (const at::Tensor& piece : pieces) {
-    moved.push_back(piece.to(output_device_));
-  }
-  if (moved[0].dim() == 0) {
+  const auto moved =
+      c10::fmap(pieces, [&](const at::Tensor& piece) { return piece.to(output_device_); });
+  if (std::ranges::all_of(moved, [](const at::Tensor& piece) { return piece.dim() == 0; })) {
+    has_scalars_ = true;
     return at::stack(moved);
   }
-  for (const std::int64_t dim : candidate_dims(moved[0], is_sequence)) {
-    bool fits = true;
-    for (std::size_t shard = 0; shard < size(); ++shard) {
-      fits = fits && moved[shard].size(dim) == bounds_[shard + 1] - bounds_[shard];
-    }
-    if (fits) {
-      return size() == 1 ? moved[0] : at::cat(moved, dim);
-    }
+  if (size() == 1) {
+    return moved[0];
   }
-  TORCH_CHECK(false, "a result must have its batch in dimension 0 or 1, got shape ",
-              moved[0].sizes(), " from a batch of ", bounds_[1]);
+  std::optional<std::int64_t> known;
+  if (known_dims_.size() == 1 || index < known_dims_.size()) {
+    known = known_dims_[known_dims_.size() == 1 ? 0 : index];
+  }
+  const auto shapes = c10::fmap(moved, [](const at::Tensor& piece) { return piece.sizes().vec(); });
+  try {
+    found_dims_[index] = result_dim(c10::str("result ", index), shapes, sizes_, known);
+  } catch (const c10::Error&) {
+    if (!checks_time_ && !is_bare_) {
+      throw Outdated();
+    }
+    throw;
+  }
+  return at::cat(moved, found_dims_[index]);
 }
 
-PackedSequence Shards::join(const std::vector<PackedSequence>& pieces, bool /*is_sequence*/) const {
-  TORCH_CHECK(packed_input_, "a module may return a PackedSequence only if its input is one");
+PackedSequence Shards::join_leaves(const std::vector<PackedSequence>& pieces) {
+  found_dims_.push_back(kNoDim);
+  if (size() == 1) {
+    return with_data(pieces[0], pieces[0].data().to(output_device_));
+  }
   std::vector<at::Tensor> data;
-  std::vector<at::Tensor> rows;
+  std::vector<at::Tensor> all_rows;
+  const char* const refusal =
+      "a module may return a PackedSequence only if it is packed as its input is";
+  TORCH_CHECK(packed_input_, refusal);
   for (std::size_t shard = 0; shard < size(); ++shard) {
+    const auto [rows, batch_sizes, order] =
+        ops::packed_range(packed_input_->batch_sizes(), packed_input_->sorted_indices(),
+                          begin(shard), begin(shard + 1));
+    const at::Tensor& sorted = pieces[shard].sorted_indices();
+    TORCH_CHECK(pieces[shard].batch_sizes().equal(batch_sizes) &&
+                    order.equal(sorted.defined() ? sorted.cpu() : at::arange(order.numel())),
+                refusal);
     data.push_back(pieces[shard].data().to(output_device_));
-    rows.push_back(
-        std::get<0>(ops::packed_range(packed_input_->batch_sizes(), packed_input_->sorted_indices(),
-                                      bounds_[shard], bounds_[shard + 1])));
+    all_rows.push_back(rows);
   }
-  return torchqrnn::detail::with_data(
-      *packed_input_, at::cat(data).index_select(0, at::cat(rows).argsort().to(output_device_)));
-}
-
-QRNNState Shards::join(const std::vector<QRNNState>& pieces, bool /*is_sequence*/) const {
-  std::vector<at::Tensor> cells;
-  std::vector<at::Tensor> histories;
-  for (const QRNNState& state : pieces) {
-    cells.push_back(state.cell);
-    histories.push_back(state.history);
-  }
-  return {join(cells, false), join(histories, false)};
+  return with_data(*packed_input_, ops::join_packed(data, all_rows));
 }
 
 }  // namespace torchqrnn::parallel::detail

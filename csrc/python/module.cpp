@@ -7,6 +7,7 @@
 
 #include "ops/common/dispatch.h"
 #include "ops/layers/stack_operator.h"
+#include "python/parallel.h"
 
 namespace {
 
@@ -35,14 +36,14 @@ Tensors stack(const at::Tensor& input, const Tensors& weights, const Tensors& bi
               const std::optional<Tensors>& conditions, const std::optional<Tensors>& saved_inputs,
               const std::optional<Tensors>& packing, std::string_view poolings,
               const Integers& reversed, bool dense, bool feeds_more,
-              const std::optional<Tensors>& cell_weights,
-              const std::optional<Tensors>& cell_biases) {
+              const std::optional<Tensors>& cell_weights, const std::optional<Tensors>& cell_biases,
+              std::int64_t chunks) {
   static const auto op =
       torchqrnn::ops::find_operator<decltype(torchqrnn::ops::stack_operator)>("torchqrnn::_stack");
   return op.call(input, weights, biases, form, windows, zoneouts, cell, last_output, history,
                  lengths, resets, training, batch_first, bidirectional, dropout, projections,
                  conditions, saved_inputs, packing, poolings, reversed, dense, feeds_more,
-                 cell_weights, cell_biases);
+                 cell_weights, cell_biases, chunks);
 }
 
 }  // namespace
@@ -52,4 +53,5 @@ PYBIND11_MODULE(_C, module) {
       "build_info", build_info,
       "The versions built against, the CUDA architectures and the CPU instruction set in use.");
   module.def("stack", torch::wrap_pybind_function_no_gil(stack));
+  torchqrnn::python::bind_parallel(module);
 }

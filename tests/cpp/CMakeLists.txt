@@ -8,14 +8,18 @@ add_compile_options(-O0)
 
 add_executable(torchqrnn_tests
   checkpoint_test.cpp data_parallel_test.cpp launch_plan_test.cpp lstm_interface_test.cpp
-  modules_test.cpp operators_test.cpp options_test.cpp paths_test.cpp)
-set_target_properties(torchqrnn_tests PROPERTIES UNITY_BUILD ON)
+  modules_test.cpp operators_test.cpp options_test.cpp paths_test.cpp pipeline_test.cpp)
+set_target_properties(torchqrnn_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(torchqrnn_tests PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
 target_link_libraries(torchqrnn_tests PRIVATE torchqrnn GTest::gtest_main)
 add_test(NAME torchqrnn_tests COMMAND torchqrnn_tests)
 
 # The Python tests start these.
-foreach(program distributed_worker parity released_program)
+add_executable(distributed_worker
+  distributed/ddp.cpp distributed/ddp_modes.cpp distributed/main.cpp distributed/sequences.cpp)
+set_target_properties(distributed_worker PROPERTIES UNITY_BUILD ON)
+target_link_libraries(distributed_worker PRIVATE torchqrnn)
+foreach(program parity released_program)
   add_executable(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE torchqrnn)
 endforeach()

@@ -1,5 +1,7 @@
 #include <ATen/autocast_mode.h>
 #include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/rnn.h>
+#include <torch/nn/parallel/data_parallel.h>
 
 #include "support.h"
 
@@ -76,6 +78,104 @@ TEST_P(DataParallel, ReplicatesAnyCloneableWithoutRandomDraws) {
   const at::Tensor draw = torch::rand({4});
   torch::manual_seed(1);
   EXPECT_TRUE(draw.equal(torch::rand({4})));
+}
+
+/// Its forward is the function that it is given.
+template <typename Recurrent>
+struct Around : torch::nn::Cloneable<Around<Recurrent>> {
+  using Options = decltype(Recurrent::Impl::options);
+
+  explicit Around(const Options& options) : options(options) { Around::reset(); }
+  void reset() override { rnn = this->register_module("rnn", Recurrent(options)); }
+
+  template <typename Function, typename... Rest>
+  auto forward(const at::Tensor& x, const Function& function, const Rest&... rest) {
+    return function(rnn, x, rest...);
+  }
+
+  Options options;
+  Recurrent rnn = nullptr;
+};
+
+TEST_P(DataParallel, SizesThatCoincideChangeNothing) {
+  const std::int64_t devices = std::ssize(GetParam());
+  const auto draw = [](std::vector<std::int64_t> from) {
+    return from[torch::randint(std::ssize(from), {}).item<std::int64_t>()];
+  };
+  for (int round = 0; round < 30; ++round) {
+    const std::int64_t shard = draw({1, 2, 3});
+    const std::int64_t batch = devices * shard + draw({0, 0, 1});
+    const auto size = [&] { return draw({shard, shard, shard + 1, batch}); };
+    const std::int64_t width = size();
+    const auto model =
+        placed(std::make_shared<Around<QRNN>>(QRNNOptions(width, width).num_layers(size())));
+    const at::Tensor x = leaf({size(), batch, width});
+    const auto check = [&](const auto&... arguments) {
+      expect_same_with_gradients(data_parallel(model, options(), x, arguments...),
+                                 model->forward(x, arguments...), {x});
+    };
+    const auto check_or_refusal = [&](const char* name, const auto& function) {
+      try {
+        check(function);
+      } catch (const c10::Error& error) {
+        EXPECT_NE(error.msg().find(name), std::string::npos) << error.msg();
+      }
+    };
+    using Tensor = const at::Tensor&;
+    check([](QRNN& rnn, Tensor y) { return std::get<1>(rnn(y))[-1]; });
+    check([](QRNN& rnn, Tensor y) { return std::get<0>(rnn(y)).permute({2, 0, 1}); });
+    check([](QRNN& rnn, Tensor y, Tensor context) { return rnn(y + context); },
+          leaf({batch, width}));
+    check([](QRNN& rnn, Tensor y, const auto& cells) { return rnn(y, torch::stack(cells)); },
+          leaf({model->options.num_layers(), batch, width}).unbind());
+    check([](QRNN& rnn, Tensor y,
+             const auto& lens) { return rnn(y, at::Tensor(), torch::tensor(lens)); },
+          c10::fmap(x.unbind(1), [&](Tensor) { return draw({1, x.size(0)}); }));
+    check_or_refusal("output_dims",
+                     [](QRNN& rnn, Tensor y) { return std::get<0>(rnn(y)).flatten(0, 1); });
+    check_or_refusal("output_dims", [](QRNN& rnn, Tensor y) { return std::get<1>(rnn(y)).sum(1); });
+    check_or_refusal("batch_first",
+                     [](QRNN& rnn, Tensor y) { return std::get<0>(rnn(y.transpose(0, 1))); });
+  }
+}
+
+TEST_P(DataParallel, FindsTheLayoutOfAnLstmAndTakesOutputDims) {
+  const auto model = placed(
+      std::make_shared<Around<torch::nn::LSTM>>(torch::nn::LSTMOptions(4, 4).batch_first(true)));
+  const at::Tensor x = leaf({6, 6, 4});
+  const auto call = [](auto& rnn, const at::Tensor& y) { return rnn(y); };
+  for (const auto& own : {options(), options().output_dims({0, 1, 1}),
+                          options().batch_first(true).output_dims({0, -2, 1})}) {
+    expect_same_with_gradients(data_parallel(model, own, x, call), model->forward(x, call), {x});
+  }
+  expect_refused([&] { data_parallel(model, options().output_dims({0, 1}), x, call); },
+                 "1 entry or 3");
+  if (GetParam().size() > 1) {
+    expect_refused([&] { data_parallel(model, options().output_dims(0), x, call); }, "output_dims");
+  }
+  DropInLSTM lstm = placed(DropInLSTM(4, 4));
+  expect_same_with_gradients(data_parallel(lstm, options(), x[0]), lstm(x[0]), {x});
+}
+
+TEST_P(DataParallel, SplitsEvenlyForAMeanLoss) {
+  const auto model = placed(std::make_shared<Around<QRNN>>(QRNNOptions(4, 4)));
+  const at::Tensor x = leaf({5, 12, 4});
+  const auto with_loss = [](QRNN& rnn, const at::Tensor& y) {
+    return std::tuple(std::get<0>(rnn(y)).square().mean(), std::get<0>(rnn(y))[0]);
+  };
+  for (int call = 0; call < 2; ++call) {
+    const auto [losses, first] = data_parallel(model, options(), x, with_loss);
+    expect_close(std::tuple(losses.mean(), first), model->forward(x, with_loss));
+  }
+  const auto plain = [](QRNN& rnn, const at::Tensor& y) { return rnn(y); };
+  expect_close(data_parallel(model, options(), x, plain), model->forward(x, plain));
+}
+
+TEST_P(DataParallel, LibTorchsOwnLinksAndRuns) {
+  const auto model = placed(std::make_shared<Tagger>());
+  const at::Tensor tokens = torch::randint(9, {4, 6}, torch::kLong).to(device());
+  const Devices devices = device().is_cuda() ? GetParam() : Devices{at::kCPU};
+  expect_close(torch::nn::parallel::data_parallel(model, tokens, devices), model->forward(tokens));
 }
 
 TEST_P(DataParallel, KeepsGradModeAndAutocast) {

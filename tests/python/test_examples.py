@@ -180,6 +180,15 @@ def test_only_a_policy_with_memory_beats_chance(device, flags, lowest, highest):
     assert lowest <= float(returns[-1]) <= highest
 
 
+def test_one_sequence_over_three_ranks_trains_as_over_one(device):
+    command = [EXAMPLES / "long_sequence.py", "--steps=20000", "--updates=30"]
+    env = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else None
+    outputs = [torchrun(ranks, *command, env=env).stdout for ranks in (1, 3)]
+    alone, split = ([float(n) for n in re.findall(r"\d+\.\d+", output)] for output in outputs)
+    assert split == pytest.approx(alone, rel=0.01)
+    assert split[-2] < 70 < 90 < split[-1]
+
+
 def test_misaligned_files_are_refused(tmp_path):
     (tmp_path / "a").write_text("one\n\nthree\n")
     (tmp_path / "b").write_text("eins\ndrei\n")

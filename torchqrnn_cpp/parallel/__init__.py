@@ -2,5 +2,6 @@
 
 from .data_parallel import DataParallel
 from .pipeline import Pipeline
+from .sequence_parallel import SequenceParallel
 
-__all__ = ["DataParallel", "Pipeline"]
+__all__ = ["DataParallel", "Pipeline", "SequenceParallel"]

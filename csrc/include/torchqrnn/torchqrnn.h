@@ -11,3 +11,5 @@
 #include <torchqrnn/nn/qrnn_layer.h>
 #include <torchqrnn/parallel/data_parallel.h>
 #include <torchqrnn/parallel/distributed.h>
+#include <torchqrnn/parallel/pipeline.h>
+#include <torchqrnn/parallel/sequence_parallel.h>

@@ -73,6 +73,9 @@ Tape load(AutogradContext* context) {
   const variable_list tensors = context->get_saved_variables();
   const std::vector<double> numbers = context->saved_data["numbers"].toDoubleVector();
   Tape tape;
+  if (const auto relay = context->saved_data.find("relay"); relay != context->saved_data.end()) {
+    tape.relay = dynamic_cast<const Relay*>(relay->second.toCapsule().get());
+  }
   tape.levels.resize(static_cast<std::size_t>(numbers[0]),
                      {SequenceLayout::from_end_of(tensors, false, false)});
   const double* number = &numbers[1];
@@ -112,6 +115,10 @@ struct StackFunction : torch::autograd::Function<StackFunction> {
     variable_list results = forward_levels(run, &tape);
     save(tape, context);
     context->saved_data["edge_slots"] = edge_slots;
+    if (run.relay != nullptr) {
+      context->saved_data["relay"] =
+          at::IValue::make_capsule(c10::intrusive_ptr<Relay>::reclaim_copy(run.relay));
+    }
     context->set_materialize_grads(false);
     return results;
   }
@@ -125,6 +132,8 @@ struct StackFunction : torch::autograd::Function<StackFunction> {
     }
     const bool is_direct =
         !at::GradMode::is_enabled() && is_unobserved() && std::ranges::all_of(grads, is_plain);
+    TORCH_CHECK(is_direct || tape.relay == nullptr,
+                "SequenceParallel has only a plain backward: no create_graph, mode or transform");
     variable_list all = is_direct ? backward_levels(tape, grads, wanted)
                                   : replayed(tape, edge_slots, wanted, grads);
     variable_list results(edge_slots.size() + 2);

@@ -47,6 +47,8 @@ struct Backend {
                            const PerDirection<at::Tensor>& output_grads,
                            const GateGrads& grads) = nullptr;
   at::Tensor (*allocate_bias_sums)(const Level& level) = nullptr;
+  /// Writes nothing of the scan's. The result starts with a relay's `decay` and `leaving`.
+  ScanKernel summarize = nullptr;
 };
 
 const Backend& cpu_backend();

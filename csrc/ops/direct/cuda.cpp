@@ -1,5 +1,6 @@
 #include "ops/linear/cuda.h"
 
+#include <ATen/OpMathType.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAException.h>
@@ -9,6 +10,7 @@
 #include "kernels/cuda/copy/copy.h"
 #include "kernels/cuda/step/step.h"
 #include "kernels/cuda/sum/sum.h"
+#include "kernels/cuda/summary/summary.h"
 #include "ops/direct/fused.h"
 
 namespace torchqrnn::ops::direct {
@@ -156,6 +158,18 @@ at::Tensor forward_at_once(const Level& level, int stage, const States& states,
   return {};
 }
 
+at::Tensor summarize(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass,
+                     const at::Tensor& like) {
+  const int chunks =
+      gpu::summary_chunks(args, at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
+  at::Tensor maps = allocate({2 * std::int64_t{1 + chunks}, args.channels()}, like,
+                             at::toOpMathType(like.scalar_type()));
+  gpu::launch_summary(args, rule, element_of(like), pass != ScanPass::Forward, maps.data_ptr(),
+                      chunks, c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return maps;
+}
+
 }  // namespace
 
 const Backend& cuda_backend() {
@@ -171,7 +185,8 @@ const Backend& cuda_backend() {
                                     transposed,
                                     forward_at_once,
                                     launch_fused_backward,
-                                    allocate_fused_bias_sums};
+                                    allocate_fused_bias_sums,
+                                    summarize};
   return kBackend;
 }
 

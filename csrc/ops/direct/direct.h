@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ops/layers/layer.h"
+#include "ops/layers/relay.h"
 
 namespace torchqrnn::ops::direct {
 
@@ -22,6 +23,7 @@ struct Run {
   double dropout = 0;          ///< Between the layers.
   bool returns_inputs = false;
   bool rounds_cells = false;  ///< The last ones, to the output's dtype.
+  Relay* relay = nullptr;
 };
 
 struct Results {

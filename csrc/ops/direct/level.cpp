@@ -98,8 +98,9 @@ at::Tensor forward(Level& level, const StageStates& states, bool training) {
   if (level.path != Path::Portable) {
     return forward_by_stages(level, states, training);
   }
-  return !training && suits_pieces(level) ? forward_in_pieces(level, states)
-                                          : portable_forward(level, states, training);
+  return !training && states[0].relay == nullptr && suits_pieces(level)
+             ? forward_in_pieces(level, states)
+             : portable_forward(level, states, training);
 }
 
 void backward(const Level& level, const at::Tensor& output_grad, const StageStates& states,

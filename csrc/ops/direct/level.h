@@ -99,8 +99,12 @@ struct States {
   at::Tensor rounded_cells{};  ///< The fused forward also writes the last cells here.
   std::int64_t row = 0;
   std::int64_t first_sequence = 0;
+  const Relay* relay = nullptr;  ///< With one, `entering` is a copy, to which the scans add.
 
   void* of(const at::Tensor& all, int direction) const;
+  at::Tensor row_of(const at::Tensor& all, int direction) const {
+    return part(all, 0, row + direction, 1);
+  }
 };
 
 using StageStates = std::array<States, 2>;

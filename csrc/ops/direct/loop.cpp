@@ -49,6 +49,17 @@ Wanted wanted_of(const std::vector<bool>& wanted, std::size_t first_row, std::si
   return own;
 }
 
+void attach(const Relay* relay, StageStates& all) {
+  for (States& states : all) {
+    if (relay != nullptr && states.leaving.defined()) {
+      states.relay = relay;
+      states.entering = states.entering.defined()
+                            ? states.entering.clone()
+                            : states.leaving.new_zeros(states.leaving.sizes());
+    }
+  }
+}
+
 /// A second stage's last cell is the last output, so its own copy of that is not used. Nor is the
 /// first stage's last output.
 StageStates forward_states(const Run& run, at::ScalarType dtype) {
@@ -67,6 +78,7 @@ StageStates forward_states(const Run& run, at::ScalarType dtype) {
   if (run.rounds_cells && cell_type != dtype) {
     states[0].rounded_cells = allocate(states[0].leaving.sizes(), run.input, dtype);
   }
+  attach(run.relay, states);
   return states;
 }
 
@@ -81,6 +93,7 @@ StageStates backward_states(const Tape& tape, at::TensorList result_grads) {
                                             level.stages[stage].units, cell_type);
   }
   states[level.stage_count - 1].last_outputs = dense_as(result_grads[kLastOutputs], level.dtype);
+  attach(tape.relay, states);
   return states;
 }
 
@@ -108,7 +121,8 @@ std::vector<at::Tensor> forward_levels(const Run& run, Tape* tape) {
                                   states[run.layers[0].has_two_stages() ? 1 : 0].last_outputs};
   if (tape != nullptr) {
     *tape = {{},          states[0].first_cells, states[1].first_cells,
-             run.dropout, run.returns_inputs,    run.input.scalar_type()};
+             run.dropout, run.returns_inputs,    run.input.scalar_type(),
+             run.relay};
   }
   bool all_fused = true;
   at::Tensor features = run.input;

@@ -13,6 +13,7 @@ struct Tape {
   double dropout = 0;
   bool returns_inputs = false;
   at::ScalarType input_type = at::kFloat;
+  const Relay* relay = nullptr;
 
   std::size_t layers() const { return levels.size() * levels[0].directions; }
 };

@@ -155,6 +155,8 @@ Level prepare_level(const Run& run, std::size_t first_row, const at::Tensor& inp
   }
   const Backend& backend = *backend_of(input);
   backend.plan(level, input, training);
+  // A relay reads the gates, which the other paths never store.
+  level.path = run.relay != nullptr ? Path::Portable : level.path;
 
   Stager stager(level, backend, training);
   // The operators keep a window, or no input at all, so a program may overwrite it in these cases.

@@ -16,6 +16,11 @@ void pool_direction(Level& level, int direction, const StageStates& states, cons
   };
   if (level.has_two_stages()) {
     pool_into(0, allocate_cells(level, direction));
+    if (states[0].relay != nullptr) {
+      const at::Tensor first = states[0].row_of(states[0].entering, direction);
+      level.cells[direction].first = allocate({1, first.size(1), level.padded_cells}, gates);
+      backend_of(first)->copy(Copy{first, level.cells[direction].first});
+    }
     add_cell_gates(level, direction, gates);
   }
   pool_into(level.stage_count - 1, output);
@@ -49,7 +54,7 @@ void portable_backward(const Level& level, const at::Tensor& output_grad, const 
          ++direction) {
       const auto unpool = [&](int stage, const at::Tensor& grad) {
         return scan_backward(level, stage, direction, states[stage], grad, gate_grads,
-                             wanted.biases);
+                             wanted.biases, grads.first_cells[direction]);
       };
       at::Tensor& bias = grads.biases[direction];
       bias = unpool(level.stage_count - 1, side_of(level, direction, output_grad));

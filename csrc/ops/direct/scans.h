@@ -20,9 +20,10 @@ inline at::Tensor gates_of(const Level& level, int stage, int direction, const a
 at::Tensor scan_forward(const Level& level, int stage, int direction, const States& states,
                         const at::Tensor& gates, const at::Tensor& output, bool training);
 
-/// Fills the stage's columns of `gate_grads`. Returns their sum, if asked.
+/// Fills the stage's columns of `gate_grads`. Returns their sum, if asked. `tap_grad` is any
+/// gradient that the first cell gets from outside the scan, which a relay must pass on too.
 at::Tensor scan_backward(const Level& level, int stage, int direction, const States& states,
                          const at::Tensor& output_grad, const at::Tensor& gate_grads,
-                         bool with_bias);
+                         bool with_bias, const at::Tensor& tap_grad);
 
 }  // namespace torchqrnn::ops::direct

@@ -4,6 +4,7 @@
 #include <ATen/TensorOperators.h>
 
 #include "ops/common/dispatch.h"
+#include "ops/sequence/scan_log.h"
 #include "ops/sequence/steps.h"
 #include "ops/window/window.h"
 
@@ -19,6 +20,7 @@ std::tuple<at::Tensor, at::Tensor> checked_pool(const SequenceLayout& layout,
   layout.check(gates);
   check_cell("hidden", cell, layout.sequences(gates), gates.sym_size(2) / pooling.rule.gates,
              gates);
+  ScanLog::note(layout, gates);
   Pooled pooled = pool(layout, gates, cell, pooling);
   return {std::move(pooled.output), std::move(pooled.last_cell)};
 }

@@ -6,9 +6,11 @@
 
 #include "ops/common/modes.h"
 #include "ops/direct/direct.h"
+#include "ops/layers/interceptor.h"
 #include "ops/layers/stack_checks.h"
 #include "ops/sequence/history.h"
 #include "ops/sequence/lengths.h"
+#include "ops/sequence/scan_log.h"
 #include "ops/sequence/steps.h"
 
 namespace torchqrnn::ops {
@@ -60,7 +62,7 @@ class StackRun {
 
  private:
   double dropout() const { return options_.training ? options_.dropout : 0; }
-  bool rounds_cells() const { return options_.form != StateForm::Stream; }
+  bool rounds_cells() const { return options_.form != StateForm::Stream && !options_.is_part; }
   bool returns_inputs() const { return options_.returns_history() || !state_.saved_inputs.empty(); }
 
   /// All layers under one autograd node, if nothing comes between them but dropout.
@@ -78,7 +80,8 @@ class StackRun {
                           .histories = first_histories_,
                           .dropout = dropout(),
                           .returns_inputs = returns_inputs() && has_window,
-                          .rounds_cells = rounds_cells()};
+                          .rounds_cells = rounds_cells(),
+                          .relay = options_.relay};
     if (options_.dense || projects || !direct::can_run(run)) {
       return std::nullopt;
     }
@@ -121,13 +124,20 @@ class StackRun {
                  : state;
     };
     const at::Tensor& history = first_histories_[row];
-    const direct::Run alone{layout_,  input, layer, 1, own(first_cells_), own(first_outputs_),
-                            {history}};
-    Pooled pooled = direct::can_run(alone)
-                        ? direct::run(alone).last
-                        : run_layer(layout, input, layer,
-                                    {if_defined(alone.first_cells), if_defined(history),
-                                     if_defined(alone.first_outputs)});
+    const direct::Run alone{.layout = layout_,
+                            .input = input,
+                            .layers = layer,
+                            .first_cells = own(first_cells_),
+                            .first_outputs = own(first_outputs_),
+                            .histories = {history},
+                            .relay = options_.relay};
+    const bool is_direct = direct::can_run(alone);
+    TORCH_CHECK(is_direct || options_.relay == nullptr,
+                "SequenceParallel needs an eager call on plain tensors of one device and dtype");
+    Pooled pooled = is_direct ? direct::run(alone).last
+                              : run_layer(layout, input, layer,
+                                          {if_defined(alone.first_cells), if_defined(history),
+                                           if_defined(alone.first_outputs)});
     project(layout, layer, pooled);
     last_cells_.push_back(std::move(pooled.last_cell));
     last_outputs_.push_back(std::move(pooled.last_output));
@@ -248,17 +258,34 @@ std::vector<at::Tensor> unbatched_stack(const Batch& single, Layers layers, Stac
 
 std::vector<at::Tensor> stack(const Batch& batch, Layers layers, const StackState& state,
                               const StackOptions& options) {
-  check_layers(batch, layers, options);
-  if (batch.data.dim() == 2 && !batch.packing) {
-    return unbatched_stack(batch, layers, state, options);
+  Interceptor* const interceptor = Interceptor::current();
+  check_layers(batch, layers, options, interceptor != nullptr && interceptor->spans_devices());
+  if (!batch.packing) {
+    if (batch.data.dim() == 2) {
+      return unbatched_stack(batch, layers, state, options);
+    }
+    ScanLog::note({.resets = batch.resets, .batch_first = batch.batch_first}, batch.data);
   }
+  return interceptor != nullptr ? interceptor->run(batch, layers, state, options)
+                                : run_stack(batch, layers, state, options);
+}
+
+std::vector<at::Tensor> run_stack(const Batch& batch, Layers layers, const StackState& state,
+                                  const StackOptions& options) {
   c10::SymInt gate_features = 0;
   for (const Layer& layer : layers) {
     gate_features += layer.weight.sym_size(0);
   }
   const Arrangement arranged(batch, gate_features);
-  check_stack_state(batch.data, arranged.sequences(), layers, state, options);
+  if (!options.is_part) {
+    check_stack_state(batch.data, arranged.sequences(), layers, state, options);
+  }
   return StackRun(arranged, layers, state, options).results();
+}
+
+Interceptor*& Interceptor::slot() {
+  thread_local Interceptor* interceptor = nullptr;
+  return interceptor;
 }
 
 }  // namespace torchqrnn::ops

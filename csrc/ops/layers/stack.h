@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ops/layers/layer.h"
+#include "ops/layers/relay.h"
 #include "ops/sequence/arrangement.h"
 
 namespace torchqrnn::ops {
@@ -36,6 +37,9 @@ struct StackOptions {
   bool training = false;
   /// More layers follow elsewhere, so return their input: with dropout, and dense if asked.
   bool feeds_more = false;
+  /// Its state goes on to another part of the same call, so the cells are not rounded.
+  bool is_part = false;
+  Relay* relay = nullptr;  ///< For a piece of time, whose batch is not ragged and has steps.
 
   bool is_lstm() const { return form == StateForm::Lstm || form == StateForm::LstmWithHistory; }
   bool returns_history() const {
@@ -47,5 +51,9 @@ struct StackOptions {
 /// Returns the output, then the state. It checks everything before the first layer runs.
 std::vector<at::Tensor> stack(const Batch& batch, Layers layers, const StackState& state,
                               const StackOptions& options);
+
+/// The same for layers that were checked against a batched input.
+std::vector<at::Tensor> run_stack(const Batch& batch, Layers layers, const StackState& state,
+                                  const StackOptions& options);
 
 }  // namespace torchqrnn::ops

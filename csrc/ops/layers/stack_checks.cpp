@@ -30,7 +30,8 @@ void check_input(const Batch& batch, const Layer& first, const StackOptions& opt
 
 }  // namespace
 
-void check_layers(const Batch& batch, Layers layers, const StackOptions& options) {
+void check_layers(const Batch& batch, Layers layers, const StackOptions& options,
+                  bool spans_devices) {
   TORCH_CHECK(!layers.empty() && layers.size() % options.directions() == 0,
               "a stack must have one weight per layer and direction, got ", layers.size());
   check_probability("dropout", options.dropout);
@@ -42,10 +43,14 @@ void check_layers(const Batch& batch, Layers layers, const StackOptions& options
   c10::SymInt outputs = 0;
   for (std::size_t row = 0; row < layers.size(); ++row) {
     const Layer& layer = layers[row];
-    check_matches_weight("input", batch.data, layer.weight);
+    const at::Tensor& like =
+        spans_devices && row >= options.directions() && layer.weight.device() != batch.data.device()
+            ? layer.weight
+            : batch.data;
+    check_matches_weight("input", like, layer.weight);
     if (layer.has_two_stages()) {
       TORCH_CHECK(options.is_lstm(), "only an LSTM's state holds the cells of two stages");
-      check_matches_weight("input", batch.data, *layer.cell_weight);
+      check_matches_weight("input", like, *layer.cell_weight);
     }
     TORCH_CHECK(layer.input_size() == features, "the input of layer ", row / options.directions(),
                 " must have ", layer.input_size(), " features, got ", features);

@@ -6,7 +6,8 @@
 namespace torchqrnn::ops {
 
 /// The layers against each other, and against the input's features, dtype and device.
-void check_layers(const Batch& batch, Layers layers, const StackOptions& options);
+void check_layers(const Batch& batch, Layers layers, const StackOptions& options,
+                  bool spans_devices = false);
 
 /// An unbatched state has no `sequences`, and no batch dimension.
 void check_stack_state(const at::Tensor& input, const std::optional<c10::SymInt>& sequences,

@@ -4,6 +4,7 @@
 
 #include "ops/common/dispatch.h"
 #include "ops/layers/lstm.h"
+#include "ops/layers/pipeline.h"
 
 namespace torchqrnn::ops {
 namespace {
@@ -62,7 +63,7 @@ std::vector<at::Tensor> stack_operator(
     double dropout, OptionalTensors projections, OptionalTensors conditions,
     OptionalTensors saved_inputs, OptionalTensors packing, std::string_view poolings,
     at::IntArrayRef reversed, bool dense, bool feeds_more, OptionalTensors cell_weights,
-    OptionalTensors cell_biases) {
+    OptionalTensors cell_biases, std::int64_t chunks) {
   const StackOptions options{form_named(form), bidirectional, dense, dropout, training, feeds_more};
   std::vector<Layer> layers;
   layers.reserve(weights.size());
@@ -89,6 +90,10 @@ std::vector<at::Tensor> stack_operator(
                 [](Layer& layer, std::int64_t reverse) { layer.reverse = reverse != 0; });
   set_per_layer(layers, "cell_weights", cell_weights.value_or(none), add_second_stage);
   set_per_layer(layers, "cell_biases", cell_biases.value_or(none), add_bias);
+  std::optional<Pipelining> pipelining;
+  if (chunks > 0) {
+    pipelining.emplace(chunks);
+  }
   return stack({input, lengths, resets, as_packing(packing), batch_first}, layers,
                {cell, last_output, history, saved_per_layer(layers, saved_inputs)}, options);
 }

@@ -10,7 +10,7 @@ namespace torchqrnn::ops {
 using OptionalTensors = std::optional<at::TensorList>;
 
 /// A list of options has one entry per layer, or one for all; an empty one leaves the default.
-/// `poolings` are names with spaces between them.
+/// `poolings` are names with spaces between them. Positive `chunks` make the call a pipeline.
 std::vector<at::Tensor> stack_operator(
     const at::Tensor& input, at::TensorList weights, at::TensorList biases, std::string_view form,
     at::IntArrayRef windows, at::ArrayRef<double> zoneouts, const OptionalTensor& cell,
@@ -19,6 +19,6 @@ std::vector<at::Tensor> stack_operator(
     double dropout, OptionalTensors projections, OptionalTensors conditions,
     OptionalTensors saved_inputs, OptionalTensors packing, std::string_view poolings,
     at::IntArrayRef reversed, bool dense, bool feeds_more, OptionalTensors cell_weights,
-    OptionalTensors cell_biases);
+    OptionalTensors cell_biases, std::int64_t chunks);
 
 }  // namespace torchqrnn::ops

@@ -6,6 +6,7 @@
 
 #include "ops/common/dispatch.h"
 #include "ops/scan/scan.h"
+#include "ops/sequence/scan_log.h"
 
 namespace torchqrnn::ops {
 namespace {
@@ -54,8 +55,10 @@ at::Tensor forget_mult_in_layout(const at::Tensor& f, const at::Tensor& x,
     const at::Tensor full = cast.sym_sizes() == shape ? cast : cast.expand_symint(shape);
     return x.dim() == 3 ? full : full.reshape_symint(flat);
   };
-  const at::Tensor output = std::get<0>(
-      scan(layout, {flattened(x), flattened(f), cell}, {Rules::of<kernels::ForgetMultRule>()}));
+  const ScanInputs inputs{flattened(x), flattened(f), cell};
+  ScanLog::note(layout, inputs.x);
+  const at::Tensor output =
+      std::get<0>(scan(layout, inputs, {Rules::of<kernels::ForgetMultRule>()}));
   return x.dim() == 3 ? output : at::_unsafe_view_symint(output, shape);
 }
 

@@ -1,6 +1,7 @@
 #include "ops/sequence/packing.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 
 #include <algorithm>
 #include <numeric>
@@ -143,6 +144,10 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> packed_range(const at::Tensor& ba
   }
   return {as_tensor(rows, batch_sizes), as_tensor(own_sizes, batch_sizes),
           as_tensor(own_order, batch_sizes)};
+}
+
+at::Tensor join_packed(at::TensorList data, at::TensorList rows) {
+  return at::cat(data).index_select(0, at::cat(rows).argsort().to(data[0].device()));
 }
 
 TORCH_LIBRARY_IMPL(torchqrnn, CompositeImplicitAutograd, library) {

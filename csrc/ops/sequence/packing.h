@@ -25,4 +25,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> packed_range(const at::Tensor& ba
                                                             const OptionalTensor& sorted_indices,
                                                             std::int64_t begin, std::int64_t end);
 
+/// The data of consecutive ranges in the packed order again. `rows` are those of `packed_range`.
+at::Tensor join_packed(at::TensorList data, at::TensorList rows);
+
 }  // namespace torchqrnn::ops

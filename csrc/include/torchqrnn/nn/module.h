@@ -33,7 +33,10 @@ namespace detail {
 /// While it lives, `uniform_` and `normal_` do nothing on this thread. LibTorch clones a module by
 /// building a new one, whose initialisation is slow, wasted, and consumes random numbers.
 class SkipInitialization {
-  c10::impl::IncludeDispatchKeyGuard guard_{c10::DispatchKey::DeferredInit};
+  /// Empty if another library holds the key that this borrows.
+  static c10::DispatchKeySet keys();
+
+  c10::impl::IncludeDispatchKeyGuard guard_{keys()};
 };
 
 /// LibTorch would load tensors of any shape, even another model's.

@@ -1,17 +1,24 @@
 // How `data_parallel` cuts arguments by batch and joins results.
 #pragma once
 
+#include <ATen/core/functional.h>
 #include <torch/arg.h>
 #include <torch/nn/module.h>
-#include <torch/nn/utils/rnn.h>
-#include <torchqrnn/nn/state.h>
+#include <torchqrnn/parallel/nested.h>
 
 #include <functional>
-#include <optional>
-#include <tuple>
-#include <vector>
 
 namespace torchqrnn::parallel {
+
+/// One dimension for all results, or one for each of their tensors in order: `0` or `{0, 1, 1}`.
+/// A `QRNNState` counts as two, and a `PackedSequence` as one.
+struct OutputDims {
+  OutputDims() = default;
+  OutputDims(std::int64_t dim) : dims{dim} {}
+  OutputDims(std::initializer_list<std::int64_t> dims) : dims(dims) {}
+
+  std::vector<std::int64_t> dims;
+};
 
 struct DataParallelOptions {
   /// By default every GPU if the module is on one, else its own device.
@@ -20,15 +27,13 @@ struct DataParallelOptions {
   TORCH_ARG(std::optional<at::Device>, output_device);
   /// By default that of the first recurrent module inside.
   TORCH_ARG(std::optional<bool>, batch_first);
+  /// Where the results have their batch. By default it is found.
+  TORCH_ARG(OutputDims, output_dims);
 };
 
 namespace detail {
 
-using torch::nn::utils::rnn::PackedSequence;
-
-/// One call's division of the batch. A tensor's batch is in the dimension where its role puts it
-/// (the batch dimension for a sequence, 1 for a state, 0 for lengths), or else in the other of its
-/// first two dimensions.
+/// One call's division of the batch.
 class Shards {
  public:
   Shards(std::shared_ptr<torch::nn::Module> module, const DataParallelOptions& options,
@@ -36,68 +41,100 @@ class Shards {
   Shards(std::shared_ptr<torch::nn::Module> module, const DataParallelOptions& options,
          const PackedSequence& input);
 
-  std::size_t size() const { return bounds_.size() - 1; }
+  /// `attempt` splits, runs and joins. It is called again if another division proves necessary.
+  void settle(const std::function<void()>& attempt);
 
-  /// Calls `work(replica, shard)` on one thread per shard, in the caller's grad mode, autocast
-  /// state and streams. Gradients flow from the replicas to the module.
+  std::size_t size() const { return sizes_.size(); }
+
+  /// Calls `work(replica, shard)` on one thread per shard.
   void run(const std::function<void(torch::nn::Module&, std::size_t)>& work,
            bool has_explicit_state) const;
 
-  at::Tensor piece(const at::Tensor& tensor, std::size_t shard, bool is_sequence) const;
-  PackedSequence piece(const PackedSequence& packed, std::size_t shard, bool is_sequence) const;
-  QRNNState piece(const QRNNState& state, std::size_t shard, bool is_sequence) const;
-
+  /// `position` counts the arguments from 0.
   template <typename Value>
-  Value piece(const Value& value, std::size_t /*shard*/, bool /*is_sequence*/) const {
-    return value;
-  }
-
-  template <typename Value>
-  std::optional<Value> piece(const std::optional<Value>& value, std::size_t shard,
-                             bool is_sequence) const {
-    return value ? std::optional(piece(*value, shard, is_sequence)) : std::nullopt;
-  }
-
-  template <typename... Values>
-  std::tuple<Values...> piece(const std::tuple<Values...>& values, std::size_t shard,
-                              bool is_sequence) const {
-    return std::apply(
-        [&](const auto&... value) { return std::tuple(piece(value, shard, is_sequence)...); },
-        values);
-  }
-
-  at::Tensor join(const std::vector<at::Tensor>& pieces, bool is_sequence) const;
-  PackedSequence join(const std::vector<PackedSequence>& pieces, bool is_sequence) const;
-  QRNNState join(const std::vector<QRNNState>& pieces, bool is_sequence) const;
-
-  /// The first tensor of a result is its sequence; the others are states.
-  template <typename... Values>
-  std::tuple<Values...> join(const std::vector<std::tuple<Values...>>& pieces,
-                             bool is_sequence) const {
-    const auto join_part = [&]<std::size_t Part>() {
-      std::vector<std::tuple_element_t<Part, std::tuple<Values...>>> parts;
-      parts.reserve(pieces.size());
-      for (const auto& piece : pieces) {
-        parts.push_back(std::get<Part>(piece));
+  std::decay_t<const Value> piece(const Value& value, std::size_t shard,
+                                  std::size_t position) const {
+    if constexpr (std::is_same_v<Value, at::Tensor>) {
+      return tensor_piece(value, shard, position, known_dim(value, position));
+    } else if constexpr (std::is_same_v<Value, PackedSequence>) {
+      return packed_piece(value, shard);
+    } else if constexpr (std::is_same_v<Value, QRNNState>) {
+      return value.map([&](const auto& part) { return tensor_piece(part, shard, position, 1); });
+    } else if constexpr (kIs<Value, std::optional>) {
+      return value ? Value(piece(*value, shard, position)) : value;
+    } else if constexpr (kIs<Value, std::tuple> || kIs<Value, std::pair>) {
+      return std::apply(
+          [&](const auto&... parts) { return Value{piece(parts, shard, position)...}; }, value);
+    } else if constexpr (kIs<Value, std::vector>) {
+      if (is_per_sequence(std::ssize(value), tensors_in(value), position)) {
+        return map_tensors(Value(value.begin() + begin(shard), value.begin() + begin(shard + 1)),
+                           [&](const at::Tensor& tensor) { return tensor.to(devices_[shard]); });
       }
-      return join(parts, is_sequence && Part == 0);
-    };
-    return [&]<std::size_t... Part>(std::index_sequence<Part...>) {
-      return std::tuple<Values...>(join_part.template operator()<Part>()...);
-    }(std::index_sequence_for<Values...>());
+      return c10::fmap(value, [&](const auto& entry) { return piece(entry, shard, position); });
+    } else {
+      return value;
+    }
+  }
+
+  template <typename Value>
+  Value join(const std::vector<Value>& pieces) {
+    const auto join_each = [&](const auto& pick) { return join(c10::fmap(pieces, pick)); };
+    if constexpr (std::is_same_v<Value, at::Tensor> || std::is_same_v<Value, PackedSequence>) {
+      return join_leaves(pieces);
+    } else if constexpr (std::is_same_v<Value, QRNNState>) {
+      return {join_each([](const Value& state) { return state.cell; }),
+              join_each([](const Value& state) { return state.history; })};
+    } else if constexpr (kIs<Value, std::tuple> || kIs<Value, std::pair>) {
+      return [&]<std::size_t... Part>(std::index_sequence<Part...>) {
+        return Value{join_each([](const Value& parts) { return std::get<Part>(parts); })...};
+      }(std::make_index_sequence<std::tuple_size_v<Value>>());
+    } else if constexpr (kIs<Value, std::optional>) {
+      return join_each([](const Value& value) { return value.has_value(); })
+                 ? Value(join_each([](const Value& value) { return *value; }))
+                 : std::nullopt;
+    } else if constexpr (kIs<Value, std::vector>) {
+      Value joined;
+      const std::size_t count = join_each([](const Value& list) { return list.size(); });
+      for (std::size_t index = 0; index < count; ++index) {
+        joined.push_back(join_each([&](const Value& list) { return list[index]; }));
+      }
+      return joined;
+    } else {
+      TORCH_CHECK(std::ranges::count(pieces, pieces[0]) == std::ssize(pieces),
+                  "A result that is no tensor, or a vector's size, differs between devices. Return "
+                  "a tensor with a batch dimension, which output_dims can name.");
+      return pieces[0];
+    }
   }
 
  private:
   Shards(std::shared_ptr<torch::nn::Module> module, const DataParallelOptions& options);
-  void divide(std::int64_t batch);
-  std::vector<std::int64_t> candidate_dims(const at::Tensor& tensor, bool is_sequence) const;
+
+  void divide(bool unequal, std::vector<std::int64_t> dims, const std::function<void()>& attempt);
+  std::int64_t begin(std::size_t shard) const;
+  std::optional<std::int64_t> known_dim(const at::Tensor& tensor, std::size_t position) const;
+  bool is_per_sequence(std::int64_t entries, at::TensorList tensors, std::size_t position) const;
+  at::Tensor tensor_piece(const at::Tensor& tensor, std::size_t shard, std::size_t position,
+                          std::optional<std::int64_t> known) const;
+  PackedSequence packed_piece(const PackedSequence& packed, std::size_t shard) const;
+  at::Tensor join_leaves(const std::vector<at::Tensor>& pieces);
+  PackedSequence join_leaves(const std::vector<PackedSequence>& pieces);
 
   std::shared_ptr<torch::nn::Module> module_;
+  DataParallelOptions options_;
   std::vector<at::Device> devices_;
   at::Device output_device_;
-  std::int64_t sequence_dim_;
-  std::vector<std::int64_t> bounds_;
+  bool batch_first_;
+  bool is_bare_;  ///< The module is one whose layouts are known.
+  std::int64_t batch_ = 1;
   std::optional<PackedSequence> packed_input_;
+
+  // Of the current attempt.
+  std::vector<std::int64_t> sizes_;
+  std::vector<std::int64_t> known_dims_;
+  std::vector<std::int64_t> found_dims_;
+  bool has_scalars_ = false;
+  bool checks_time_ = true;
 };
 
 }  // namespace detail

@@ -1,17 +1,10 @@
-// One rank of tests/python/test_distributed.py. Each scenario checks for itself.
+// DistributedDataParallel as it comes, and its process group.
 #include <ATen/autocast_mode.h>
-#include <torch/optim/sgd.h>
-#include <torchqrnn/torchqrnn.h>
 
-#include <iostream>
-#include <map>
-#include <sstream>
+#include "checks.h"
 
+namespace torchqrnn::testing {
 namespace {
-
-using namespace torchqrnn;  // NOLINT(google-build-using-namespace)
-using parallel::DistributedDataParallel;
-using parallel::ProcessGroup;
 
 struct Everything : torch::nn::Module {
   explicit Everything(std::uint64_t seed, at::Device device, at::ScalarType dtype) {
@@ -46,24 +39,8 @@ struct Everything : torch::nn::Module {
   at::Tensor offset;
 };
 
-void require_close(const at::Tensor& actual, const at::Tensor& expected, double tolerance) {
-  const auto error = (actual - expected).abs().max().item<double>();
-  TORCH_CHECK(error <= tolerance * expected.abs().max().item<double>(), "off by ", error);
-}
-
-/// Returns the message of the error that `function` must raise.
-template <typename Function>
-std::string failure_of(const Function& function) {
-  try {
-    function();
-  } catch (const std::exception& error) {
-    return error.what();
-  }
-  TORCH_CHECK(false, "no error was raised");
-}
-
 void reaches_one_process(const ProcessGroup& group, at::Device device,
-                         const parallel::DistributedOptions& options) {
+                         const DistributedOptions& options) {
   Everything alone(0, device, torch::kDouble);
   // The other ranks start elsewhere, and must be given rank 0's values.
   DistributedDataParallel wrapped(
@@ -90,15 +67,14 @@ void reaches_one_process(const ProcessGroup& group, at::Device device,
     wrapped(share(batches[1], 1), share(lengths, 0)).backward();
     alone_optimizer.step();
     optimizer.step();
+    save_and_resume(wrapped.module);
   }
-  for (const auto& parameter : wrapped.module->named_parameters()) {
-    require_close(*parameter, alone.named_parameters()[parameter.key()], 1e-11);
-  }
+  require_same_weights(*wrapped.module, alone);
 }
 
 void ddp(const ProcessGroup& group, at::Device device) {
   reaches_one_process(group, device, {});
-  reaches_one_process(group, device, parallel::DistributedOptions().bucket_bytes(512));
+  reaches_one_process(group, device, DistributedOptions().bucket_bytes(512));
 }
 
 void ddp_under_autocast(const ProcessGroup& group, at::Device device) {
@@ -122,8 +98,8 @@ void different_models(const ProcessGroup& group, at::Device device) {
        {QRNNOptions(4, 4 + group->getRank()), QRNNOptions(4, 4).num_layers(1 + group->getRank())}) {
     QRNN qrnn(options);
     qrnn->to(device);
-    const std::string message = failure_of([&] { return DistributedDataParallel(qrnn, group); });
-    TORCH_CHECK(message.find("where rank 1 has 'layers.") != std::string::npos, message);
+    require_failure([&] { return DistributedDataParallel(qrnn, group); },
+                    "where rank 1 has 'layers.");
   }
 }
 
@@ -132,36 +108,29 @@ void rank_1_dies(const ProcessGroup& group, at::Device /*device*/) {
   if (group->getRank() == 1) {
     std::_Exit(0);
   }
-  const std::string message =
-      failure_of([&] { std::get<0>(wrapped(torch::ones({3, 2, 4}))).sum().backward(); });
-  TORCH_CHECK(message.find("gloo") != std::string::npos, message);
+  require_failure([&] { std::get<0>(wrapped(torch::ones({3, 2, 4}))).sum().backward(); }, "gloo");
+}
+
+void fails_once(const ProcessGroup& group, at::Device /*device*/) {
+  const DistributedDataParallel wrapped(QRNN(4, 4), group);
+  TORCH_CHECK(c10::utils::get_env("TORCHELASTIC_RESTART_COUNT") != "0", "failing, as planned");
+}
+
+void nccl(const ProcessGroup& group, at::Device device) {
+  TORCH_CHECK(group->getBackend(at::kCUDA)->getBoundDeviceId() == device, "the device is unbound");
+  const torch::nn::Embedding sparse(torch::nn::EmbeddingOptions(3, 4).sparse(true));
+  require_failure([&] { return DistributedDataParallel(placed(sparse, device), group); }, "sparse");
 }
 
 }  // namespace
 
-/// Arguments: the back end, one device per rank with commas between, and the scenarios.
-int main(int argc, char** argv) try {
-  const std::vector<std::string> arguments(argv + 1, argv + argc);
-  std::istringstream devices(arguments.at(1));
-  std::string name;
-  for (int rank = 0; rank <= parallel::local_rank(); ++rank) {
-    std::getline(devices, name, ',');
-  }
-  const at::Device device(name);
-  const ProcessGroup group = parallel::init_process_group(parallel::ProcessGroupOptions(device)
-                                                              .backend(arguments.at(0))
-                                                              .timeout(std::chrono::seconds(60)));
-  const std::map<std::string, decltype(&ddp)> scenarios{{"ddp", ddp},
-                                                        {"ddp_under_autocast", ddp_under_autocast},
-                                                        {"different_models", different_models},
-                                                        {"rank_1_dies", rank_1_dies}};
-  for (std::size_t index = 2; index < arguments.size(); ++index) {
-    scenarios.at(arguments[index])(group, device);
-    std::cout << "passed " + arguments[index] + ";\n" << std::flush;
-  }
-  group->shutdown();
-  return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << "\n";
-  return 1;
+Scenarios ddp_scenarios() {
+  return {{"ddp", ddp},
+          {"ddp_under_autocast", ddp_under_autocast},
+          {"different_models", different_models},
+          {"rank_1_dies", rank_1_dies},
+          {"fails_once", fails_once},
+          {"nccl", nccl}};
 }
+
+}  // namespace torchqrnn::testing

@@ -1,0 +1,34 @@
+// What the wrappers say to the other ranks. Ranks count within the group.
+#pragma once
+
+#include <torchqrnn/parallel/process_group.h>
+
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace torchqrnn::parallel::detail {
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// Each rank's tensor, stacked.
+at::Tensor gather(const ProcessGroup& group, const at::Tensor& own);
+
+std::vector<std::string> gather_text(const ProcessGroup& group, std::string text,
+                                     at::Device device);
+
+/// In place, and only under way when it returns.
+c10::intrusive_ptr<c10d::Work> start_sum(const ProcessGroup& group, const at::Tensor& tensor);
+
+std::int64_t largest(const ProcessGroup& group, std::int64_t own, at::Device device);
+
+void broadcast(const ProcessGroup& group, at::TensorList tensors, int source);
+
+/// Raises, on every rank, at the first line in which the ranks' texts differ.
+void require_same(const std::vector<std::string>& texts, std::string_view wrapper,
+                  std::string_view what);
+
+/// Checks that the ranks' models agree, and gives all of them the first rank's values.
+void start_alike(const ProcessGroup& group, const NamedTensors& tensors, std::string_view wrapper);
+
+}  // namespace torchqrnn::parallel::detail

@@ -1,0 +1,19 @@
+#include "ops/sequence/scan_log.h"
+
+#include "ops/common/modes.h"
+
+namespace torchqrnn::ops {
+
+ScanLog*& ScanLog::slot() {
+  thread_local ScanLog* log = nullptr;
+  return log;
+}
+
+void ScanLog::note(const SequenceLayout& layout, const at::Tensor& sequence) {
+  if (ScanLog* log = slot(); log != nullptr && is_concrete(sequence)) {
+    log->scans.push_back(
+        {sequence.size(layout.time_dim()), sequence.size(layout.batch_dim()), layout.has_resets()});
+  }
+}
+
+}  // namespace torchqrnn::ops

@@ -1,0 +1,35 @@
+// The sizes that recurrent layers see, from which a wrapper tells that it has cut time by mistake.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "ops/sequence/layout.h"
+
+namespace torchqrnn::ops {
+
+struct LoggedScan {
+  std::int64_t steps;
+  std::int64_t rows;
+  bool has_resets;
+};
+
+/// While it lives, it lists this thread's scans.
+class ScanLog {
+ public:
+  ScanLog() : outer_(std::exchange(slot(), this)) {}
+  ScanLog(const ScanLog&) = delete;
+  ScanLog& operator=(const ScanLog&) = delete;
+  ~ScanLog() { slot() = outer_; }
+
+  static void note(const SequenceLayout& layout, const at::Tensor& sequence);
+
+  std::vector<LoggedScan> scans;
+
+ private:
+  static ScanLog*& slot();
+
+  ScanLog* outer_;
+};
+
+}  // namespace torchqrnn::ops

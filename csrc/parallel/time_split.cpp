@@ -1,0 +1,213 @@
+#include "parallel/time_split.h"
+
+#include <c10/util/hash.h>
+
+#include <sstream>
+
+#include "ops/common/modes.h"
+#include "ops/layers/interceptor.h"
+#include "ops/layers/parts.h"
+#include "ops/layers/stack_checks.h"
+#include "ops/sequence/lengths.h"
+#include "parallel/exchange.h"
+#include "parallel/pieces.h"
+
+namespace torchqrnn::parallel::detail {
+namespace {
+
+using ops::Batch;
+using ops::Layers;
+using ops::OptionalTensor;
+using ops::StackOptions;
+using ops::StackState;
+
+constexpr std::string_view kRefusal = "refused: ";
+
+/// All that must agree for the ranks to make the same collectives, one thing per line.
+std::string describe_call(const Batch& batch, Layers layers, const StackState& state,
+                          const StackOptions& options) {
+  std::ostringstream lines;
+  const auto describe = [&](const char* name, const OptionalTensor& tensor) {
+    lines << (ops::is_given(tensor) ? "" : "no ") << name
+          << (ops::needs_grad({tensor}) ? " with a gradient\n" : "\n");
+  };
+  lines << "a batch of " << batch.data.size(batch.batch_first ? 0 : 1) << "\n"
+        << batch.data.dtype() << " multiplied as " << ops::product_type(batch.data) << "\n"
+        << "state form " << static_cast<int>(options.form) << "\n";
+  describe("input", batch.data);
+  describe("resets", batch.resets);
+  describe("cells", state.cell);
+  describe("h_0", state.last_output);
+  describe("history", state.history);
+  lines << state.saved_inputs.size() << " saved inputs\n";
+  if (ops::is_given(batch.lengths)) {
+    const at::Tensor lengths = batch.lengths->to(at::kCPU, at::kLong).contiguous();
+    const at::IntArrayRef values(lengths.const_data_ptr<std::int64_t>(), lengths.numel());
+    lines << "lengths of " << batch.lengths->dtype() << " in shape " << lengths.sizes()
+          << " that begin " << values.slice(0, std::min<std::size_t>(values.size(), 4))
+          << ", checksum " << c10::get_hash(values.vec());
+  }
+  lines << (ops::is_given(batch.lengths) ? "\n" : "no lengths\n");
+  for (const ops::Layer& layer : layers) {
+    lines << "a layer of " << layer.weight.sym_sizes() << ", window " << layer.window
+          << (layer.reverse ? ", reversed" : "")
+          << (ops::needs_grad({layer.weight, layer.bias, layer.cell_weight}) ? ", with a gradient"
+                                                                             : "")
+          << "\n";
+  }
+  return lines.str();
+}
+
+std::vector<ops::Layer> summing_their_grads(const ProcessGroup& group, Layers given) {
+  std::vector<ops::Layer> layers = given.vec();
+  std::vector<at::Tensor*> places;
+  for (ops::Layer& layer : layers) {
+    places.push_back(&layer.weight);
+    for (OptionalTensor* part : {&layer.bias, &layer.projection, &layer.cell_weight}) {
+      if (ops::is_given(*part)) {
+        places.push_back(&**part);
+      }
+    }
+  }
+  std::erase_if(places, [](const at::Tensor* place) { return !ops::needs_grad({*place}); });
+  const std::vector<at::Tensor> aliases =
+      with_summed_grads(group, c10::fmap(places, [](const at::Tensor* place) { return *place; }));
+  for (std::size_t index = 0; index < places.size(); ++index) {
+    *places[index] = aliases[index];
+  }
+  return layers;
+}
+
+/// Zeros the rows of a level's state where `keeps(layer)` is false. They stay in the graph, so that
+/// every rank has the same one.
+template <typename Keeps>
+StackState masked(StackState state, Layers level, const Keeps& keeps) {
+  const at::Tensor drops = ~at::cat(c10::fmap(level, keeps));
+  for (OptionalTensor* part : {&state.cell, &state.last_output}) {
+    if (ops::is_given(*part)) {
+      *part = (*part)->masked_fill(drops, 0);
+    }
+  }
+  for (std::size_t row = 0; row < level.size(); ++row) {
+    if (OptionalTensor& history = state.saved_inputs[row]; ops::is_given(history)) {
+      history = history->masked_fill(drops[static_cast<std::int64_t>(row)], 0);
+    }
+  }
+  return state;
+}
+
+/// Its state holds what this rank adds to the last one.
+ops::Part run_level(Pieces& pieces, const at::Tensor& input, Layers level, const StackState& given,
+                    StackOptions options) {
+  const Batch batch = pieces.own_batch(input);
+  StackState first{.cell = given.cell,
+                   .last_output = given.last_output,
+                   .saved_inputs = std::vector<OptionalTensor>(level.size())};
+  if (ops::is_given(first.cell)) {
+    first = masked(first, level, [&](const ops::Layer& layer) {
+      return at::full({1, 1, 1}, pieces.is_first(layer.reverse), input.options().dtype(at::kBool));
+    });
+  }
+  for (std::size_t row = 0; row < level.size(); ++row) {
+    if (level[row].window > 1) {
+      first.saved_inputs[row] = pieces.history(batch.data, given.saved_inputs[row],
+                                               level[row].window, level[row].reverse);
+    }
+  }
+  options.relay = &pieces;
+  ops::Part part = ops::run_part(batch, level, first, options);
+  part.state = masked(part.state, level,
+                      [&](const ops::Layer& layer) { return pieces.finishes(layer.reverse); });
+  return part;
+}
+
+class TimeSplit : public ops::Interceptor {
+ public:
+  TimeSplit(ProcessGroup group, at::Device device, Summing summing)
+      : group_(std::move(group)), device_(device), summing_(summing) {}
+
+  std::vector<at::Tensor> run(const Batch& batch, Layers layers, const StackState& state,
+                              const StackOptions& options) override {
+    has_met = false;
+    TORCH_CHECK_TYPE(!batch.packing,
+                     "SequenceParallel takes a padded piece with lengths, got a PackedSequence");
+    const int time_dim = batch.batch_first ? 1 : 0;
+    const std::int64_t steps = batch.data.size(time_dim);
+    const std::int64_t rows = batch.data.size(1 - time_dim);
+    if (ops::is_given(batch.resets)) {
+      ops::checked_resets(*batch.resets, batch.data);
+    }
+    ops::check_stack_state(batch.data, rows, layers, state, options);
+    TORCH_CHECK(ops::is_unobserved() && ops::is_plain(batch.data) && !ops::is_capturing(batch.data),
+                "SequenceParallel needs an eager call: no mode, transform or CUDA graph");
+    const std::vector<std::int64_t> all_steps =
+        meet(c10::str(steps, "\n", describe_call(batch, layers, state, options)));
+    if (rows == 0) {
+      return ops::run_stack(batch, layers, state, options);
+    }
+
+    const auto pieces = c10::make_intrusive<Pieces>(group_, all_steps, batch);
+    const std::vector<ops::Layer> own =
+        summing_ == Summing::Stack ? summing_their_grads(group_, layers) : layers.vec();
+    at::Tensor features = batch.data;
+    std::vector<StackState> states;
+    for (std::size_t first = 0; first < own.size(); first += options.directions()) {
+      StackOptions level = options;
+      level.feeds_more = options.feeds_more || first + options.directions() < own.size();
+      ops::Part part =
+          run_level(*pieces, features, Layers(own).slice(first, options.directions()),
+                    ops::state_of_rows(state, own, first, options.directions()), level);
+      features = std::move(part.output);
+      states.push_back(std::move(part.state));
+    }
+    std::vector<at::Tensor> results = ops::as_results(
+        batch.data, steps > 0 ? features : features.slice(time_dim, 0, 0), states, state, options);
+    // One node for all results, so that any loss starts the same backward on every rank.
+    results = sum_over_ranks(group_, {results.begin() + 1, results.end()}, results[0]);
+    std::rotate(results.begin(), results.end() - 1, results.end());
+    return results;
+  }
+
+  /// Each rank says its steps and describes its call, or refuses. Returns the steps.
+  std::vector<std::int64_t> meet(const std::string& own) {
+    has_met = true;
+    std::vector<std::string> texts = gather_text(group_, own, device_);
+    std::vector<std::int64_t> steps;
+    for (std::size_t rank = 0; rank < texts.size() && !own.starts_with(kRefusal); ++rank) {
+      std::string& text = texts[rank];
+      TORCH_CHECK(!text.starts_with(kRefusal), "SequenceParallel's call on rank ", rank, " was ",
+                  text);
+      steps.push_back(std::stoll(text));
+      text.erase(0, text.find('\n'));
+    }
+    if (!steps.empty()) {
+      require_same(texts, "SequenceParallel", "call");
+    }
+    return steps;
+  }
+
+  bool has_met = false;
+
+ private:
+  ProcessGroup group_;
+  at::Device device_;
+  Summing summing_;
+};
+
+}  // namespace
+
+void with_time_split(const ProcessGroup& group, at::Device device, Summing summing,
+                     const std::function<void()>& call) {
+  TimeSplit split(group, device, summing);
+  try {
+    call();
+  } catch (const std::exception& error) {
+    if (!split.has_met) {
+      const std::string_view message = error.what();
+      split.meet(c10::str(kRefusal, message.substr(0, message.find('\n'))));
+    }
+    throw;
+  }
+}
+
+}  // namespace torchqrnn::parallel::detail

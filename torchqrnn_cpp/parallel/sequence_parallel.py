@@ -1,0 +1,75 @@
+"""One sequence, split in time over the ranks of a process group."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._compile import _disable_dynamo
+
+from .._loop import parameters_for_one_call
+from .._native import extension
+from .._plain import plain_parameters
+from ..layer import QRNNLayer
+from ..lstm import DropInLSTM
+from ..qrnn import QRNN
+
+
+def _check_runs_in_one_call(module: nn.Module) -> None:
+    """A layer that ran by itself would see only this rank's piece."""
+    if (
+        isinstance(module, QRNN) and parameters_for_one_call(module, module.all_layers()) is None
+    ) or (isinstance(module, QRNNLayer) and plain_parameters([module.linear]) is None):
+        raise TypeError(
+            "SequenceParallel needs plain QRNNLayers in the stack's mode, each with a plain "
+            "nn.Linear, but one is replaced, hooked or parametrized"
+        )
+
+
+class SequenceParallel(nn.Module):
+    """Split time over the ranks of `group`, which all compute at once.
+
+    Each rank passes its own consecutive piece of the input and of `resets`, in rank order, and gets
+    that piece of the output. All pass the same state and the same `lengths`, which count over the
+    whole sequence, and get the same last state. After each has called backward, each holds the
+    gradient of the sum of their losses. The constructor gives all the first rank's parameters.
+    """
+
+    def __init__(
+        self, module: QRNNLayer | QRNN | DropInLSTM, group: dist.ProcessGroup | None = None
+    ) -> None:
+        super().__init__()
+        if not isinstance(module, (QRNNLayer, QRNN, DropInLSTM)):
+            raise TypeError(
+                f"module must be a QRNNLayer, QRNN or DropInLSTM, got {type(module).__name__}"
+            )
+        _check_runs_in_one_call(module)
+        self.module = module
+        self.group = group
+        extension.start_alike(
+            self._own_group(), [*module.named_parameters(), *module.named_buffers()]
+        )
+
+    def _own_group(self) -> dist.ProcessGroup:
+        group = dist.group.WORLD if self.group is None else self.group
+        if not isinstance(group, dist.ProcessGroup):
+            raise ValueError(
+                "group must be a process group that holds this rank, or None after "
+                f"torch.distributed.init_process_group, got {self.group}"
+            )
+        return group
+
+    @_disable_dynamo
+    def forward(self, *args: Any, **kwargs: Any) -> object:
+        """Call the module on this rank's piece."""
+        group = self._own_group()
+        trained = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+
+        def call() -> Any:
+            _check_runs_in_one_call(self.module)
+            # Of the parameters and not the weights, which weight drop makes differ between ranks.
+            summing = extension.with_summed_grads(group, list(trained.values()))
+            stand_ins = dict(zip(trained, summing, strict=True))
+            return torch.func.functional_call(self.module, stand_ins, args, kwargs)
+
+        return extension.with_time_split(group, next(self.module.parameters()).device, call)
