@@ -15,32 +15,49 @@ bool are_equal(const Sizes& sizes) {
   return std::ranges::adjacent_find(sizes, std::not_equal_to()) == sizes.end();
 }
 
-/// A model that calls its layer once for each step shows as one scan of them all.
-std::optional<LoggedScan> as_one_scan(const std::vector<LoggedScan>& log) {
-  LoggedScan all{0, log.empty() ? 0 : log[0].rows, false};
-  for (const LoggedScan& scan : log) {
-    // A loop over the sequences of a shard is as it should be.
-    if (scan.rows != all.rows || (scan.rows == 1 && scan.steps > 1)) {
-      return std::nullopt;
-    }
-    all.steps += scan.steps;
-  }
-  return all;
+/// One layer's call, in each shard.
+using Call = std::vector<LoggedScan>;
+
+bool has_equal_rows(const std::vector<LoggedScan>& scans) {
+  return are_equal(c10::fmap(scans, [](const LoggedScan& scan) { return scan.rows; }));
 }
 
-/// `scans` are one layer's, in each shard.
-bool is_cut_in_time(const std::vector<LoggedScan>& scans, const Sizes& shards) {
-  const LoggedScan& first = scans[0];
+/// The calls that every shard made. If their numbers differ, a loop over steps counts as one call.
+std::vector<Call> common_calls(const std::vector<std::vector<LoggedScan>>& logs) {
+  if (are_equal(c10::fmap(logs, [](const auto& log) { return std::ssize(log); }))) {
+    std::vector<Call> calls;
+    for (std::size_t index = 0; index < logs[0].size(); ++index) {
+      calls.push_back(c10::fmap(logs, [&](const auto& log) { return log[index]; }));
+    }
+    return calls;
+  }
+  Call loop;
+  for (const std::vector<LoggedScan>& log : logs) {
+    // A loop over the sequences of a shard is as it should be.
+    if (log.empty() || !has_equal_rows(log) || (log[0].rows == 1 && log[0].steps > 1)) {
+      return {};
+    }
+    loop.push_back({0, log[0].rows});
+    for (const LoggedScan& scan : log) {
+      loop.back().steps += scan.steps;
+    }
+  }
+  return {loop};
+}
+
+bool is_cut_in_time(const Call& call, const Sizes& shards, bool any_batch_follows) {
+  const LoggedScan& first = call[0];
   if (are_equal(shards)) {
     return first.steps == shards[0] && first.rows % shards[0] != 0;
   }
-  // A model may lay its sequences end to end.
-  if (first.has_resets && first.rows == 1 && first.steps != shards[0]) {
-    return false;
+  // Its steps are its longest length, whatever was cut.
+  if (first.is_packed) {
+    return !any_batch_follows;
   }
+  // A model may lay its sequences end to end.
+  const bool is_one_row = first.has_resets && first.rows == 1 && first.steps != shards[0];
   const auto smallest = std::ranges::min_element(shards) - shards.begin();
-  return first.steps > scans[smallest].steps &&
-         are_equal(c10::fmap(scans, [](const LoggedScan& scan) { return scan.rows; }));
+  return !is_one_row && has_equal_rows(call) && first.steps > call[smallest].steps;
 }
 
 }  // namespace
@@ -85,10 +102,14 @@ std::int64_t result_dim(std::string_view name, const std::vector<Sizes>& shapes,
     }
     return true;
   };
+  Sizes fitting;
   for (std::int64_t dim = 0; dim < rank; ++dim) {
-    if ((known ? *known == dim || *known + rank == dim : !are_equal(shards)) && joins_in(dim)) {
-      return dim;
+    if ((!known || *known == dim || *known + rank == dim) && joins_in(dim)) {
+      fitting.push_back(dim);
     }
+  }
+  if (fitting.size() == 1) {
+    return fitting[0];
   }
   const std::string got = c10::str(
       "got shapes ",
@@ -104,19 +125,14 @@ std::int64_t result_dim(std::string_view name, const std::vector<Sizes>& shapes,
 
 void check_time_is_whole(const std::vector<std::vector<LoggedScan>>& logs, const Sizes& shards,
                          bool batch_first) {
-  const bool match = are_equal(c10::fmap(logs, [](const auto& log) { return std::ssize(log); }));
-  for (std::size_t call = 0; shards.size() > 1 && call < (match ? logs[0].size() : 1); ++call) {
-    std::vector<LoggedScan> scans;
-    for (const std::vector<LoggedScan>& log : logs) {
-      if (const std::optional<LoggedScan> scan = match ? log[call] : as_one_scan(log)) {
-        scans.push_back(*scan);
-      }
-    }
+  const std::vector<Call> calls = common_calls(logs);
+  const bool any_batch_follows = !std::ranges::all_of(calls, has_equal_rows);
+  for (const Call& call : calls) {
     TORCH_CHECK_VALUE(
-        scans.size() < logs.size() || !is_cut_in_time(scans, shards), "Splitting dimension ",
-        batch_first ? 0 : 1, " of the input into ", at::IntArrayRef(shards),
-        " cut time and not the batch: a recurrent layer saw ", scans[0].steps, " steps of ",
-        scans[0].rows, " sequences on the first device. Give the wrapper batch_first=",
+        shards.size() == 1 || !is_cut_in_time(call, shards, any_batch_follows),
+        "Splitting dimension ", batch_first ? 0 : 1, " of the input into ", at::IntArrayRef(shards),
+        " cut time and not the batch: a recurrent layer saw ", call[0].steps, " steps of ",
+        call[0].rows, " sequences on the first device. Give the wrapper batch_first=",
         batch_first ? "False" : "True", ", which describes the model's input and not its layers'.");
   }
 }

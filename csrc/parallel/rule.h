@@ -23,7 +23,8 @@ Sizes shard_sizes(std::int64_t batch, std::int64_t devices, bool unequal);
 std::optional<std::int64_t> argument_dim(std::string_view name, const Sizes& shape,
                                          std::int64_t batch, std::optional<std::int64_t> known);
 
-/// The dimension in which to join the shards' results. Equal shards need it `known`.
+/// The dimension in which to join the shards' results: the `known` one, or the only one that
+/// has each shard's size.
 std::int64_t result_dim(std::string_view name, const std::vector<Sizes>& shapes,
                         const Sizes& shards, std::optional<std::int64_t> known);
 

@@ -25,20 +25,15 @@ struct Ambiguous : std::runtime_error {
   explicit Ambiguous(std::size_t position) : runtime_error(c10::str("argument ", position)) {}
 };
 
-/// The results' layout is not the one that was remembered.
-struct Outdated : std::exception {};
-
-/// The results' dimensions for each module that returns scalars, which need even shards.
-class Remembered {
- public:
-  static Sizes exchange(const ModulePointer& module, const Sizes* replacement) {
-    static std::mutex mutex;
-    static std::map<std::weak_ptr<torch::nn::Module>, Sizes, std::owner_less<>> layouts;
-    const std::scoped_lock lock(mutex);
-    std::erase_if(layouts, [](const auto& entry) { return entry.first.expired(); });
-    return replacement != nullptr ? std::exchange(layouts[module], *replacement) : layouts[module];
-  }
-};
+/// The results' dimensions for each module that has shown that it needs even shards. Returns a
+/// module's, and puts `replacement` in their place if there is one.
+Sizes remembered_dims(const ModulePointer& module, std::optional<Sizes> replacement = {}) {
+  static std::mutex mutex;
+  static std::map<std::weak_ptr<torch::nn::Module>, Sizes, std::owner_less<>> all;
+  const std::scoped_lock lock(mutex);
+  std::erase_if(all, [](const auto& entry) { return entry.first.expired(); });
+  return replacement ? std::exchange(all[module], *replacement) : all[module];
+}
 
 /// Stands for a scalar or an undefined tensor among a result's dimensions.
 constexpr std::int64_t kNoDim = std::numeric_limits<std::int32_t>::min();
@@ -102,9 +97,8 @@ Shards::Shards(ModulePointer module, const DataParallelOptions& options)
 Shards::Shards(ModulePointer module, const DataParallelOptions& options, const at::Tensor& input)
     : Shards(std::move(module), options) {
   const bool takes_unbatched = Kinds<DropInLSTM, LSTM, GRU, RNN>::batch_first(*module_).has_value();
-  if (input.dim() >= (takes_unbatched ? 3 : 2)) {
-    batch_ = input.size(batch_first_ ? 0 : 1);
-  }
+  is_batched_ = input.dim() >= (takes_unbatched ? 3 : 2);
+  batch_ = is_batched_ ? input.size(batch_first_ ? 0 : 1) : 1;
 }
 
 Shards::Shards(ModulePointer module, const DataParallelOptions& options,
@@ -114,71 +108,97 @@ Shards::Shards(ModulePointer module, const DataParallelOptions& options,
   batch_ = input.batch_sizes()[0].item<std::int64_t>();
 }
 
-void Shards::divide(bool unequal, Sizes dims, const std::function<void()>& attempt) {
-  sizes_ = shard_sizes(batch_, std::ssize(devices_), unequal);
-  known_dims_ = std::move(dims);
-  found_dims_.clear();
-  has_scalars_ = false;
-  attempt();
+void Shards::divide(Sizes sizes, Sizes dims, bool checks_time) {
+  attempt_ = {.sizes = std::move(sizes), .known_dims = std::move(dims), .checks_time = checks_time};
+  work_();
   const Sizes& stated = options_.output_dims().dims;
-  TORCH_CHECK_VALUE(stated.size() <= 1 || stated.size() == found_dims_.size(),
-                    "output_dims must have 1 entry or ", found_dims_.size(),
+  TORCH_CHECK_VALUE(stated.size() <= 1 || stated.size() == attempt_.found_dims.size(),
+                    "output_dims must have 1 entry or ", attempt_.found_dims.size(),
                     ", one for each tensor of the result, got ", stated.size());
 }
 
-void Shards::settle(const std::function<void()>& attempt) try {
-  const Sizes& stated = options_.output_dims().dims;
-  if (is_bare_ || (options_.batch_first() && !stated.empty())) {
-    checks_time_ = !is_bare_;
-    return divide(false, stated.empty() ? Sizes{batch_first_ ? 0 : 1, 1, 1, 1} : stated, attempt);
-  }
-  const auto divide_evenly = [&](const Sizes& remembered) {
-    checks_time_ = false;
-    divide(false, remembered, attempt);
-  };
-  if (const Sizes remembered = Remembered::exchange(module_, nullptr); !remembered.empty()) {
-    try {
-      return divide_evenly(remembered);
-    } catch (const Outdated&) {
-      const Sizes nothing;
-      Remembered::exchange(module_, &nothing);
-      checks_time_ = true;
+bool Shards::divide_unless(Phase failing, Sizes sizes, Sizes dims, bool checks_time) {
+  try {
+    divide(std::move(sizes), std::move(dims), checks_time);
+    return true;
+  } catch (const std::exception&) {
+    // squeeze() takes the batch from a shard of one.
+    const bool has_squeezed = attempt_.phase == Phase::Joining && attempt_.sizes.back() == 1;
+    if (attempt_.phase != failing && !has_squeezed) {
+      throw;
     }
+    return false;
   }
-  divide(true, stated, attempt);
-  // The mean of the shards' means is the batch's only if they are even.
-  if (has_scalars_ && size() > 1 && sizes_ != shard_sizes(batch_, std::ssize(devices_), false)) {
-    const Sizes found = found_dims_;
-    Remembered::exchange(module_, &found);
-    divide_evenly(found);
+}
+
+void Shards::settle(std::function<void()> work) {
+  work_ = std::move(work);
+  try {
+    choose_division();
+  } catch (const Ambiguous& argument) {
+    TORCH_WARN_ONCE("data_parallel ran a call on one device, as it cannot tell where ",
+                    argument.what(), " has its batch of ", batch_,
+                    ". Another batch size avoids this.");
+    divide({batch_}, {}, false);
   }
-} catch (const Ambiguous& argument) {
-  TORCH_WARN_ONCE("data_parallel runs a call on one device, as it cannot tell where ",
-                  argument.what(), " has its batch of ", batch_,
-                  ". Another batch size avoids this.");
-  batch_ = 1;
-  divide(false, {}, attempt);
+}
+
+void Shards::choose_division() {
+  const Sizes& stated = options_.output_dims().dims;
+  const Sizes even = shard_sizes(batch_, std::ssize(devices_), false);
+  if (is_bare_ || (options_.batch_first().has_value() && !stated.empty())) {
+    return divide(even, stated.empty() ? Sizes{batch_first_ ? 0 : 1, 1, 1, 1} : stated, !is_bare_);
+  }
+  if (const Sizes dims = remembered_dims(module_); !dims.empty()) {
+    if (divide_unless(Phase::Joining, even, dims, false)) {
+      return;
+    }
+    remembered_dims(module_, Sizes());
+  }
+  const Sizes unequal = shard_sizes(batch_, std::ssize(devices_), true);
+  if (unequal == even) {
+    return divide(even, stated, true);
+  }
+  if (divide_unless(Phase::Running, unequal, stated, true)) {
+    // The mean of the shards' means is the batch's only if they are even.
+    if (attempt_.has_scalars && size() > 1) {
+      remembered_dims(module_, attempt_.found_dims);
+      divide(even, attempt_.found_dims, false);
+    }
+  } else if (divide_unless(Phase::Running, {batch_}, stated, false)) {
+    TORCH_WARN_ONCE(
+        "data_parallel ran a call on one device, as it failed in unequal shards. Give "
+        "batch_first and output_dims for even ones.");
+  } else {
+    // A model that fails on one device too may be written for its share. Any other raises here.
+    divide(even, stated, true);
+    remembered_dims(module_, attempt_.found_dims);
+  }
 }
 
 std::int64_t Shards::begin(std::size_t shard) const {
-  return std::reduce(sizes_.begin(), sizes_.begin() + static_cast<std::ptrdiff_t>(shard));
+  return std::reduce(attempt_.sizes.begin(),
+                     attempt_.sizes.begin() + static_cast<std::ptrdiff_t>(shard));
 }
 
 void Shards::run(const std::function<void(torch::nn::Module&, std::size_t)>& work,
-                 bool has_explicit_state) const {
+                 bool has_explicit_state) {
   if (!has_explicit_state && (devices_.size() > 1 || devices_[0] != device_of(*module_))) {
     refuse_saved_history(*module_);
   }
   std::vector<std::vector<ops::LoggedScan>> logs(size());
+  attempt_.phase = Phase::Running;
   run_replicas(module_, c10::ArrayRef(devices_).slice(0, size()),
                [&](torch::nn::Module& replica, std::size_t shard) {
                  ops::ScanLog log;
                  work(replica, shard);
                  logs[shard] = std::move(log.scans);
                });
-  if (checks_time_) {
-    check_time_is_whole(logs, sizes_, batch_first_);
+  attempt_.phase = Phase::Checking;
+  if (attempt_.checks_time) {
+    check_time_is_whole(logs, attempt_.sizes, batch_first_);
   }
+  attempt_.phase = Phase::Joining;
 }
 
 std::optional<std::int64_t> Shards::known_dim(const at::Tensor& tensor,
@@ -217,7 +237,7 @@ at::Tensor Shards::tensor_piece(const at::Tensor& tensor, std::size_t shard, std
   if (!dim) {
     throw Ambiguous(position);
   }
-  return tensor.narrow(*dim, begin(shard), sizes_[shard]).to(devices_[shard]);
+  return tensor.narrow(*dim, begin(shard), attempt_.sizes[shard]).to(devices_[shard]);
 }
 
 PackedSequence Shards::packed_piece(const PackedSequence& packed, std::size_t shard) const {
@@ -232,38 +252,36 @@ PackedSequence Shards::packed_piece(const PackedSequence& packed, std::size_t sh
 }
 
 at::Tensor Shards::join_leaves(const std::vector<at::Tensor>& pieces) {
-  const std::size_t index = found_dims_.size();
-  found_dims_.push_back(kNoDim);
+  const std::size_t index = attempt_.found_dims.size();
+  attempt_.found_dims.push_back(kNoDim);
   if (!join(c10::fmap(pieces, [](const at::Tensor& piece) { return piece.defined(); }))) {
     return {};
   }
   const auto moved =
       c10::fmap(pieces, [&](const at::Tensor& piece) { return piece.to(output_device_); });
   if (std::ranges::all_of(moved, [](const at::Tensor& piece) { return piece.dim() == 0; })) {
-    has_scalars_ = true;
-    return at::stack(moved);
+    attempt_.has_scalars = true;
+    return is_batched_ ? at::stack(moved) : moved[0];
   }
   if (size() == 1) {
     return moved[0];
   }
+  const Sizes& dims = attempt_.known_dims;
   std::optional<std::int64_t> known;
-  if (known_dims_.size() == 1 || index < known_dims_.size()) {
-    known = known_dims_[known_dims_.size() == 1 ? 0 : index];
+  if (!dims.empty()) {
+    TORCH_CHECK_VALUE(dims.size() == 1 || index < dims.size(),
+                      "output_dims must have 1 entry or one for each tensor of the result, got ",
+                      dims.size());
+    known = dims[dims.size() == 1 ? 0 : index];
   }
   const auto shapes = c10::fmap(moved, [](const at::Tensor& piece) { return piece.sizes().vec(); });
-  try {
-    found_dims_[index] = result_dim(c10::str("result ", index), shapes, sizes_, known);
-  } catch (const c10::Error&) {
-    if (!checks_time_ && !is_bare_) {
-      throw Outdated();
-    }
-    throw;
-  }
-  return at::cat(moved, found_dims_[index]);
+  attempt_.found_dims[index] =
+      result_dim(c10::str("result ", index), shapes, attempt_.sizes, known);
+  return at::cat(moved, attempt_.found_dims[index]);
 }
 
 PackedSequence Shards::join_leaves(const std::vector<PackedSequence>& pieces) {
-  found_dims_.push_back(kNoDim);
+  attempt_.found_dims.push_back(kNoDim);
   if (size() == 1) {
     return with_data(pieces[0], pieces[0].data().to(output_device_));
   }

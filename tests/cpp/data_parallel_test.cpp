@@ -149,7 +149,7 @@ TEST_P(DataParallel, FindsTheLayoutOfAnLstmAndTakesOutputDims) {
     expect_same_with_gradients(data_parallel(model, own, x, call), model->forward(x, call), {x});
   }
   expect_refused([&] { data_parallel(model, options().output_dims({0, 1}), x, call); },
-                 "1 entry or 3");
+                 "output_dims must have 1 entry");
   if (GetParam().size() > 1) {
     expect_refused([&] { data_parallel(model, options().output_dims(0), x, call); }, "output_dims");
   }
@@ -169,6 +169,17 @@ TEST_P(DataParallel, SplitsEvenlyForAMeanLoss) {
   }
   const auto plain = [](QRNN& rnn, const at::Tensor& y) { return rnn(y); };
   expect_close(data_parallel(model, options(), x, plain), model->forward(x, plain));
+}
+
+TEST_P(DataParallel, KeepsModelsThatNeedEvenShards) {
+  const auto model = placed(std::make_shared<Around<QRNN>>(QRNNOptions(4, 4)));
+  const at::Tensor x = leaf({5, 2 * std::ssize(GetParam()), 4});
+  const auto squeezing = [](QRNN& rnn, const at::Tensor& y) {
+    return std::get<1>(rnn(y)).squeeze();
+  };
+  expect_close(data_parallel(model, options(), x, squeezing), model->forward(x, squeezing));
+  const auto for_its_share = [](QRNN& rnn, const at::Tensor& y) { return rnn(y.view({5, 2, 4})); };
+  expect_close(data_parallel(model, options(), x, for_its_share), model->rnn(x));
 }
 
 TEST_P(DataParallel, LibTorchsOwnLinksAndRuns) {
@@ -197,7 +208,8 @@ TEST_P(DataParallel, KeepsGradModeAndAutocast) {
 TEST_P(DataParallel, Refusals) {
   const QRNN qrnn = placed(QRNN(QRNNOptions(3, 4).window(2).save_prev_x(GetParam().size() > 1)));
   const at::Tensor x = leaf({6, 5, 3});
-  expect_refused([&] { data_parallel(qrnn, options(), x, leaf({1, 3, 4})); }, "batch of 5");
+  expect_refused([&] { data_parallel(qrnn, options(), x, leaf({1, 3, 4})); },
+                 GetParam().size() > 1 ? "batch of 5" : "[1, 5, 4]");
   expect_refused([&] { data_parallel(qrnn, options(), leaf({6, 5, 2}), QRNNState()); },
                  "3 features");
   if (GetParam().size() > 1) {

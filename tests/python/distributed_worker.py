@@ -229,6 +229,7 @@ if __name__ == "__main__":
     own_device = torch.device(devices.split(",")[int(os.environ["RANK"])])
     if own_device.type == "cuda":
         torch.cuda.set_device(own_device)
+    torch.backends.cudnn.allow_tf32 = False
     dist.init_process_group(backend, timeout=datetime.timedelta(seconds=60))
     for scenario in scenarios:
         (vars(sequence_scenarios) | globals())[scenario](own_device)

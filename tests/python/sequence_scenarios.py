@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
+from torch.utils.checkpoint import checkpoint
 
 import reference
 from helpers import assert_close, gradients, leaf, tensors, with_nan_padding
@@ -122,6 +123,8 @@ def sequence_equals_the_loop(device):
 
 
 def sequence_in_every_precision(device):
+    # So that the whole module rounds its gates as the pieces do.
+    os.environ["TORCHQRNN_PATH"] = "portable"
     for dtype, stages in itertools.product((torch.float32, torch.float16, torch.bfloat16), (1, 2)):
         torch.manual_seed(0)
         module = DropInLSTM(8, 12, stages=stages, window=2, forget_bias=5, bidirectional=True)
@@ -178,6 +181,18 @@ def sequence_with_saved_history_hooks_and_no_batch(device):
         output, state = lstm.module(x[:, 0], lengths=torch.tensor(4))
         assert_close(lstm(own_piece(x[:, 0]), lengths=torch.tensor(4)), (own_piece(output), state))
     assert lstm(x[:, :0])[0].shape == (5, 0, 4)
+
+
+def sequence_under_activation_checkpointing(device):
+    torch.manual_seed(0)
+    module = DropInLSTM(3, 4, 2, stages=2, window=2, bidirectional=True).to(device).double()
+    wrapper, x = SequenceParallel(module), leaf(3, 2, 3, device=device)
+    for reentrant in (False, True):
+        module.zero_grad()
+        piece = checkpoint(lambda own: wrapper(own)[0], own_piece(x), use_reentrant=reentrant)
+        piece.sin().sum().backward()
+        expected = torch.autograd.grad(module(x)[0].sin().sum(), list(module.parameters()))
+        assert_close([parameter.grad for parameter in module.parameters()], expected)
 
 
 def sequence_with_a_mask_on_each_ranks_weights(device):

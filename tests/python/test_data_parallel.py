@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
 
 from helpers import assert_close, assert_same_with_gradients, leaf, tensors
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState, forget_mult, parallel
@@ -197,7 +197,7 @@ def result_or_message(call, *args):
 
 
 @pytest.mark.parametrize("kind", [*RIGHT, *REFUSABLE])
-@pytest.mark.filterwarnings("ignore:DataParallel runs this call on one device")
+@pytest.mark.filterwarnings("ignore:DataParallel ran this call on one device")
 def test_sizes_that_coincide_change_nothing(kind):
     generator, split = random.Random(kind), 0
     for _ in range(40):
@@ -249,6 +249,33 @@ def test_a_batch_of_a_mean_loss_is_split_evenly():
         assert (loss.shape, len(wrapper.runs)) == ((2,), runs)
         assert_close((loss.mean(), rest), model(tokens))
     assert_close(wrapper.eval()(tokens), model(tokens))
+
+
+def test_models_that_need_even_shards_keep_working():
+    tokens, squeezing = torch.randint(30, (7, 4)), Model(lambda m, own: m.last(own).squeeze())
+    with pytest.warns(UserWarning, match="failed in unequal shards"):
+        assert_close(on_cpus(squeezing)(tokens), squeezing(tokens))
+    for_its_share = Model(lambda m, own: m.last(own.view(7, 2)))
+    wrapper = on_cpus(for_its_share)
+    for _ in range(2):
+        assert_close(wrapper(tokens), for_its_share.last(tokens))
+    assert wrapper.runs == [2, 1, 2, 2]
+    with pytest.raises(IndexError, match="out of range"):
+        on_cpus(Model(Model.last))(tokens + 30)
+
+
+def test_an_unbatched_call_runs_as_it_is():
+    model, tokens = Model(lambda m, own: m.steps(own).sum()), torch.randint(30, (8,))
+    assert_close(on_cpus(model)(tokens), model(tokens))
+
+
+def test_cutting_time_before_packing_is_caught():
+    def transposes_and_packs(model, tokens, lens):
+        packed = pack_padded_sequence(model.embed(tokens.T), lens)
+        return pad_packed_sequence(model.rnn(packed)[0], True, total_length=tokens.size(1))[0]
+
+    with pytest.raises(ValueError, match="batch_first=True"):
+        on_cpus(Model(transposes_and_packs))(torch.randint(30, (3, 8)), [3, 2, 2])
 
 
 @dataclasses.dataclass

@@ -34,6 +34,7 @@ SEQUENCES = {
         "sequence_with_zoneout",
         "sequence_keeps_a_nan_in_its_document",
         "sequence_with_saved_history_hooks_and_no_batch",
+        "sequence_under_activation_checkpointing",
         "sequence_with_a_mask_on_each_ranks_weights",
         "sequence_disagreements",
     ],
@@ -68,7 +69,7 @@ def test_a_dead_rank_fails_the_other(language, scenario):
 
 @pytest.mark.cuda
 def test_one_rank_over_nccl(language):
-    scenarios = [*FSDP, *SEQUENCES[language][1:3]]
+    scenarios = [*FSDP, "sequence_in_every_precision", "sequence_with_zoneout"]
     if language == "c++":
         scenarios = ["nccl", "ddp_join_options", "sequence_equals_one_process"]
     assert_scenarios_pass(language, "nccl", "cuda:0", ["ddp", *scenarios])

@@ -116,18 +116,20 @@ class Shards:
         pieces: Sequence[Any],
         device: torch.device,
         stated: Any,
-        remembered: dict[str, int],
+        remembered: dict[str, int] | None,
         name: str = "result",
     ) -> Any:
         """`stated` is this part of `output_dims`, and `remembered` an earlier `found_dims`."""
-        first = pieces[0]
+        first, earlier = pieces[0], (remembered or {}).get(name)
         if len({type(piece) for piece in pieces}) > 1:
             raise UnknownLayout(f"{name} differs in type between devices, so no output_dims fits")
         if isinstance(first, Tensor):
-            return self._join_tensors(name, pieces, device, remembered.get(name, stated))
+            if remembered is not None and name not in remembered and first.dim() > 0:
+                raise UnknownLayout(f"{name} comes and goes between calls: give output_dims")
+            return self._join_tensors(name, pieces, device, stated if earlier is None else earlier)
         if isinstance(first, PackedSequence):
             return self._join_packed(pieces, device)
-        if type(first) in (list, tuple) and self._follows_shards(pieces, remembered.get(name)):
+        if type(first) in (list, tuple) and self._follows_shards(pieces, earlier):
             self.found_dims[name] = _BY_SEQUENCE
             return moved(type(first)(itertools.chain(*pieces)), device)
         containers = [container for piece in pieces if (container := _entries(piece))]

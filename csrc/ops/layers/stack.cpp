@@ -260,10 +260,11 @@ std::vector<at::Tensor> stack(const Batch& batch, Layers layers, const StackStat
                               const StackOptions& options) {
   Interceptor* const interceptor = Interceptor::current();
   check_layers(batch, layers, options, interceptor != nullptr && interceptor->spans_devices());
-  if (!batch.packing) {
-    if (batch.data.dim() == 2) {
-      return unbatched_stack(batch, layers, state, options);
-    }
+  if (batch.packing) {
+    ScanLog::note_packed(batch.packing->batch_sizes);
+  } else if (batch.data.dim() == 2) {
+    return unbatched_stack(batch, layers, state, options);
+  } else {
     ScanLog::note({.resets = batch.resets, .batch_first = batch.batch_first}, batch.data);
   }
   return interceptor != nullptr ? interceptor->run(batch, layers, state, options)

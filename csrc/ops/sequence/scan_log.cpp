@@ -16,4 +16,13 @@ void ScanLog::note(const SequenceLayout& layout, const at::Tensor& sequence) {
   }
 }
 
+void ScanLog::note_packed(const at::Tensor& batch_sizes) {
+  if (ScanLog* log = slot();
+      log != nullptr && is_concrete(batch_sizes) && batch_sizes.numel() > 0) {
+    log->scans.push_back({.steps = batch_sizes.numel(),
+                          .rows = batch_sizes.max().item<std::int64_t>(),
+                          .is_packed = true});
+  }
+}
+
 }  // namespace torchqrnn::ops

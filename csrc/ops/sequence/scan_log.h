@@ -11,7 +11,8 @@ namespace torchqrnn::ops {
 struct LoggedScan {
   std::int64_t steps;
   std::int64_t rows;
-  bool has_resets;
+  bool has_resets = false;
+  bool is_packed = false;
 };
 
 /// While it lives, it lists this thread's scans.
@@ -23,6 +24,7 @@ class ScanLog {
   ~ScanLog() { slot() = outer_; }
 
   static void note(const SequenceLayout& layout, const at::Tensor& sequence);
+  static void note_packed(const at::Tensor& batch_sizes);
 
   std::vector<LoggedScan> scans;
 

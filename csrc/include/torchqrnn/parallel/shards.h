@@ -41,14 +41,14 @@ class Shards {
   Shards(std::shared_ptr<torch::nn::Module> module, const DataParallelOptions& options,
          const PackedSequence& input);
 
-  /// `attempt` splits, runs and joins. It is called again if another division proves necessary.
-  void settle(const std::function<void()>& attempt);
+  /// `work` splits, runs and joins. It is called again if another division proves necessary.
+  void settle(std::function<void()> work);
 
-  std::size_t size() const { return sizes_.size(); }
+  std::size_t size() const { return attempt_.sizes.size(); }
 
   /// Calls `work(replica, shard)` on one thread per shard.
   void run(const std::function<void(torch::nn::Module&, std::size_t)>& work,
-           bool has_explicit_state) const;
+           bool has_explicit_state);
 
   /// `position` counts the arguments from 0.
   template <typename Value>
@@ -108,9 +108,26 @@ class Shards {
   }
 
  private:
+  using Sizes = std::vector<std::int64_t>;
+
+  enum class Phase : std::uint8_t { Splitting, Running, Checking, Joining };
+
+  struct Attempt {
+    Sizes sizes{};
+    Sizes known_dims{};
+    Sizes found_dims{};
+    bool checks_time = true;
+    bool has_scalars = false;
+    Phase phase = Phase::Splitting;
+  };
+
   Shards(std::shared_ptr<torch::nn::Module> module, const DataParallelOptions& options);
 
-  void divide(bool unequal, std::vector<std::int64_t> dims, const std::function<void()>& attempt);
+  void choose_division();
+  void divide(Sizes sizes, Sizes dims, bool checks_time);
+  /// False after an error in the phase that may be `failing`.
+  bool divide_unless(Phase failing, Sizes sizes, Sizes dims, bool checks_time);
+
   std::int64_t begin(std::size_t shard) const;
   std::optional<std::int64_t> known_dim(const at::Tensor& tensor, std::size_t position) const;
   bool is_per_sequence(std::int64_t entries, at::TensorList tensors, std::size_t position) const;
@@ -126,15 +143,11 @@ class Shards {
   at::Device output_device_;
   bool batch_first_;
   bool is_bare_;  ///< The module is one whose layouts are known.
+  bool is_batched_ = true;
   std::int64_t batch_ = 1;
   std::optional<PackedSequence> packed_input_;
-
-  // Of the current attempt.
-  std::vector<std::int64_t> sizes_;
-  std::vector<std::int64_t> known_dims_;
-  std::vector<std::int64_t> found_dims_;
-  bool has_scalars_ = false;
-  bool checks_time_ = true;
+  std::function<void()> work_;
+  Attempt attempt_;
 };
 
 }  // namespace detail
