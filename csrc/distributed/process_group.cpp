@@ -38,7 +38,7 @@ int integer_variable(const char* name, int lowest, int highest) {
 std::string fresh_prefix(const Membership& member) {
   c10d::Store& store = *member.store;
   std::random_device random;
-  const std::string own = c10::str(random(), "-", random(), "-", random());
+  std::string own = c10::str(random(), "-", random(), "-", random());
   if (member.rank != 0) {
     store.set(c10::str("asks/", member.rank), own);
     std::string prefix = store.get_to_str("answer/" + own);

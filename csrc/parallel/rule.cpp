@@ -26,6 +26,7 @@ bool has_equal_rows(const std::vector<LoggedScan>& scans) {
 std::vector<Call> common_calls(const std::vector<std::vector<LoggedScan>>& logs) {
   if (are_equal(c10::fmap(logs, [](const auto& log) { return std::ssize(log); }))) {
     std::vector<Call> calls;
+    calls.reserve(logs[0].size());
     for (std::size_t index = 0; index < logs[0].size(); ++index) {
       calls.push_back(c10::fmap(logs, [&](const auto& log) { return log[index]; }));
     }

@@ -58,6 +58,7 @@ std::decay_t<const Value> map_tensors(const Value& value, const Function& functi
                       value);
   } else if constexpr (kIs<Value, std::vector>) {
     Value mapped;
+    mapped.reserve(value.size());
     for (const auto& entry : value) {
       mapped.push_back(map_tensors(entry, function));
     }
