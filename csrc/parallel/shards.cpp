@@ -123,7 +123,8 @@ bool Shards::divide_unless(Phase failing, Sizes sizes, Sizes dims, bool checks_t
     return true;
   } catch (const std::exception&) {
     // squeeze() takes the batch from a shard of one.
-    const bool has_squeezed = attempt_.phase == Phase::Joining && attempt_.sizes.back() == 1;
+    const bool has_squeezed = attempt_.phase == Phase::Joining && attempt_.sizes.back() == 1 &&
+                              options_.output_dims().dims.empty();
     if (attempt_.phase != failing && !has_squeezed) {
       throw;
     }

@@ -99,7 +99,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
             result = call.join(run)
         except UnknownLayout:
             # squeeze() takes the batch from a shard of one.
-            if min(unequal) > 1:
+            if min(unequal) > 1 or self.output_dims is not None:
                 raise
             return self._without_unequal_shards(call, even)
         # The mean of the shards' means is the batch's only if they are even.
