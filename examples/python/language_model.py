@@ -7,6 +7,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# Imported later, by the optimizer, it would keep the group alive, and Gloo can then abort at exit.
+import torch.distributed.nn
 from torch import nn
 
 from files import InputError, positive, probability

@@ -10,6 +10,9 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+
+# Imported later, by the optimizer, it would keep the group alive, and Gloo can then abort at exit.
+import torch.distributed.nn
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

@@ -40,10 +40,16 @@ def test_python_signatures_only_gain_optional_parameters(release):
         assert path in today
         if released is not None:
             current = cases.parameters_of(today[path])
+            # One that may now be given by position too breaks no call.
+            as_keywords = [own.replace("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY") for own in current]
+            current = [
+                narrow if narrow in released else own
+                for own, narrow in zip(current, as_keywords, strict=True)
+            ]
             assert [parameter for parameter in current if parameter in released] == released, path
             positional = [parameter for parameter in released if "POSITIONAL" in parameter]
             assert current[: len(positional)] == positional, path
-            assert all(" = " in parameter for parameter in set(current) - set(released)), path
+            assert all(" = " in new or "VAR_" in new for new in set(current) - set(released)), path
 
 
 @each("operators.pt")
