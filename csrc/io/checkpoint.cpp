@@ -70,38 +70,72 @@ const char* advice(const std::string& key, const at::Tensor& tensor, bool is_exp
   return is_expected ? "" : ": it belongs to a DropInLSTM with two stages";
 }
 
-/// One line for each way in which `found` does not fit `expected`.
-std::string describe_mismatches(const StateDict& expected, const StateDict& found) {
+/// Returns the names that only one side has. Any other mismatch is an error, and those if `strict`.
+IncompatibleKeys check_fit(const StateDict& expected, const StateDict& found, bool strict,
+                           const std::string& source) {
+  IncompatibleKeys keys;
   std::ostringstream problems;
   for (const auto& entry : found) {
     const at::Tensor* target = expected.find(entry.key());
     if (target == nullptr) {
-      problems << "\n  unexpected key '" << entry.key() << "'"
-               << advice(entry.key(), *entry, false);
+      keys.unexpected_keys.push_back(entry.key());
+      if (strict) {
+        problems << "\n  unexpected key '" << entry.key() << "'"
+                 << advice(entry.key(), *entry, false);
+      }
+    } else if (!entry->defined()) {
+      problems << "\n  '" << entry.key() << "' is not a tensor";
     } else if (entry->sizes() != target->sizes()) {
       problems << "\n  '" << entry.key() << "' must have shape " << target->sizes() << ", got "
                << entry->sizes() << advice(entry.key(), *entry, true);
-    } else if (entry->is_floating_point() != target->is_floating_point()) {
+    } else if (entry->is_floating_point() != target->is_floating_point() ||
+               entry->is_complex() != target->is_complex()) {
       problems << "\n  '" << entry.key() << "' must have a dtype like " << target->dtype()
                << ", got " << entry->dtype();
     }
   }
   for (const auto& entry : expected) {
     if (!found.contains(entry.key())) {
-      problems << "\n  missing key '" << entry.key() << "'";
+      keys.missing_keys.push_back(entry.key());
+      if (strict) {
+        problems << "\n  missing key '" << entry.key() << "'";
+      }
     }
   }
-  return problems.str();
+  TORCH_CHECK(problems.view().empty(), source, " does not fit the module:", problems.str());
+  return keys;
 }
 
-void load_checked(torch::nn::Module& module, const StateDict& tensors, const std::string& source) {
+IncompatibleKeys load_checked(torch::nn::Module& module, const StateDict& tensors, bool strict,
+                              const std::string& source) {
   const StateDict targets = state_dict(module);
-  const std::string problems = describe_mismatches(targets, tensors);
-  TORCH_CHECK(problems.empty(), source, " does not fit the module:", problems);
+  IncompatibleKeys keys = check_fit(targets, tensors, strict, source);
   const torch::NoGradGuard no_grad;
   for (const auto& target : targets) {
-    target->copy_(tensors[target.key()]);
+    if (const at::Tensor* stored = tensors.find(target.key())) {
+      target->copy_(*stored);
+    }
   }
+  return keys;
+}
+
+StateDict read_file(const std::filesystem::path& path, const LoadOptions& options) {
+  std::error_code error;
+  const std::uintmax_t size = std::filesystem::file_size(path, error);
+  TORCH_CHECK(!error, "cannot read ", path.string(), ": ", error.message());
+  std::string bytes(size, '\0');
+  std::ifstream file(path, std::ios::binary);
+  TORCH_CHECK(file.read(bytes.data(), std::ssize(bytes)), "cannot read ", path.string(), ": ",
+              last_system_error());
+  std::string reason;
+  try {
+    return detail::read_state_dict(bytes, options);
+  } catch (const c10::Error& failure) {
+    reason = failure.msg();
+  } catch (const std::exception& failure) {
+    reason = failure.what();
+  }
+  TORCH_CHECK(false, "cannot load a state dict from ", path.string(), ": ", reason);
 }
 
 void collect(torch::serialize::InputArchive& archive, const std::string& prefix,
@@ -130,8 +164,7 @@ void detail::check_archive(const torch::nn::Module& module,
       found.insert(entry.key(), entry.value());
     }
   }
-  const std::string problems = describe_mismatches(parameters, found);
-  TORCH_CHECK(problems.empty(), "the archive does not fit the module:", problems);
+  check_fit(parameters, found, /*strict=*/true, "the archive");
 }
 
 StateDict state_dict(const torch::nn::Module& module) {
@@ -145,27 +178,26 @@ StateDict state_dict(const torch::nn::Module& module) {
 }
 
 StateDict load_tensors(const std::filesystem::path& path) {
-  std::error_code error;
-  const std::uintmax_t size = std::filesystem::file_size(path, error);
-  TORCH_CHECK(!error, "cannot read ", path.string(), ": ", error.message());
-  std::string bytes(size, '\0');
-  std::ifstream file(path, std::ios::binary);
-  TORCH_CHECK(file.read(bytes.data(), std::ssize(bytes)), "cannot read ", path.string(), ": ",
-              last_system_error());
-  std::string reason;
-  try {
-    return detail::read_state_dict(bytes);
-  } catch (const c10::Error& failure) {
-    reason = failure.msg();
-  } catch (const std::exception& failure) {
-    reason = failure.what();
+  return read_file(path, {});
+}
+
+StateDict load_tensors(const std::filesystem::path& path, const LoadOptions& options) {
+  StateDict tensors;
+  for (const auto& entry : read_file(path, options)) {
+    if (entry->defined()) {
+      tensors.insert(entry.key(), *entry);
+    }
   }
-  TORCH_CHECK(false, path.string(), " is not a whole state dict from torch.save: ", reason);
+  return tensors;
 }
 
 void save_tensors(const StateDict& tensors, const std::filesystem::path& path) {
   c10::Dict<std::string, at::Tensor> entries;
   for (const auto& entry : tensors) {
+    TORCH_CHECK(entry->is_quantized() || !detail::storage_name(entry->scalar_type()).empty(),
+                "cannot write '", entry.key(), "' to ", path.string(), ": its dtype ",
+                entry->scalar_type(), " has no storage class in torch. Convert it, or view it as ",
+                "integers of its size");
     // A view would bring its whole storage along.
     entries.insert(entry.key(),
                    entry->detach().to(at::TensorOptions(at::kCPU).dtype(entry->dtype()), false,
@@ -175,11 +207,16 @@ void save_tensors(const StateDict& tensors, const std::filesystem::path& path) {
 }
 
 void load_state_dict(torch::nn::Module& module, const StateDict& tensors) {
-  load_checked(module, tensors, "the state dict");
+  load_checked(module, tensors, /*strict=*/true, "the state dict");
 }
 
 void load_state_dict(torch::nn::Module& module, const std::filesystem::path& path) {
-  load_checked(module, load_tensors(path), path.string());
+  load_state_dict(module, path, {});
+}
+
+IncompatibleKeys load_state_dict(torch::nn::Module& module, const std::filesystem::path& path,
+                                 const LoadOptions& options) {
+  return load_checked(module, read_file(path, options), options.strict(), path.string());
 }
 
 void save_state_dict(const torch::nn::Module& module, const std::filesystem::path& path) {

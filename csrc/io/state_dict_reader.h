@@ -6,8 +6,13 @@
 
 namespace torchqrnn::detail {
 
-/// Parses what `torch.save` wrote for a flat dict of tensors. `torch::pickle_load` cannot: it
-/// returns None for an OrderedDict, which every `state_dict()` is.
-StateDict read_state_dict(std::string_view file);
+/// Parses what `torch.save` wrote, and returns the entries that `key` and `prefix` choose. One that
+/// is no tensor is an error if `strict`, and otherwise undefined.
+///
+/// `torch::pickle_load` cannot: it returns None for an OrderedDict, which every `state_dict()` is.
+StateDict read_state_dict(std::string_view file, const LoadOptions& options);
+
+/// The name of the storage class under which `torch.save` writes this dtype, or nothing.
+std::string_view storage_name(at::ScalarType dtype);
 
 }  // namespace torchqrnn::detail

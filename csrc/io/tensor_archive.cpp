@@ -48,7 +48,8 @@ std::uint32_t crc32(std::string_view bytes) {
 
 }  // namespace
 
-TensorArchive::TensorArchive(std::string_view file) : file_(file), reader_(open_zip(file)) {
+TensorArchive::TensorArchive(std::string_view file)
+    : file_(file), unread_(file.size()), reader_(open_zip(file)) {
   TORCH_CHECK(!reader_.hasRecord("byteorder") || record("byteorder") == "little",
               "it is not little-endian");
 }
@@ -58,6 +59,8 @@ std::string_view TensorArchive::record(const std::string& name) {
   const std::size_t size = reader_.getRecordSize(name);
   TORCH_CHECK(offset <= file_.size() && size <= file_.size() - offset, "record ", name,
               " runs past the end");
+  TORCH_CHECK(size <= unread_, "its records overlap");
+  unread_ -= size;
   const std::string_view bytes = file_.substr(offset, size);
   if (size > 0) {
     // Torch writes the CRC after the record but never checks it. It is 0 if it was switched off.

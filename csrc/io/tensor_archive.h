@@ -14,11 +14,12 @@ class TensorArchive {
   /// `file` must outlive the archive.
   explicit TensorArchive(std::string_view file);
 
-  /// A record's bytes within the file, checked against their CRC.
+  /// A record's bytes within the file, checked against their CRC. Read each once.
   std::string_view record(const std::string& name);
 
  private:
   std::string_view file_;
+  std::size_t unread_;  ///< Records that overlap could make a small file fill the memory.
   caffe2::serialize::PyTorchStreamReader reader_;
 };
 

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <random>
 
+#include "io/pickle.h"
 #include "io/tensor_archive.h"
 #include "support.h"
 
@@ -40,6 +41,17 @@ class Checkpoint : public ::testing::Test {
 
   void overwrite(const std::string& content) const {
     std::ofstream(path, std::ios::binary) << content;
+  }
+
+  void overwrite_pickle(const std::string& pickle) const {
+    detail::TensorArchive archive(bytes);
+    caffe2::serialize::PyTorchStreamWriter writer(path.string());
+    writer.writeRecord("data.pkl", pickle.data(), pickle.size());
+    for (const char* name : {"data/0", "data/1", "data/2", "data/3"}) {
+      const std::string_view record = archive.record(name);
+      writer.writeRecord(name, record.data(), record.size());
+    }
+    writer.writeEndOfFile();
   }
 
   fs::path folder = fs::temp_directory_path() / c10::str("torchqrnn_test_", getpid());
@@ -125,25 +137,74 @@ TEST_F(Checkpoint, AMutatedFileIsRefusedOrLoadsTheSameValues) {
 
 // With valid checksums, so that the damage gets as far as the pickle machine.
 TEST_F(Checkpoint, AMutatedPickleDoesNoHarm) {
-  detail::TensorArchive archive(bytes);
+  const std::string whole(detail::TensorArchive(bytes).record("data.pkl"));
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests repeat
   int refused = 0;
   for (int trial = 0; trial < 3000; ++trial) {
-    std::string pickle(archive.record("data.pkl"));
+    std::string pickle = whole;
     for (int change = 0; change <= trial % 3; ++change) {
       pickle[random() % pickle.size()] =
           trial % 2 == 0 ? static_cast<char>(random()) : pickle[random() % pickle.size()];
     }
-    caffe2::serialize::PyTorchStreamWriter writer(path.string());
-    writer.writeRecord("data.pkl", pickle.data(), pickle.size());
-    for (const char* name : {"data/0", "data/1", "data/2", "data/3"}) {
-      writer.writeRecord(name, archive.record(name).data(), archive.record(name).size());
-    }
-    writer.writeEndOfFile();
+    overwrite_pickle(pickle);
     refused += static_cast<int>(!try_loading(target));
   }
   EXPECT_GT(refused, 2000);
   EXPECT_LT(refused, 3000);
+}
+
+TEST_F(Checkpoint, DeepCircularAndEndlessPicklesDoNoHarm) {
+  using namespace std::string_literals;
+  const std::string whole(detail::TensorArchive(bytes).record("data.pkl"));
+  // {"a": <these>, "b": the state dict}, whose numbers for objects must still start at 0.
+  const auto beside = [&](const std::string& other) {
+    overwrite_pickle("}(\x8c\001b" + whole.substr(0, whole.size() - 1) + "\x8c\001a" + other +
+                     "u.");
+  };
+  const auto load = [&](const char* key) {
+    load_state_dict(*target, path, LoadOptions().key(key));
+  };
+  beside("N" + std::string(200'000, '\x85'));
+  load("b");
+  expect_close(target->parameters(), saved->parameters(), 0);
+
+  beside("}q\0\x8c\001ah\0s"s);
+  expect_refused([&] { load("a.a.a.a"); }, "'a' is not a tensor");
+  beside(std::string(detail::Pickle::kMostInstructions, '('));
+  expect_refused([&] { load("b"); }, "more than 16777216 instructions");
+  beside("\x8d\xff\xff\xff\xff\xff\xff\xff\x7f");
+  expect_refused([&] { load("b"); }, "ends early");
+  beside("Nr\xff\xff\xff\x7f");
+  expect_refused([&] { load("b"); }, "out of order");
+}
+
+TEST_F(Checkpoint, APrefixAndAPartialLoad) {
+  StateDict model{{"head.weight", torch::ones(2)}, {"encoder.extra", torch::ones(1)}};
+  for (const auto& entry : saved->layers[0]->named_parameters()) {
+    model.insert("encoder.layers.0." + entry.key(), *entry);
+  }
+  save_tensors(model, path);
+  const auto own = LoadOptions().prefix("encoder.");
+  const auto partial = LoadOptions(own).strict(false);
+  expect_refused([&] { load_state_dict(*target, path, own); }, "unexpected key 'extra'");
+  expect_refused([&] { load_state_dict(*target, path, LoadOptions(partial).prefix("decoder.")); },
+                 "no name starts with the prefix 'decoder.': it has 'head.weight'");
+  expect_refused([&] { load_state_dict(*QRNN(2, 4), path, partial); }, "must have shape [12, 2]");
+
+  const at::Tensor untouched = target->parameters()[2].clone();
+  const IncompatibleKeys keys = load_state_dict(*target, path, partial);
+  using Names = std::vector<std::string>;
+  EXPECT_EQ(keys.missing_keys, (Names{"layers.1.linear.weight", "layers.1.linear.bias"}));
+  EXPECT_EQ(keys.unexpected_keys, Names{"extra"});
+  expect_close(target->layers[0]->parameters(), saved->layers[0]->parameters(), 0);
+  EXPECT_TRUE(target->parameters()[2].equal(untouched));
+}
+
+TEST_F(Checkpoint, ADtypeThatPythonCouldNotReadIsRefused) {
+  for (const auto dtype : {at::kUInt16, at::kUInt64, at::kFloat8_e4m3fn, at::kComplexHalf}) {
+    expect_refused([&] { save_tensors({{"a", at::empty({2}, dtype)}}, path); }, "no storage class");
+  }
+  EXPECT_TRUE(try_loading(target));
 }
 
 }  // namespace

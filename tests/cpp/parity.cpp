@@ -103,7 +103,11 @@ void run_cases(const std::filesystem::path& folder, at::Device device, bool trai
 int main(int argc, char** argv) try {
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   if (arguments.at(0) == "--copy") {
-    save_tensors(load_tensors(arguments.at(1)), arguments.at(2));
+    const auto options = LoadOptions()
+                             .key(arguments.at(3))
+                             .prefix(arguments.at(4))
+                             .strict(arguments.at(5) == "True");
+    save_tensors(load_tensors(arguments.at(1), options), arguments.at(2));
   } else {
     run_cases(arguments.at(0), at::Device(arguments.at(1)), arguments.at(2) == "train");
   }

@@ -1,10 +1,7 @@
 """Each C++ module against the Python one, through checkpoints that both read and write."""
 
-from collections import OrderedDict
-
 import pytest
 import torch
-from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from helpers import BIN, assert_close, assert_equal, leaf, run, tensors
@@ -113,58 +110,3 @@ def test_same_weights_and_seed_give_same_results(device, mode, tmp_path):
         returned = torch.load(tmp_path / f"{name}.saved.pt", weights_only=True)
         assert list(returned) == list(module.state_dict())
         assert_equal(returned, module.cpu().state_dict())
-
-
-def copy_through_cpp(tmp_path, value, **options):
-    torch.save(value, tmp_path / "in.pt", **options)
-    return run(BIN / "parity", "--copy", tmp_path / "in.pt", tmp_path / "out.pt", check=False)
-
-
-@pytest.mark.parametrize("protocol", [2, 4])
-def test_every_kind_of_tensor_survives(device, tmp_path, protocol):
-    base = torch.randn(300, 300, device=device)
-    dtypes = [torch.half, torch.bfloat16, torch.double, torch.long, torch.uint8, torch.bool]
-    values = OrderedDict({str(dtype): base[0].abs().to(dtype) for dtype in dtypes})
-    values.update(
-        view=base[290:, 3::2].T,
-        scalar=base[1, 1],
-        empty=torch.ones(0, 3),
-        parameter=nn.Parameter(base),
-    )
-    values.update({f"schlüssel.{index}": base[index] for index in range(200)})
-    assert copy_through_cpp(tmp_path, values, pickle_protocol=protocol).returncode == 0
-    loaded = torch.load(tmp_path / "out.pt", weights_only=True)
-    assert list(loaded) == list(values)
-    assert_equal(loaded, [value.cpu() for value in values.values()])
-
-
-def test_a_file_without_checksums_loads(tmp_path):
-    torch.serialization.set_crc32_options(False)
-    try:
-        assert copy_through_cpp(tmp_path, {"a": torch.ones(3)}).returncode == 0
-    finally:
-        torch.serialization.set_crc32_options(True)
-
-
-class MakesAFile:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return open, (self.path, "w")
-
-
-def test_foreign_files_are_refused_and_nothing_runs(tmp_path):
-    for value, options, message in [
-        (QRNN(2, 2), {}, "not the model"),
-        ({"a": MakesAFile(tmp_path / "made")}, {}, "it names"),
-        ({"model": QRNN(2, 2).state_dict()}, {}, "'model' is not a tensor"),
-        (torch.ones(3), {}, "holds no dict"),
-        ({"a": torch.ones(3)._neg_view()}, {}, "unsupported call"),
-        ({}, {"_use_new_zipfile_serialization": False}, "not a zip archive"),
-    ]:
-        result = copy_through_cpp(tmp_path, value, **options)
-        assert result.returncode == 1
-        assert "in.pt" in result.stderr
-        assert message in result.stderr
-    assert [path.name for path in tmp_path.iterdir()] == ["in.pt"]
