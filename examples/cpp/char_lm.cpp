@@ -129,6 +129,9 @@ void train(const Options& options, at::Device device, const parallel::ProcessGro
   torch::optim::Adam optimizer(model->parameters());
   TrainingState state(*model, optimizer, corpus.alphabet);
   const std::int64_t done = resume(state, options.checkpoint, group, device);
+  if (rank == 0 && done < options.epochs) {
+    prepare_to_save(options.checkpoint);
+  }
   std::optional<parallel::DistributedDataParallel<CharModel>> wrapped;
   if (group) {
     wrapped.emplace(model, group);
@@ -164,6 +167,9 @@ void train(const Options& options, at::Device device, const parallel::ProcessGro
                 << static_cast<double>(corpus.streams.numel() * ranks) / elapsed.count()
                 << " characters/s\n"
                 << std::flush;
+      // With clipped gradients, the loss of a ruined model can stay finite.
+      TORCH_CHECK(held_out < 10 * std::log(corpus.alphabet.numel() + 1),
+                  "training diverged in epoch ", epoch, ", so nothing more is saved");
       state.save(options.checkpoint, epoch);
     }
   }

@@ -5,8 +5,27 @@
 #include <torchqrnn/nn/checkpoint.h>
 
 #include <filesystem>
+#include <fstream>
 
 inline constexpr std::int64_t kCheckpointFormat = 1;
+
+/// Fails now rather than after training, and removes what a run left when it was killed.
+inline void prepare_to_save(const std::filesystem::path& path) {
+  const std::filesystem::path folder = std::filesystem::absolute(path).parent_path();
+  const std::string stem = path.filename().string() + ".";
+  const std::filesystem::path probe = folder / (stem + "0.tmp");
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  TORCH_CHECK(!error && std::ofstream(probe), "cannot write ", path.string(), ": ",
+              error ? error.message() : std::generic_category().message(errno));
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    const std::string name = entry.path().stem().string();
+    if (entry.path().extension() == ".tmp" && name.starts_with(stem) &&
+        name.find_first_not_of("0123456789", stem.size()) == std::string::npos) {
+      std::filesystem::remove(entry);
+    }
+  }
+}
 
 /// All that a resumed run needs, as tensors that can be saved, loaded or broadcast in place.
 class TrainingState {
@@ -58,7 +77,10 @@ class TrainingState {
   void save(const std::filesystem::path& path, std::int64_t epochs) {
     tensors["epochs"].fill_(epochs);
     tensors["updates"].fill_(moments_.front()->step());
-    std::filesystem::create_directories(std::filesystem::absolute(path).parent_path());
+    for (const auto& entry : tensors) {
+      TORCH_CHECK(entry->isfinite().all().item<bool>(), "training diverged, so ", path.string(),
+                  " is left as it was");
+    }
     torchqrnn::save_tensors(tensors, path);
   }
 

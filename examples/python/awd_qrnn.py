@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.optim.swa_utils import AveragedModel
 
+from arguments import natural, positive
 from awd_model import AwdModel
-from files import InputError, natural, positive
+from files import InputError
 from lm_model import State
 from lm_step import TrainingStep
 from lm_trainer import Trainer, common_parser

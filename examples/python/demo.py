@@ -9,25 +9,31 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from files import default_device, positive, usable_device
+from arguments import default_device, positive, usable_device
 from lm_model import LanguageModel, State, as_streams
 
 SIZE, LAYERS, BATCH, LENGTH = 128, 2, 16, 128
+SECONDS, FEWEST_STEPS = 35, 200
 PROMPT = "The function "
 
 
 def train(
-    model: LanguageModel, streams: Tensor, name: str, steps: int, seconds: float
+    model: LanguageModel, streams: Tensor, name: str, steps: int, seconds: float, fewest_steps: int
 ) -> tuple[int, float]:
-    """Stop at whichever limit comes first. Return the steps taken and their time."""
+    """Stop after `steps`, or once `seconds` and `fewest_steps` are over. Return both as taken."""
     optimizer = torch.optim.Adam(model.parameters(), 5e-3, fused=True)
     # The first call loads libraries, which is no part of training.
     model(streams[:LENGTH])[0].sum().backward()
     state, taken, started = State(), 0, time.perf_counter()
+
+    def progress() -> float:
+        in_time = min((time.perf_counter() - started) / seconds, taken / fewest_steps)
+        return max(taken / steps, in_time)
+
     with tqdm(
         total=100, desc=name, bar_format="{desc} {percentage:3.0f}%|{bar:40}|{postfix}"
     ) as bar:
-        while (done := max(taken / steps, (time.perf_counter() - started) / seconds)) < 1:
+        while (done := progress()) < 1:
             start = taken * LENGTH % (len(streams) - LENGTH)
             tokens = streams[start : start + LENGTH + 1]
             logits, state = model(tokens[:-1], tuple(part.detach() for part in state))
@@ -45,7 +51,11 @@ def train(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=positive, default=35, help="the most that the LSTM gets")
+    parser.add_argument(
+        "--seconds",
+        type=positive,
+        help=f"the most that the LSTM gets; if unset, {SECONDS} but {FEWEST_STEPS} steps at least",
+    )
     parser.add_argument(
         "--steps", type=positive, default=2000, help="the most that each model gets"
     )
@@ -61,11 +71,12 @@ def main() -> None:
     streams, held_out = as_streams(tokens[:cut], BATCH), as_streams(tokens[cut:], BATCH)
     print(f"{len(text):,} characters of Python's documentation, on {arguments.device}")
 
-    steps, seconds, reports = arguments.steps, arguments.seconds, []
+    steps, seconds, reports = arguments.steps, arguments.seconds or SECONDS, []
+    fewest_steps = 1 if arguments.seconds else FEWEST_STEPS
     for kind, name in (("lstm", "nn.LSTM"), ("drop-in", "DropInLSTM(stages=2)")):
         torch.manual_seed(0)
         model = LanguageModel(kind, len(alphabet), SIZE, LAYERS).to(arguments.device)
-        steps, elapsed = train(model, streams, name, steps, seconds)
+        steps, elapsed = train(model, streams, name, steps, seconds, fewest_steps)
         seconds = math.inf
         sample = model.generate([numbers[character] for character in PROMPT], 160, 0.6)
         reports.append(

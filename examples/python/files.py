@@ -1,51 +1,23 @@
-"""Reading text, and reading and writing checkpoints, for the examples."""
+"""Reading text, and checkpoints that survive a diverged run, a kill and a bad path."""
 
-import argparse
 import codecs
+import glob
+import math
 import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 CHECKPOINT_FORMAT = 1
 
 
 class InputError(Exception):
     """Something the user can put right. Its message is one line."""
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be an integer of at least 1, got '{text}'")
-    return int(text)
-
-
-def natural(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be an integer of at least 0, got '{text}'")
-    return int(text)
-
-
-def probability(text: str) -> float:
-    if not 0 <= float(text) <= 1:
-        raise argparse.ArgumentTypeError(f"must be a probability in [0, 1], got '{text}'")
-    return float(text)
-
-
-def usable_device(text: str) -> torch.device:
-    try:
-        torch.empty(0, device=text)
-    except (RuntimeError, AssertionError) as error:
-        raise argparse.ArgumentTypeError(f"'{text}' is no device of this machine") from error
-    return torch.device(text)
-
-
-def default_device() -> str:
-    """The GPU, if there is one and the package was built for it."""
-    from torchqrnn_cpp import build_info
-
-    return "cuda" if build_info()["cuda"] and torch.cuda.is_available() else "cpu"
 
 
 def read_lines(path: Path) -> list[list[str]]:
@@ -69,21 +41,44 @@ def read_lines(path: Path) -> list[list[str]]:
     return lines
 
 
-def save_checkpoint(contents: dict[str, Any], path: Path) -> None:
-    """Replace the file whole or not at all."""
+@contextmanager
+def _temporary_beside(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with temporary.open("wb") as file:
-                torch.save({"format": CHECKPOINT_FORMAT, **contents}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
+            yield temporary
         finally:
             temporary.unlink(missing_ok=True)
     except (OSError, RuntimeError) as error:
         raise InputError(f"cannot write {path}: {str(error).splitlines()[0]}") from error
+
+
+def prepare_to_save(path: Path) -> None:
+    """Fail now rather than after training, and remove what a run left when it was killed."""
+    with _temporary_beside(path) as temporary:
+        for left in path.parent.glob(f"{glob.escape(path.name)}.*.tmp"):
+            if left.stem.removeprefix(f"{path.name}.").isdecimal():
+                left.unlink()
+        temporary.touch()
+
+
+def check_has_not_diverged(loss: float, words: int, when: str) -> None:
+    """With clipped gradients, the loss of a ruined model can stay finite."""
+    if not loss < 10 * math.log(words):
+        raise InputError(f"training diverged {when}, so nothing more is saved; lower --lr")
+
+
+def save_checkpoint(contents: dict[str, Any], path: Path) -> None:
+    """Replace the file whole or not at all."""
+    if not all(leaf.isfinite().all() for leaf in tree_leaves(contents) if torch.is_tensor(leaf)):
+        raise InputError(f"training diverged, so {path} is left as it was; lower --lr")
+    with _temporary_beside(path) as temporary:
+        with temporary.open("wb") as file:
+            torch.save({"format": CHECKPOINT_FORMAT, **contents}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
 
 
 def load_checkpoint(path: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
@@ -91,6 +86,10 @@ def load_checkpoint(path: Path, settings: dict[str, Any]) -> dict[str, Any] | No
     if not path.exists():
         return None
     try:
+        # torch.load reads no checksum, and gives garbage for a record that is marked as a folder.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() or any(entry.external_attr & 0x10 for entry in archive.infolist()):
+                raise zipfile.BadZipFile
         contents: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         version, stored = contents["format"], dict(contents["settings"])
     except Exception as error:

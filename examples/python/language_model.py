@@ -12,7 +12,8 @@ import torch.distributed as dist
 import torch.distributed.nn
 from torch import nn
 
-from files import InputError, positive, probability
+from arguments import positive, probability
+from files import InputError
 from lm_model import LanguageModel
 from lm_step import TrainingStep
 from lm_trainer import Trainer, common_parser

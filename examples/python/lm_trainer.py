@@ -11,14 +11,8 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from files import (
-    InputError,
-    default_device,
-    load_checkpoint,
-    positive,
-    save_checkpoint,
-    usable_device,
-)
+from arguments import default_device, positive, usable_device
+from files import check_has_not_diverged, load_checkpoint, prepare_to_save, save_checkpoint
 from lm_corpus import END, read_corpus
 from lm_model import TextModel, as_streams
 from lm_step import TrainingStep
@@ -95,16 +89,19 @@ class Trainer(ABC):
 
     def train(self, epochs: int) -> None:
         done = self.resume()
+        if self.rank == 0 and done < epochs:
+            prepare_to_save(self.arguments.checkpoint)
         step, saved_at = self.make_step(), -math.inf
         for epoch in range(done + 1, epochs + 1):
             loss, speed = self.run_epoch(step, epoch, epochs)
-            if not math.isfinite(loss):
-                raise InputError(f"training diverged in epoch {epoch}; lower --lr")
+            check_has_not_diverged(loss, len(self.vocabulary), f"in epoch {epoch}")
             if self.rank > 0:
                 continue
+            valid_loss = self.validate()
+            check_has_not_diverged(valid_loss, len(self.vocabulary), f"in epoch {epoch}")
             print(
                 f"epoch {epoch:3}  train perplexity {perplexity(loss):8.2f}  "
-                f"valid perplexity {perplexity(self.validate()):8.2f}  {speed:,.0f} words/s",
+                f"valid perplexity {perplexity(valid_loss):8.2f}  {speed:,.0f} words/s",
                 flush=True,
             )
             if epoch == epochs or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.distributed.nn
 from torch import Tensor, nn
 
-from files import positive
+from arguments import positive
 from torchqrnn_cpp import DropInLSTM, parallel
 
 NOISE = 3.0

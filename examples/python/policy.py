@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
-from files import default_device, positive, usable_device
+from arguments import default_device, positive, usable_device
 from torchqrnn_cpp import QRNN, QRNNState
 
 DOORS, SHORTEST, LONGEST = 4, 3, 12

@@ -12,15 +12,14 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from arguments import default_device, positive, probability, usable_device
 from files import (
     InputError,
-    default_device,
+    check_has_not_diverged,
     load_checkpoint,
-    positive,
-    probability,
+    prepare_to_save,
     read_lines,
     save_checkpoint,
-    usable_device,
 )
 from seq2seq_model import END, PAD, START, UNKNOWN, Translator
 
@@ -134,6 +133,7 @@ def train(
         optimizer.step()
         schedule.step()
         bar.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
+    check_has_not_diverged(loss.item(), len(vocabularies[1].words), "before the last step")
     seconds = time.perf_counter() - started
     print(f"trained {arguments.steps} steps in {seconds:.0f} s, to loss {loss.item():.4f}")
 
@@ -177,6 +177,8 @@ def run(arguments: argparse.Namespace) -> None:
         model.load_state_dict(checkpoint["weights"])
         print(f"loaded {arguments.checkpoint}")
     else:
+        if arguments.checkpoint:
+            prepare_to_save(arguments.checkpoint)
         train(model, pairs, vocabularies, arguments)
         if arguments.checkpoint:
             save_checkpoint(

@@ -121,6 +121,69 @@ def test_python_checkpoints_are_atomic_and_checked(tmp_path):
         load_checkpoint(path, {})
 
 
+def test_a_flipped_byte_is_refused_or_changes_nothing(tmp_path):
+    path, weights = tmp_path / "model.pt", torch.randn(40)
+    save_checkpoint({"settings": {"size": 1}, "weights": weights}, path)
+    whole, refused = path.read_bytes(), 0
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x10]) + whole[place + 1 :])
+        try:
+            loaded = load_checkpoint(path, {"size": 1})
+        except InputError:
+            refused += 1
+        else:
+            assert loaded["weights"].equal(weights), place
+    assert refused > 400
+
+
+@pytest.mark.parametrize("rate", ["1e4", "inf"])
+def test_a_diverged_run_keeps_the_checkpoint(tmp_path, rate):
+    example = Example("python", tmp_path)
+    example.run("a.pt", "--epochs", 1)
+    before = (tmp_path / "a.pt").read_bytes()
+    result = example.run("a.pt", "--lr", rate, check=False)
+    assert (result.returncode, "diverged in epoch 2" in result.stderr) == (1, True)
+    assert (tmp_path / "a.pt").read_bytes() == before
+    with pytest.raises(InputError, match="diverged"):
+        save_checkpoint({"weights": {"unused": torch.tensor([0, torch.nan])}}, tmp_path / "a.pt")
+
+
+@pytest.mark.parametrize("moment", [torch.nan, 1e6])
+def test_a_diverged_cpp_run_keeps_the_checkpoint(tmp_path, moment):
+    example = Example("c++", tmp_path)
+    example.run("a.pt", "--epochs", 1, "--steps", 200)
+    stored = example.weights("a.pt")
+    stored["mean.output.weight"][0] = moment
+    torch.save(stored, tmp_path / "a.pt")
+    before = (tmp_path / "a.pt").read_bytes()
+    result = example.run("a.pt", "--steps", 200, check=False)
+    assert (result.returncode, "diverged in epoch 2" in result.stderr) == (1, True)
+    assert (tmp_path / "a.pt").read_bytes() == before
+
+
+def test_what_a_kill_left_is_removed(example, tmp_path):
+    left, others = (
+        tmp_path / "a[1].pt.4242.tmp",
+        [tmp_path / "a[1].pt.notes.tmp", tmp_path / "b.pt.1.tmp"],
+    )
+    for file in (left, *others):
+        file.touch()
+    example.run("a[1].pt", "--epochs", 1, "--steps", 200)
+    assert sorted(tmp_path.glob("*.tmp")) == others
+
+
+@pytest.mark.parametrize("place", ["/proc/a.pt", "train.txt/a.pt"])
+@pytest.mark.parametrize("program", ["python", "c++", "seq2seq"])
+def test_a_bad_path_fails_before_training(tmp_path, program, place):
+    example, path = Example(program, tmp_path), tmp_path / place
+    if program == "seq2seq":
+        result = run(sys.executable, EXAMPLES / "seq2seq.py", "--checkpoint", path, check=False)
+    else:
+        result = example.run("unused.pt", "--checkpoint", path, check=False)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith(f"error: cannot write {path}")
+
+
 def test_two_python_ranks_equal_one_with_the_joined_batch(tmp_path):
     example = Example("python", tmp_path)
     exact = ["--dropout", 0, "--zoneout", 0, "--lr", 0.05, "--tied"]
