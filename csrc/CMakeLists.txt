@@ -17,8 +17,9 @@ add_source_group(sequence
   ops/sequence/packing.cpp ops/sequence/scan_log.cpp ops/sequence/steps.cpp ops/sequence/tokens.cpp)
 add_source_group(layers
   ops/layers/decoder.cpp ops/layers/layer.cpp ops/layers/parts.cpp ops/layers/pipeline.cpp
-  ops/layers/stack.cpp ops/layers/stack_checks.cpp ops/layers/stack_operator.cpp
-  ops/linear/linear.cpp ops/released.cpp ops/scan/backend.cpp ops/scan/decomposed.cpp
+  ops/layers/quantized_stack.cpp ops/layers/stack.cpp ops/layers/stack_checks.cpp
+  ops/layers/stack_operator.cpp ops/linear/linear.cpp ops/linear/quantized.cpp
+  ops/released.cpp ops/scan/backend.cpp ops/scan/decomposed.cpp
   ops/scan/forget_mult.cpp ops/scan/recurrence.cpp ops/scan/scan.cpp ops/window/decomposed.cpp
   ops/window/window.cpp)
 add_source_group(autograd
@@ -37,7 +38,7 @@ add_source_group(nn
 add_source_group(parallel
   parallel/exchange.cpp parallel/pieces.cpp parallel/pipeline.cpp parallel/replicas.cpp
   parallel/rule.cpp parallel/sequence_parallel.cpp parallel/shards.cpp parallel/time_split.cpp)
-add_source_group(io io/checkpoint.cpp io/state_dict_reader.cpp io/tensor_archive.cpp)
+add_source_group(io io/checkpoint.cpp io/pickle.cpp io/state_dict_reader.cpp io/tensor_archive.cpp)
 target_sources(torchqrnn PRIVATE kernels/cuda/path.cpp kernels/cuda/scan/launch_plan.cpp build_info.cpp)
 
 # at::parallel_for is serial without OpenMP. The runtime is torch's own, found when it is loaded.

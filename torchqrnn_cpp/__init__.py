@@ -1,8 +1,11 @@
 """Quasi-Recurrent Neural Networks on C++ and CUDA kernels."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from . import _vmap, onnx, parallel  # noqa: F401
+from ._exporting import onnx_dynamo as _onnx_dynamo  # noqa: F401
+from ._exporting.aten import decompositions
 from ._native import build_info
 from .decoder import QRNNDecoder
 from .functional import ForgetMult, forget_mult
@@ -10,6 +13,12 @@ from .layer import QRNNLayer
 from .lstm import DropInLSTM, replace_lstm
 from .qrnn import QRNN
 from .state import QRNNState
+
+# Torch is retiring what these two plug into.
+with suppress(ImportError):
+    from ._exporting import onnx_torchscript as _onnx_torchscript  # noqa: F401
+with suppress(ImportError):
+    from . import quantized  # noqa: F401
 
 __version__: str = build_info()["version"]
 
@@ -25,6 +34,7 @@ __all__ = [
     "QRNNState",
     "build_info",
     "cmake_prefix_path",
+    "decompositions",
     "forget_mult",
     "onnx",
     "parallel",

@@ -58,7 +58,14 @@ def windows_per_layer(window: int | Sequence[int], num_layers: int) -> list[int]
         raise ValueError(f"window must be one size or {num_layers}, one per layer, got {window}")
     for width in windows:
         check_sizes(window=width)
-    return windows
+    return [int(width) for width in windows]
+
+
+def is_being_recorded() -> bool:
+    """By an export or a trace, which unlike torch.compile never looks at the Python again."""
+    return not torch.compiler.is_dynamo_compiling() and (
+        torch.compiler.is_exporting() or torch._C._is_tracing()
+    )
 
 
 def lengths_tensor(lengths: Lengths) -> Tensor:
@@ -66,6 +73,12 @@ def lengths_tensor(lengths: Lengths) -> Tensor:
         return lengths
     if not isinstance(lengths, Sized):
         raise TypeError(f"lengths must be a tensor or a list, got {type(lengths).__name__}")
+    if is_being_recorded() and not any(isinstance(n, torch.SymInt) for n in lengths):
+        warnings.warn(
+            "lengths is a list, so an export or a trace keeps these values for every call. "
+            "Pass a tensor to make them an input.",
+            stacklevel=2,
+        )
     return torch.tensor(lengths, dtype=None if len(lengths) else torch.long, device="cpu")
 
 

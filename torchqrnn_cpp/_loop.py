@@ -16,7 +16,7 @@ from ._arguments import (
     lengths_tensor,
 )
 from ._native import ops
-from ._packing import data_of, moved, unpack
+from ._packing import data_of, moved, refuse_to_export, unpack
 from ._placement import placement_of
 from ._plain import Parameters, is_plain, plain_parameters
 from ._stack import run_together
@@ -85,6 +85,7 @@ def _check_call(
         for name, value in (("lengths", lengths), ("resets", resets)):
             if value is not None:
                 raise ValueError(f"{name} must be None with a PackedSequence")
+        refuse_to_export()
         _check_state(qrnn, layers, input, hidden)
         return None, None
     check_is_tensor("input", input)

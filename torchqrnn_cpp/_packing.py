@@ -21,6 +21,14 @@ class Unpacked(NamedTuple):
         return with_data(self.source, data)
 
 
+NOT_EXPORTABLE = "A PackedSequence cannot be exported. Pass the padded batch, with lengths=."
+
+
+def refuse_to_export() -> None:
+    if torch.compiler.is_exporting():
+        raise RuntimeError(NOT_EXPORTABLE)
+
+
 def unpack(packed: PackedSequence, batch_first: bool) -> Unpacked:
     """The batch comes back in its original order, so states need no permuting."""
     parts = ops._unpack.default(packed.data, packed.batch_sizes, packed.sorted_indices, batch_first)

@@ -10,7 +10,7 @@ from torch.overrides import has_torch_function
 
 from ._arguments import Lengths, batch_size, check_is_cell, check_is_tensor, lengths_tensor
 from ._native import ops, stack
-from ._packing import data_of, with_data
+from ._packing import data_of, refuse_to_export, with_data
 from ._plain import Parameters
 from .state import QRNNState, check_state_types
 
@@ -23,8 +23,8 @@ class Layout(NamedTuple):
 
     lengths: Tensor | None = None
     resets: Tensor | None = None
-    tokens: None = None
-    bounds: None = None
+    tokens: Tensor | None = None
+    bounds: Tensor | None = None
     batch_first: bool = False
     reverse: bool = False
 
@@ -59,6 +59,7 @@ def call_stack(
     `state` is the cells, an LSTM's last outputs, and the history.
     """
     if isinstance(input, PackedSequence):
+        refuse_to_export()
         data, packing = input.data, [part for part in input[1:] if part is not None]
     else:
         check_is_tensor("input", input)

@@ -46,16 +46,16 @@ class QRNNDecoder(Module):
         check_sizes(memory_size=memory_size, num_layers=num_layers)
         check_probabilities(dropout=dropout, zoneout=zoneout)
         warn_unless_flags(batch_first=batch_first)
-        self.input_size = input_size
-        self.hidden_size = hidden_size
-        self.memory_size = memory_size
-        self.num_layers = num_layers
+        self.input_size = int(input_size)
+        self.hidden_size = int(hidden_size)
+        self.memory_size = int(memory_size)
+        self.num_layers = int(num_layers)
         self.window = window
-        self.dropout = dropout
-        self.zoneout = zoneout
+        self.dropout = float(dropout)
+        self.zoneout = float(zoneout)
         self.batch_first = batch_first
         self._windows = windows_per_layer(window, num_layers)
-        self._features = [input_size] + [hidden_size] * (num_layers - 1)
+        self._features = [self.input_size] + [self.hidden_size] * (num_layers - 1)
         self.linears = nn.ModuleList(
             nn.Linear(width * features, 3 * hidden_size)
             for width, features in zip(self._windows, self._features, strict=True)

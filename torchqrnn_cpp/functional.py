@@ -9,7 +9,6 @@ def forget_mult(
     f: Tensor,
     x: Tensor,
     hidden_init: Tensor | None = None,
-    *,
     reverse: bool = False,
     batch_first: bool = False,
 ) -> Tensor:
@@ -21,8 +20,10 @@ def forget_mult(
         hidden_init: The shape of one step, with or without a leading 1. Zeros by default.
         reverse: Run from the last step to the first.
     """
-    operator = ops.forget_mult_batch_first if batch_first else ops.forget_mult
-    cells: Tensor = operator.default(f, x, hidden_init, reverse)
+    if batch_first:
+        cells: Tensor = ops.forget_mult_batch_first(f, x, hidden_init, reverse)
+    else:
+        cells = ops.forget_mult(f, x, hidden_init, reverse)
     return cells
 
 

@@ -1,9 +1,11 @@
 """One QRNN layer."""
 
+import warnings
 from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from ._arguments import (
     Lengths,
@@ -12,15 +14,16 @@ from ._arguments import (
     check_is_tensor,
     check_probabilities,
     check_sizes,
-    checked_lengths,
-    checked_resets,
+    is_being_recorded,
+    lengths_tensor,
     warn_unless_flags,
 )
-from ._module import Module
+from ._fx import record_forward
 from ._native import ops
 from ._plain import plain_parameters
+from ._scripting.layer import ScriptableLayer
 from ._stack import Layout, run_together
-from .state import QRNNState, check_stack_state, layer_history
+from .state import QRNNState, check_stack_state, layer_history, named_again
 
 _NO_BACKWARD = -1
 
@@ -30,7 +33,7 @@ def _running_backward() -> int:
     return _NO_BACKWARD if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
 
 
-class QRNNLayer(Module):
+class QRNNLayer(ScriptableLayer):
     """A window over time, one linear map, and pooling.
 
     Args:
@@ -80,15 +83,14 @@ class QRNNLayer(Module):
         self.input_size = int(input_size)
         self.hidden_size = int(hidden_size)
         self.save_prev_x = save_prev_x
-        self.zoneout = zoneout
+        self.zoneout = float(zoneout)
         self.window = int(window)
         self.output_gate = output_gate
         self.use_cuda = use_cuda
         self.input_gate = input_gate
         self.batch_first = batch_first
         self.reverse = reverse
-        # No buffer: DistributedDataParallel would overwrite it with rank 0's.
-        self.prevX: Tensor | None = None
+        self.prevX = None
         self.linear: nn.Module = nn.Linear(
             self.window * self.input_size, self.gate_count * self.hidden_size, bias, device, dtype
         )
@@ -153,7 +155,10 @@ class QRNNLayer(Module):
         `hidden` is the first cell, (B, H) or (1, B, H). Given a `QRNNState`, the layer returns one
         and leaves `prevX` alone. `resets` is a bool per step, true where a new sequence starts.
         """
+        if isinstance(X, Proxy):
+            return record_forward(self, X, hidden, lengths=lengths, resets=resets)
         check_is_tensor("input", X)
+        hidden = named_again(hidden)
         parameters = plain_parameters([self.linear])
         if parameters is None:
             return self._call_linear(X, hidden, lengths, resets)
@@ -176,6 +181,12 @@ class QRNNLayer(Module):
                 "Activation checkpointing runs this layer again, but save_prev_x=True has replaced "
                 "the history that it first saw. Pass a QRNNState as hidden, as stream() does."
             )
+        if (self.save_prev_x or self.prevX is not None) and is_being_recorded():
+            warnings.warn(
+                "An exported or traced layer keeps no prevX: every call starts from the history "
+                "that it has now. Pass a QRNNState as hidden, as stream() does.",
+                stacklevel=2,
+            )
         expected = (self.window - 1, batch, self.input_size)
         if self.prevX is not None and self.prevX.shape != expected:
             raise RuntimeError(
@@ -196,31 +207,51 @@ class QRNNLayer(Module):
         lengths: Lengths | None,
         resets: Tensor | None,
     ) -> tuple[Tensor, Tensor | QRNNState]:
-        """The layer's three steps apart, for a `linear` that a user replaced or hooked."""
+        """For a `linear` that a user replaced or hooked."""
         cell, history = self._checked_state(input, hidden)
-        lengths = checked_lengths(lengths, input, self.batch_first)
-        resets = checked_resets(resets, input)
-        layout = Layout(lengths, resets, batch_first=self.batch_first, reverse=self.reverse)
-
-        windows = input.transpose(0, 1) if self.batch_first else input
-        if self.window > 1 or lengths is not None:
-            flags = resets.t() if resets is not None and self.batch_first else resets
-            time_first = Layout(lengths, flags, reverse=self.reverse)
-            windows = ops._sequence_window.default(windows, history, self.window, *time_first)
-        gates = self.linear(windows)
-        gates = gates.transpose(0, 1) if self.batch_first else gates
-        output, last_cell = ops._sequence_pool.default(
-            gates, cell, self._pooling, self.zoneout, self.training, *layout
-        )
-
+        if resets is not None:
+            check_is_tensor("resets", resets)
+        given = None if lengths is None else lengths_tensor(lengths)
+        keeps = isinstance(hidden, QRNNState) or (self.save_prev_x and self.window > 1)
+        output, last_cell, *latest = self._three_steps(input, cell, history, keeps, given, resets)
         if isinstance(hidden, QRNNState):
-            latest = ops._sequence_history.default(input, history, self.window, *layout)
-            return output, QRNNState(last_cell, ops._flatten_history.default(latest))
-        if self.save_prev_x and self.window > 1:
-            self.prevX = ops._sequence_history.default(
-                input, history, self.window, *layout
-            ).detach()
+            return output, QRNNState(last_cell, ops._flatten_history.default(*latest))
+        if latest:
+            self.prevX = latest[0].detach()
         return output, last_cell.to(output.dtype)
+
+    def _three_steps(
+        self,
+        input: Tensor,
+        cell: Tensor | None,
+        history: Tensor | None,
+        keeps_history: bool,
+        lengths: Tensor | None,
+        resets: Tensor | None,
+    ) -> list[Tensor]:
+        """Return the output, the last cell and, if asked, the next history. It is TorchScript."""
+        batch_first, reverse = bool(self.batch_first), bool(self.reverse)
+        if history is not None:
+            history = history.to(input)
+        if lengths is not None:
+            lengths = ops._checked_lengths(lengths, input, batch_first, "lengths")
+        if resets is not None:
+            resets = ops._checked_resets(resets, input)
+        layout = Layout(lengths, resets, batch_first=batch_first, reverse=reverse)
+
+        windows = input.transpose(0, 1) if batch_first else input
+        if self.window > 1 or lengths is not None:
+            flags = resets.t() if resets is not None and batch_first else resets
+            time_first = Layout(lengths, flags, reverse=reverse)
+            windows = ops._sequence_window(windows, history, self.window, *time_first)
+        gates = self.linear(windows)
+        gates = gates.transpose(0, 1) if batch_first else gates
+        output, last_cell = ops._sequence_pool(
+            gates, cell, self._pooling, float(self.zoneout), self.training, *layout
+        )
+        if keeps_history:
+            return [output, last_cell, ops._sequence_history(input, history, self.window, *layout)]
+        return [output, last_cell]
 
     def _checked_state(
         self, input: Tensor, hidden: Tensor | QRNNState | None
@@ -238,4 +269,4 @@ class QRNNLayer(Module):
                 ops._check_state.default("hidden", hidden, shape, input)
             self.check_saved_history(batch)
             cell, history = hidden, self.prevX if self.window > 1 else None
-        return cell, None if history is None else history.to(input)
+        return cell, history

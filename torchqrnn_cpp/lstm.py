@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,14 +9,15 @@ from torch import Tensor, nn
 
 from ._arguments import (
     Lengths,
-    check_is_tensor,
     check_probabilities,
     check_sizes,
     warn_unless_flags,
 )
-from ._module import Module
+from ._lstm_interface import LSTMInterface
+from ._native import ops
 from ._placement import placement_of
 from ._replacing import carry_over, nothing_to_replace
+from ._scripting.lstm import StackState
 from ._stack import call_stack
 from .qrnn import Batch
 
@@ -41,7 +41,7 @@ def _add_to_rows(bias: Any, first: int, values: Tensor) -> None:
     bias += addend
 
 
-class DropInLSTM(Module):
+class DropInLSTM(LSTMInterface):
     """Takes and returns what `nn.LSTM` does, and computes a QRNN.
 
     With one stage, the rows of `weight_ih_l0` are the gates Z, F and O of fo-pooling. With two,
@@ -56,7 +56,7 @@ class DropInLSTM(Module):
         carry_history: Make the state ``(h, c, history)``, so that a window reaches across calls.
     """
 
-    mode = "LSTM"
+    __jit_unused_properties__ = ["all_weights", "_flat_weights"]  # noqa: RUF012
 
     # Modules pickled by version 0.1 lack this.
     stages = 1
@@ -98,17 +98,17 @@ class DropInLSTM(Module):
                 f"dropout acts between layers, so dropout={dropout} does nothing with num_layers=1",
                 stacklevel=2,
             )
-        self.input_size = input_size
-        self.hidden_size = hidden_size
-        self.num_layers = num_layers
+        self.input_size = int(input_size)
+        self.hidden_size = int(hidden_size)
+        self.num_layers = int(num_layers)
         self.bias = bias
         self.batch_first = batch_first
         self.dropout = float(dropout)
         self.bidirectional = bidirectional
-        self.proj_size = proj_size
-        self.stages = stages
-        self.window = window
-        self.zoneout = zoneout
+        self.proj_size = int(proj_size)
+        self.stages = int(stages)
+        self.window = int(window)
+        self.zoneout = float(zoneout)
         self.forget_bias = forget_bias
         self.carry_history = carry_history
         # A set, so that DataParallel's shallow replicas share it.
@@ -155,9 +155,6 @@ class DropInLSTM(Module):
             for name in self._flat_weights_names
         ]
 
-    def flatten_parameters(self) -> None:
-        """Do nothing: only cuDNN needs this."""
-
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
@@ -177,36 +174,29 @@ class DropInLSTM(Module):
                     torch.full((units,), self.forget_bias, device=bias.device, dtype=bias.dtype),
                 )
 
-    def extra_repr(self) -> str:
-        defaults = {
-            "num_layers": 1, "bias": True, "batch_first": False, "dropout": 0,
-            "bidirectional": False, "proj_size": 0, "stages": 1, "window": 1, "zoneout": 0,
-            "forget_bias": 0, "carry_history": False,
-        }  # fmt: skip
-        return f"{self.input_size}, {self.hidden_size}{self._chosen_options(defaults)}"
-
-    def forward(
-        self,
-        input: Batch,
-        hx: Sequence[Tensor] | None = None,
-        *,
-        lengths: Lengths | None = None,
-        resets: Tensor | None = None,
-    ) -> tuple[Batch, tuple[Tensor, ...]]:
-        """Return the output and ``(h_n, c_n)``, or ``(h_n, c_n, history)`` with `carry_history`.
-
-        `lengths` and `resets` mean what `QRNN`'s do.
-        """
-        h, c, history = (None, None, None) if hx is None else self._checked_state(hx)
-        # Looked up at each call: weight drop and parametrizations replace them.
-        flat = self._flat_weights
+    def _by_kind(self, flat: list[Tensor]) -> list[list[Tensor]]:
+        """Each layer's weight_ih, bias_ih, weight_hr, weight_hh and bias_hh, or none of a kind."""
         kinds, stages = len(self._all_weights[0]), self.stages
+        none = flat[:0]
+        return [
+            flat[::kinds],
+            flat[stages::kinds] if self.bias else none,
+            flat[kinds - 1 :: kinds] if self.proj_size > 0 and stages == 1 else none,
+            flat[1::kinds] if stages == 2 else none,
+            flat[3::kinds] if stages == 2 and bool(self.bias) else none,
+        ]
+
+    def _run(
+        self, input: Batch, state: StackState, lengths: Lengths | None, resets: Tensor | None
+    ) -> list[Any]:
+        # Looked up at each call: weight drop and parametrizations replace them.
+        weights, biases, projections, cell_weights, cell_biases = self._by_kind(self._flat_weights)
         placement = placement_of(self)
-        output, *new_state = call_stack(
+        return call_stack(
             input,
-            (flat[::kinds], flat[stages::kinds] if self.bias else []),
+            (weights, biases),
             "lstm_with_history" if self.carry_history else "lstm",
-            (c, h, history),
+            state,
             lengths,
             resets,
             windows=[self.window],
@@ -215,46 +205,37 @@ class DropInLSTM(Module):
             batch_first=self.batch_first,
             bidirectional=self.bidirectional,
             dropout=self.dropout,
-            projections=flat[kinds - 1 :: kinds] if self.proj_size and stages == 1 else None,
-            cell_weights=flat[1::kinds] if stages == 2 else None,
-            cell_biases=flat[3::kinds] if stages == 2 and self.bias else None,
+            projections=projections or None,
+            cell_weights=cell_weights or None,
+            cell_biases=cell_biases or None,
             chunks=0 if placement is None else placement.chunks,
         )
-        return output, tuple(new_state)
 
-    def _checked_state(self, hx: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        sizes = (2, 3) if self.carry_history else (2,)
-        if not isinstance(hx, (tuple, list)) or len(hx) not in sizes:
-            expected = "(h, c) or (h, c, history)" if self.carry_history else "(h, c)"
-            count = f" of {len(hx)}" if isinstance(hx, (tuple, list)) else ""
-            raise TypeError(f"hx must be a tuple {expected}, got a {type(hx).__name__}{count}")
-        check_is_tensor("h_0", hx[0])
-        check_is_tensor("c_0", hx[1])
-        if len(hx) == 3 and hx[2] is not None:
-            check_is_tensor("history", hx[2])
-        if self.stages == 1 and hx[0].requires_grad and not hx[1].requires_grad:
-            self._warn_once(
-                "DropInLSTM ignores h_0, which requires a gradient while c_0 does not. "
-                "To condition it on something, pass that as c_0, or set stages=2."
-            )
-        if self.window > 1 and not self.carry_history:
-            self._warn_once(
-                "With window > 1, (h, c) is not DropInLSTM's whole state: each call's window "
-                "starts from zeros. Set carry_history=True to continue a sequence exactly."
-            )
-        elif self.window > 1 and len(hx) == 2:
-            self._warn_once(
-                "With carry_history=True, DropInLSTM got (h, c) without a history, so the window "
-                "starts from zeros. Pass all that it returned, or (h, c, None) to mean that."
-            )
-        return hx if len(hx) == 3 else (*hx, None)
+    def _call_operator(
+        self,
+        data: Tensor,
+        packing: list[Tensor] | None,
+        state: StackState,
+        lengths: Tensor | None,
+        resets: Tensor | None,
+    ) -> list[Tensor]:
+        """`_run` in TorchScript."""
+        weights, biases, projections, cell_weights, cell_biases = self._by_kind(self._flat_weights)
+        results: list[Tensor] = ops._stack(
+            data, weights, biases, "lstm_with_history" if self.carry_history else "lstm",
+            [self.window], [float(self.zoneout)], *state, lengths, resets, training=self.training,
+            batch_first=bool(self.batch_first), bidirectional=bool(self.bidirectional),
+            dropout=self.dropout, projections=projections, packing=packing,
+            cell_weights=cell_weights, cell_biases=cell_biases,
+        )  # fmt: skip
+        return results
 
-    def _warn_once(self, message: str) -> None:
-        if not torch.compiler.is_compiling() and message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=6)
+    def __prepare_scriptable__(self) -> nn.Module:
+        # TorchScript takes an attribute's type from here, and its value from the property.
+        self.__dict__["_flat_weights"] = [torch.empty(0)]
+        return super().__prepare_scriptable__()
 
-    def __getattr__(self, name: str) -> Tensor | nn.Module:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith(_RECURRENT_PREFIXES) and self.stages == 1:
             raise AttributeError(_no_recurrent_weights(name))
         return super().__getattr__(name)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, overload
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from ._arguments import (
@@ -15,10 +16,11 @@ from ._arguments import (
     warn_unless_flags,
     windows_per_layer,
 )
+from ._fx import record_forward, record_method
 from ._loop import State, run_layers
-from ._module import Module
+from ._scripting.qrnn import ScriptableQRNN
 from .layer import QRNNLayer
-from .state import QRNNState, join_cells
+from .state import QRNNState, join_cells, named_again
 
 Cells = Tensor | list[Tensor] | None
 Hidden = Cells | QRNNState
@@ -41,7 +43,7 @@ def _warn_of_idle_options(layer_options: dict[str, Any], bias: bool, miscounted:
         )
 
 
-class QRNN(Module):
+class QRNN(ScriptableQRNN):
     """A stack of `QRNNLayer`.
 
     Args:
@@ -83,12 +85,12 @@ class QRNN(Module):
             raise ValueError(f"layers must share one hidden_size, as c_n stacks them, got {sizes}")
         if custom:
             _warn_of_idle_options(layer_options, bias, num_layers not in (1, len(custom)))
-        self.input_size = input_size
-        self.hidden_size = hidden_size
-        self.num_layers = len(custom) or num_layers
+        self.input_size = int(input_size)
+        self.hidden_size = int(hidden_size)
+        self.num_layers = len(custom) or int(num_layers)
         self.bias = bias
         self.batch_first = batch_first
-        self.dropout = dropout
+        self.dropout = float(dropout)
         self.bidirectional = bidirectional
         self.dense = dense
         self.layers = nn.ModuleList(custom or self._new_layers(**layer_options))
@@ -164,6 +166,8 @@ class QRNN(Module):
         Given a `QRNNState` as `hidden`, the stack returns one and leaves `prevX` alone. `resets` is
         a bool per step, true where a new sequence starts.
         """
+        if isinstance(input, Proxy):
+            return record_forward(self, input, hidden, lengths=lengths, resets=resets)
         return run_layers(self, input, self._as_state(hidden), lengths, resets)
 
     def stream(
@@ -175,6 +179,9 @@ class QRNN(Module):
         resets: Tensor | None = None,
     ) -> tuple[Batch, QRNNState]:
         """Run one piece of a sequence, and return the state that the next piece needs."""
+        if isinstance(input, Proxy):
+            return record_method(self, "stream", input, state, lengths=lengths, resets=resets)
+        state = named_again(state)
         if state is not None and not isinstance(state, QRNNState):
             raise TypeError(f"state must be a QRNNState, got {type(state).__name__}")
         # A subclass's forward need not know resets.
@@ -185,6 +192,7 @@ class QRNN(Module):
         return output, state
 
     def _as_state(self, hidden: Hidden) -> State:
+        hidden = named_again(hidden)
         if isinstance(hidden, QRNNState) and self.bidirectional:
             raise ValueError("A bidirectional stack takes no QRNNState: it needs whole sequences")
         if not isinstance(hidden, list):

@@ -1,7 +1,7 @@
 """The explicit state of a stream."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch.utils import _pytree
 
 from ._arguments import check_is_tensor
 from ._native import ops
+
+_Given = TypeVar("_Given")
 
 
 class QRNNState(NamedTuple):
@@ -31,6 +33,13 @@ class QRNNState(NamedTuple):
 # So that stored states open with weights_only=True, and exported programs can be saved.
 torch.serialization.add_safe_globals([QRNNState])
 _pytree._register_namedtuple(QRNNState, serialized_type_name="torchqrnn_cpp.QRNNState")
+
+
+def named_again(state: _Given) -> "_Given | QRNNState":
+    """torch.jit.trace hands a QRNNState to the model as a plain tuple."""
+    if type(state) is tuple and len(state) == 2 and torch._C._is_tracing():
+        return QRNNState(*state)
+    return state
 
 
 def state_of_rows(state: QRNNState, begin: int, end: int, history_size: int) -> QRNNState:

@@ -10,6 +10,10 @@ TORCH_LIBRARY(torchqrnn, library) {
   const auto define = [&](const std::string& schema) {
     library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
   };
+  // TorchScript would otherwise merge two calls with the same arguments, and so their masks.
+  const auto define_random = [&](const std::string& schema) {
+    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
+  };
   // The fields of a SequenceLayout.
   const std::string layout =
       "Tensor? lengths, Tensor? resets, Tensor? tokens, Tensor? bounds, bool batch_first, "
@@ -67,14 +71,15 @@ TORCH_LIBRARY(torchqrnn, library) {
   define("_linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor");
 
   // layers/
-  define(
+  define_random(
       "pool(Tensor gates, Tensor? cell=None, Tensor? lengths=None, int gate_count=3, "
       "float zoneout=0., bool training=False, bool reverse=False, bool batch_first=False) -> "
       "(Tensor, Tensor)");
-  define("_sequence_pool(Tensor gates, Tensor? cell, str pooling, float zoneout, bool training, " +
-         layout + " -> (Tensor, Tensor)");
+  define_random(
+      "_sequence_pool(Tensor gates, Tensor? cell, str pooling, float zoneout, bool training, " +
+      layout + " -> (Tensor, Tensor)");
   // torch.jit.trace records lists of tensors, ints and floats, and no others.
-  define(
+  define_random(
       "_stack(Tensor input, Tensor[] weights, Tensor[] biases, str form, int[] windows, "
       "float[] zoneouts, Tensor? cell=None, Tensor? last_output=None, Tensor? history=None, "
       "Tensor? lengths=None, Tensor? resets=None, *, bool training=False, bool batch_first=False, "
@@ -82,6 +87,13 @@ TORCH_LIBRARY(torchqrnn, library) {
       "Tensor[]? conditions=None, Tensor[]? saved_inputs=None, Tensor[]? packing=None, "
       "str poolings='fo', int[] reversed=[], bool dense=False, bool feeds_more=False, "
       "Tensor[]? cell_weights=None, Tensor[]? cell_biases=None, int chunks=0) -> Tensor[]");
+  // Naming the class of the products would need torch's quantization whenever this library loads.
+  library.def(
+      "_quantized_stack(Tensor input, Any products, int[] shapes, bool two_stages, bool projects, "
+      "int window, float zoneout, float dropout, bool training, bool batch_first, "
+      "bool bidirectional, bool carry_history, Tensor? cell, Tensor? last_output, Tensor? history, "
+      "Tensor? lengths, Tensor? resets, Tensor[]? packing) -> Tensor[]",
+      {at::Tag::nondeterministic_seeded});
   define(
       "_decoder_summaries(Tensor input, Tensor memory, Tensor encoder_final, Tensor? weight, "
       "int layers, int memory_size, bool batch_first) -> Tensor");

@@ -1,9 +1,9 @@
 add_executable(char_lm char_lm.cpp text.cpp)
-target_link_libraries(char_lm PRIVATE torchqrnn::torchqrnn)
-
 add_executable(run_package run_package.cpp)
-target_link_libraries(run_package PRIVATE torchqrnn::torchqrnn)
+add_executable(stream_scripted stream_scripted.cpp)
 
-# Their time goes into the library, so a quicker build costs nothing.
-target_compile_options(char_lm PRIVATE -O0)
-target_compile_options(run_package PRIVATE -O0)
+foreach(example char_lm run_package stream_scripted)
+  target_link_libraries(${example} PRIVATE torchqrnn::torchqrnn)
+  # Their time goes into the library, so a quicker build costs nothing.
+  target_compile_options(${example} PRIVATE -O0)
+endforeach()

@@ -196,3 +196,17 @@ def test_a_misplaced_or_idle_option_warns_once(build, message):
     with pytest.warns(UserWarning, match=message) as caught:
         build()
     assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("kind", [QRNN, DropInLSTM])
+@pytest.mark.parametrize("nested", [False, True])
+def test_one_wrong_shape_keeps_the_whole_layer(kind, nested):
+    target, source = (
+        torch.nn.Sequential(kind(inputs, 3, 2)) if nested else kind(inputs, 3, 2)
+        for inputs in (4, 5)
+    )
+    before, saved = copy.deepcopy(target.state_dict()), source.state_dict()
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        target.load_state_dict(saved)
+    assert_equal(target.state_dict(), before)
+    assert_equal(saved, source.state_dict())

@@ -1,7 +1,6 @@
 """torch.compile, torch.export, AOTInductor, ONNX and CUDA graphs."""
 
-from functools import partial
-
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
@@ -9,7 +8,7 @@ from torch.nn.utils.rnn import pack_sequence
 import torchqrnn_cpp
 from helpers import BIN, assert_close, assert_same_with_gradients, run
 from models import MODELS, example
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNState
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState
 
 # On both sides of a checkpoint's 16 steps, and of each window.
 SIZES = [(7, 3), (2, 2), (16, 5), (17, 2), (40, 6)]
@@ -202,8 +201,11 @@ def test_onnx(device, name, tmp_path):
         assert_close([torch.from_numpy(result) for result in results], model(x, lengths))
 
 
-@pytest.mark.parametrize("kind", [QRNN, DropInLSTM, partial(DropInLSTM, stages=2)])
-def test_a_traced_module_serves_other_sizes(device, kind):
-    module = kind(4, 4, 2, bidirectional=True, window=2).to(device).eval()
-    traced, x = torch.jit.trace(module, example(7, 3, device)[0]), example(19, 2, device)[0]
-    assert_close(traced(x), module(x))
+@pytest.mark.parametrize("kind", [QRNN, QRNNLayer, DropInLSTM, QRNNDecoder])
+def test_numpy_sizes_compile(kind):
+    four, x = np.int64(4), torch.randn(5, 2, 4)
+    sizes = (four, four) if kind is QRNNLayer else (four, four, four)
+    module = kind(*sizes, window=np.int64(2), zoneout=np.float32(0.5)).eval()
+    arguments = (x, x, x[:1]) if kind is QRNNDecoder else (x,)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(*arguments), module(*arguments))

@@ -12,7 +12,8 @@ from helpers import assert_close, tensors
 NAMES = sorted(
     name.removeprefix("torchqrnn::")
     for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith("torchqrnn::")
+    # Its weights are no tensors; test_quantized.py has it.
+    if name.startswith("torchqrnn::") and name != "torchqrnn::_quantized_stack"
 )
 # Their sizes depend on data, so they are not traced.
 UNTRACED = {"_unpack", "_packed_range"}

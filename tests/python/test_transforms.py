@@ -183,3 +183,13 @@ def test_shapes_on_the_meta_device(model, device):
     expected = [result.shape for result in model(*arguments)]
     results = model.to("meta")(*(argument.to("meta") for argument in arguments))
     assert [result.shape for result in results] == expected
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_vectorized_jacobian(device, name):
+    model, (x, lengths) = MODELS[name]().to(device), example(4, 2, device)
+    jacobians = [
+        torch.autograd.functional.jacobian(lambda x: model(x, lengths)[0], x, vectorize=vectorize)
+        for vectorize in (True, False)
+    ]
+    assert_close(*jacobians)

@@ -169,7 +169,8 @@ bool can_run(const Run& run) {
   run.layout.append_to(tables);
   for (std::size_t row = 0; row < run.layers.size(); ++row) {
     const Layer& layer = run.layers[row];
-    if (is_given(layer.condition) || !fits_input(layer.weight, run.input) ||
+    if (is_given(layer.condition) || layer.quantized != nullptr ||
+        !fits_input(layer.weight, run.input) ||
         (is_given(layer.bias) && !fits_input(*layer.bias, run.input)) ||
         (layer.has_two_stages() && !fits_input(*layer.cell_weight, run.input)) ||
         !share_a_level(run.layers[row - row % run.directions], layer)) {

@@ -4,6 +4,7 @@
 #include <ATen/TensorOperators.h>
 
 #include "ops/common/dispatch.h"
+#include "ops/linear/quantized.h"
 #include "ops/sequence/scan_log.h"
 #include "ops/sequence/steps.h"
 #include "ops/window/window.h"
@@ -52,6 +53,12 @@ void check_second_stage(const Layer& layer) {
               layer.weight.sym_size(0), " rows of weight_ih, got ", cells.sym_sizes());
 }
 
+/// By `cell_weight` or `projection`.
+at::Tensor second_product(const Layer& layer, const at::Tensor& input, const at::Tensor& weight) {
+  return layer.quantized != nullptr ? quantized_linear(input, layer.quantized[1])
+                                    : linear_map(input, weight, {}, layer.precision);
+}
+
 Pooled pool_twice(const SequenceLayout& layout, const at::Tensor& gates, const Layer& layer,
                   const Start& start, const Masks& masks) {
   const at::Tensor& weight = *layer.cell_weight;
@@ -59,8 +66,8 @@ Pooled pool_twice(const SequenceLayout& layout, const at::Tensor& gates, const L
       gates.split_with_sizes_symint({weight.sym_size(1), weight.sym_size(0)}, 2);
   Pooled first = pool(layout, parts[0], start.cell, layer.pooling, masks[0]);
   const at::Tensor cells = layer_input(layout, first.output, start.cell, kCellTaps);
-  Pooled second = pool(layout, parts[1] + linear_map(cells, weight, {}, layer.precision),
-                       start.output, layer.pooling, masks[1]);
+  Pooled second = pool(layout, parts[1] + second_product(layer, cells, weight), start.output,
+                       layer.pooling, masks[1]);
   return {std::move(second.output), std::move(first.last_cell), std::move(second.last_output)};
 }
 
@@ -133,8 +140,9 @@ Pooled pool(const SequenceLayout& layout, const at::Tensor& gates, const Optiona
 
 Pooled run_layer(const SequenceLayout& layout, const at::Tensor& input, const Layer& layer,
                  const Start& start, const Masks& masks) {
-  at::Tensor gates = linear_map(layer_input(layout, input, start.history, layer.window),
-                                layer.weight, layer.bias, layer.precision);
+  at::Tensor gates = layer_input(layout, input, start.history, layer.window);
+  gates = layer.quantized != nullptr ? quantized_linear(gates, layer.quantized[0])
+                                     : linear_map(gates, layer.weight, layer.bias, layer.precision);
   if (is_given(layer.condition)) {
     gates = gates + layer.condition->unsqueeze(layout.time_dim());
   }
@@ -144,7 +152,7 @@ Pooled run_layer(const SequenceLayout& layout, const at::Tensor& input, const La
 
 void project(const SequenceLayout& layout, const Layer& layer, Pooled& pooled) {
   if (is_given(layer.projection)) {
-    pooled.output = linear_map(pooled.output, *layer.projection, {}, layer.precision);
+    pooled.output = second_product(layer, pooled.output, *layer.projection);
     const at::Tensor none =
         pooled.output.new_zeros_symint({1, pooled.last_cell.sym_size(1), layer.output_size()});
     pooled.last_output = last_step(layout, layout.swap(pooled.output), none);

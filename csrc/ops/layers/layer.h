@@ -37,6 +37,9 @@ struct Layer {
   bool reverse = false;
   Precision precision = Precision::OfLinear;
   Pooling pooling{};
+  /// Torch's packed forms of `weight` with `bias`, and then of `cell_weight` or `projection`. With
+  /// them, those tensors only give their shapes.
+  const c10::IValue* quantized = nullptr;
 
   bool has_two_stages() const { return is_given(cell_weight); }
   c10::SymInt input_size() const { return weight.sym_size(1) / window; }

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
+#include <ATen/ops/full.h>
 
 #include "ops/common/modes.h"
 #include "ops/direct/direct.h"
@@ -196,9 +197,12 @@ class StackRun {
     if (!is_given(given)) {
       return last;
     }
-    return !layout_.is_ragged() && TORCH_GUARD_OR_FALSE(layout_.steps(input).sym_eq(0))
-               ? last + given->to(last.scalar_type())
-               : unless_empty(layout_, last, *given);
+    const c10::SymInt steps = layout_.steps(input);
+    if (layout_.is_ragged() || layout_.has_padding() || steps.maybe_as_int().value_or(0) > 0) {
+      return unless_empty(layout_, last, *given);
+    }
+    return last.where(at::full({}, steps, input.options().dtype(at::kLong)) > 0,
+                      given->to(last.scalar_type()));
   }
 
   at::Tensor joined_history(const at::Tensor& input) const {

@@ -27,16 +27,6 @@ void set_per_layer(std::vector<Layer>& layers, const char* name, const List& lis
   }
 }
 
-/// A PackedSequence's batch_sizes, alone or with both of its orders.
-std::optional<Packing> as_packing(OptionalTensors parts) {
-  if (!parts) {
-    return std::nullopt;
-  }
-  TORCH_CHECK(parts->size() == 1 || parts->size() == 3, "packing must hold 1 tensor or 3, got ",
-              parts->size());
-  return parts->size() == 1 ? Packing{(*parts)[0]} : Packing{(*parts)[0], (*parts)[1], (*parts)[2]};
-}
-
 /// The operator is given those of the layers with a window above 1.
 std::vector<OptionalTensor> saved_per_layer(Layers layers, OptionalTensors saved) {
   std::vector<OptionalTensor> all;
@@ -54,6 +44,15 @@ std::vector<OptionalTensor> saved_per_layer(Layers layers, OptionalTensors saved
 }
 
 }  // namespace
+
+std::optional<Packing> as_packing(OptionalTensors parts) {
+  if (!parts) {
+    return std::nullopt;
+  }
+  TORCH_CHECK(parts->size() == 1 || parts->size() == 3, "packing must hold 1 tensor or 3, got ",
+              parts->size());
+  return parts->size() == 1 ? Packing{(*parts)[0]} : Packing{(*parts)[0], (*parts)[1], (*parts)[2]};
+}
 
 std::vector<at::Tensor> stack_operator(
     const at::Tensor& input, at::TensorList weights, at::TensorList biases, std::string_view form,

@@ -3,11 +3,14 @@
 
 #include <vector>
 
-#include "ops/common/checks.h"
+#include "ops/sequence/packing.h"
 
 namespace torchqrnn::ops {
 
 using OptionalTensors = std::optional<at::TensorList>;
+
+/// From a PackedSequence's batch_sizes, alone or with both of its orders.
+std::optional<Packing> as_packing(OptionalTensors parts);
 
 /// A list of options has one entry per layer, or one for all; an empty one leaves the default.
 /// `poolings` are names with spaces between them. Positive `chunks` make the call a pipeline.

@@ -1,5 +1,5 @@
 // The float32 product through oneDNN, as nn.LSTM does it. On AMD processors the BLAS behind
-// nn.Linear is far slower.
+// nn.Linear is far slower. On other architectures it is left to that BLAS.
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/addmm.h>
@@ -17,6 +17,12 @@ constexpr double kMultiplicationsWorthOneDnn = 1 << 24;
 /// It also needs a contiguous weight, and transposing one takes as long as this many rows do.
 constexpr std::int64_t kRowsWorthTransposing = 1024;
 
+#ifdef TORCHQRNN_X86
+constexpr bool kIsX86 = true;
+#else
+constexpr bool kIsX86 = false;
+#endif
+
 const std::optional<c10::OperatorHandle>& onednn_linear() {
   static const auto op = c10::Dispatcher::singleton().findSchema({"mkldnn::_linear_pointwise", ""});
   return op;
@@ -27,7 +33,7 @@ at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
   check_linear(input, weight, bias);
   const double multiplications =
       static_cast<double>(input.numel()) * static_cast<double>(weight.size(0));
-  if (multiplications >= kMultiplicationsWorthOneDnn && input.is_contiguous() &&
+  if (kIsX86 && multiplications >= kMultiplicationsWorthOneDnn && input.is_contiguous() &&
       (weight.is_contiguous() || input.numel() >= kRowsWorthTransposing * input.size(-1)) &&
       at::globalContext().userEnabledMkldnn() && onednn_linear().has_value()) {
     torch::jit::Stack stack{input,

@@ -1,6 +1,8 @@
 // A layer's linear map, and `_linear`: the float32 product done the way nn.LSTM does it.
 #pragma once
 
+#include <c10/core/SymInt.h>
+
 #include "ops/common/checks.h"
 
 namespace torchqrnn::ops {
@@ -30,8 +32,14 @@ void check_linear(const at::Tensor& input, const at::Tensor& weight, const Optio
 at::Tensor allocate_linear(const at::Tensor& input, const at::Tensor& weight,
                            const OptionalTensor& bias);
 
+/// Not flatten, for which `is_grads_batched` has no rule.
 inline at::Tensor as_rows(const at::Tensor& tensor) {
-  return tensor.flatten(0, -2);
+  if (tensor.dim() == 2) {
+    return tensor;
+  }
+  const c10::SymIntArrayRef shape = tensor.sym_sizes();
+  return tensor.reshape_symint(
+      {c10::multiply_integers(shape.begin(), shape.end() - 1), shape.back()});
 }
 
 }  // namespace torchqrnn::ops

@@ -2,10 +2,20 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros_like.h>
 
 namespace torchqrnn::ops {
+namespace {
+
+/// A graph that is traced for any T may be run with none, as ONNX Runtime allows.
+bool may_have_no_steps(const at::Tensor& sequence) {
+  return sequence.sym_size(0).is_symbolic();
+}
+
+}  // namespace
 
 at::Tensor sequence_lengths(const SequenceLayout& layout, const at::Tensor& sequence) {
   if (layout.is_ragged()) {
@@ -33,8 +43,10 @@ at::Tensor unless_empty(const SequenceLayout& layout, const at::Tensor& state,
 }
 
 at::Tensor gather_steps(const at::Tensor& tensor, const at::Tensor& steps) {
-  const at::Tensor index = steps.clamp(0, tensor.sym_size(0) - 1).unsqueeze(2);
-  return tensor.gather(0, index.expand_symint({-1, tensor.sym_size(1), tensor.sym_size(2)}));
+  const at::Tensor index = steps.clamp_max(tensor.sym_size(0) - 1).clamp_min(0).unsqueeze(2);
+  const at::Tensor table =
+      may_have_no_steps(tensor) ? at::constant_pad_nd(tensor, {0, 0, 0, 0, 0, 1}) : tensor;
+  return table.gather(0, index.expand_symint({-1, tensor.sym_size(1), tensor.sym_size(2)}));
 }
 
 at::Tensor steps_of_sequences(const SequenceLayout& layout, const at::Tensor& sequence,
@@ -59,9 +71,12 @@ at::Tensor last_step(const SequenceLayout& layout, const at::Tensor& sequence,
                               layout.reverse ? at::zeros_like(lengths) : lengths - 1)
         .clone();
   }
-  return sequence.select(0, layout.reverse ? 0 : -1)
-      .unsqueeze(0)
-      .clone(at::MemoryFormat::Contiguous);
+  at::Tensor steps = sequence;
+  if (may_have_no_steps(sequence)) {
+    const at::Tensor first = otherwise.to(sequence.scalar_type());
+    steps = layout.reverse ? at::cat({sequence, first}) : at::cat({first, sequence});
+  }
+  return steps.select(0, layout.reverse ? 0 : -1).unsqueeze(0).clone(at::MemoryFormat::Contiguous);
 }
 
 Timeline::Timeline(const SequenceLayout& layout, const at::Tensor& sequence)

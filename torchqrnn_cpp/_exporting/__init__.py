@@ -1,0 +1,1 @@
+"""Our operators in terms of standard ones, for exports that must run without this library."""

@@ -1,0 +1,1 @@
+"""What `torch.jit.script` compiles in place of each module's `forward`."""

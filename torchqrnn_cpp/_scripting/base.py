@@ -1,0 +1,50 @@
+"""TorchScript needs a method for each type of argument, and picks among `__overloads__`."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .._module import Module
+
+Lengths = Tensor | list[int] | None
+
+
+def as_tensor(lengths: Lengths) -> Tensor | None:
+    if isinstance(lengths, list):
+        return torch.tensor(lengths, dtype=torch.long)
+    return lengths
+
+
+def repacked(packed: PackedSequence, data: Tensor) -> PackedSequence:
+    return PackedSequence(data, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices)
+
+
+class Scriptable(Module):
+    """A subclass mentions its overloads in a property, since TorchScript compiles every property.
+
+    `torch.jit.export` would make `torch.jit.trace` compile them too, and fail on layers that it can
+    trace.
+    """
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def _overloads(self) -> dict[str, list[str]]:
+        raise NotImplementedError
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        if self._forward_hooks or self._forward_pre_hooks:
+            raise RuntimeError(
+                f"torch.jit.script cannot keep the hooks of a {type(self).__name__}. Remove them, "
+                "or use torch.jit.trace."
+            )
+        # A user's own method is compiled as it is.
+        self.__overloads__ = {
+            name: methods
+            for name, methods in self._overloads().items()
+            if getattr(self, name).__module__.startswith("torchqrnn_cpp.")
+        }
+        return self

@@ -1,0 +1,79 @@
+"""DropInLSTM's calls in TorchScript."""
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .base import Lengths, Scriptable, as_tensor, repacked
+
+Pair = tuple[Tensor, Tensor]
+Triple = tuple[Tensor, Tensor, Tensor]
+GivenTriple = tuple[Tensor, Tensor, Tensor | None]
+StackState = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+def packing_of(packed: PackedSequence) -> list[Tensor]:
+    order, inverse = packed.sorted_indices, packed.unsorted_indices
+    if order is not None and inverse is not None:
+        return [packed.batch_sizes, order, inverse]
+    return [packed.batch_sizes]
+
+
+def _of_pair(hx: Pair | None) -> StackState:
+    return (None, None, None) if hx is None else (hx[1], hx[0], None)
+
+
+def _of_triple(hx: GivenTriple | None) -> StackState:
+    return (None, None, None) if hx is None else (hx[1], hx[0], hx[2])
+
+
+class ScriptableLSTM(Scriptable):
+    """A subclass has `_call_operator(data, packing, state, lengths, resets)`."""
+
+    __constants__ = ["stages"]  # noqa: RUF012
+
+    def _overloads(self) -> dict[str, list[str]]:
+        suffix = "_with_history" if self.carry_history else ""
+        return {"forward": [f"_forward{suffix}", f"_forward_packed{suffix}"]}
+
+    @property
+    def _compiles_overloads(self) -> None:
+        self._forward  # noqa: B018
+        self._forward_packed  # noqa: B018
+        self._forward_with_history  # noqa: B018
+        self._forward_packed_with_history  # noqa: B018
+
+    def _forward(
+        self,
+        input: Tensor,
+        hx: Pair | None = None,
+        lengths: Lengths = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, Pair]:
+        output, h, c = self._call_operator(input, None, _of_pair(hx), as_tensor(lengths), resets)
+        return output, (h, c)
+
+    def _forward_packed(
+        self, input: PackedSequence, hx: Pair | None = None
+    ) -> tuple[PackedSequence, Pair]:
+        output, h, c = self._call_operator(input.data, packing_of(input), _of_pair(hx), None, None)
+        return repacked(input, output), (h, c)
+
+    def _forward_with_history(
+        self,
+        input: Tensor,
+        hx: GivenTriple | None = None,
+        lengths: Lengths = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, Triple]:
+        state = _of_triple(hx)
+        output, h, c, history = self._call_operator(input, None, state, as_tensor(lengths), resets)
+        return output, (h, c, history)
+
+    def _forward_packed_with_history(
+        self, input: PackedSequence, hx: GivenTriple | None = None
+    ) -> tuple[PackedSequence, Triple]:
+        state = _of_triple(hx)
+        output, h, c, history = self._call_operator(
+            input.data, packing_of(input), state, None, None
+        )
+        return repacked(input, output), (h, c, history)

@@ -1,0 +1,104 @@
+"""What `torch.ao.quantization.quantize_dynamic` makes of a `DropInLSTM`.
+
+A `QRNN` needs nothing here, since torch replaces each layer's `linear`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.ao.nn.quantized import dynamic
+from torch.ao.quantization.quantization_mappings import DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS
+from torch.nn.utils.rnn import PackedSequence
+
+from ._arguments import Lengths, check_is_tensor, lengths_tensor
+from ._lstm_interface import LSTMInterface
+from ._native import ops
+from ._packing import data_of, with_data
+from ._scripting.lstm import StackState, packing_of
+from .lstm import DropInLSTM
+from .qrnn import Batch
+
+_OPTIONS = (
+    "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional",
+    "proj_size", "stages", "window", "zoneout", "forget_bias", "carry_history",
+)  # fmt: skip
+
+
+def _quantized_product(weight: Tensor, biases: list[Tensor], qconfig: Any) -> nn.Module:
+    linear: Any = nn.Linear(weight.size(1), weight.size(0), bias=False, device="meta")
+    linear.weight = nn.Parameter(weight.detach().float().cpu())
+    if biases:
+        linear.bias = nn.Parameter(torch.stack(biases).detach().float().sum(0).cpu())
+    linear.qconfig = qconfig
+    quantized: nn.Module = dynamic.Linear.from_float(linear)
+    return quantized
+
+
+class QuantizedDropInLSTM(LSTMInterface):
+    """A `DropInLSTM` for inference on the CPU, with quantized products and float32 cells."""
+
+    def __init__(self, lstm: DropInLSTM, qconfig: Any) -> None:
+        super().__init__()
+        for name in _OPTIONS:
+            setattr(self, name, getattr(lstm, name))
+        self._warned: set[str] = set()
+        products = {}
+        for names in lstm._all_weights:
+            biases = [getattr(lstm, name) for name in names if name.startswith("bias")]
+            for name in names:
+                if name.startswith("weight"):
+                    own = biases if name.startswith("weight_ih") else []
+                    products[name] = _quantized_product(getattr(lstm, name), own, qconfig)
+        self.products: Any = nn.ModuleDict(products)
+        self._shapes = [size for name in products for size in getattr(lstm, name).shape]
+        self.train(lstm.training)
+
+    @classmethod
+    def from_float(cls, lstm: DropInLSTM) -> "QuantizedDropInLSTM":
+        return cls(lstm, lstm.qconfig)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Torch's quantized Linear would take weights of any shape.
+        for index, name in enumerate(self.products):
+            stored = state_dict.get(f"{prefix}products.{name}._packed_params._packed_params")
+            expected = self._shapes[2 * index : 2 * index + 2]
+            if stored is None or list(stored[0].shape) != expected:
+                found = "none" if stored is None else list(stored[0].shape)
+                raise RuntimeError(
+                    f"The checkpoint must hold a quantized '{prefix}{name}' of shape {expected}, "
+                    f"got {found}. Load float weights before quantizing."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _run(
+        self, input: Batch, state: StackState, lengths: Lengths | None, resets: Tensor | None
+    ) -> list[Any]:
+        data = data_of(input)
+        check_is_tensor("input", data)
+        if resets is not None:
+            check_is_tensor("resets", resets)
+        given = None if lengths is None else lengths_tensor(lengths)
+        if not isinstance(input, PackedSequence):
+            return self._call_operator(data, None, state, given, resets)
+        output, *new_state = self._call_operator(data, packing_of(input), state, given, resets)
+        return [with_data(input, output), *new_state]
+
+    def _call_operator(
+        self,
+        data: Tensor,
+        packing: list[Tensor] | None,
+        state: StackState,
+        lengths: Tensor | None,
+        resets: Tensor | None,
+    ) -> list[Tensor]:
+        packed = [product._packed_params._packed_params for product in self.products.values()]
+        results: list[Tensor] = ops._quantized_stack(
+            data, packed, self._shapes, self.stages == 2, self.proj_size > 0, self.window,
+            float(self.zoneout), self.dropout, self.training, bool(self.batch_first),
+            bool(self.bidirectional), bool(self.carry_history), *state, lengths, resets, packing,
+        )  # fmt: skip
+        return results
+
+
+DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS[DropInLSTM] = QuantizedDropInLSTM
