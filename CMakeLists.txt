@@ -32,7 +32,10 @@ if(TORCHQRNN_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
-if(NOT TORCHQRNN_TORCH_ROOT)
+if(NOT TORCHQRNN_TORCH_ROOT AND TORCH_INSTALL_PREFIX)
+  # A parent project has called find_package(Torch).
+  set(TORCHQRNN_TORCH_ROOT "${TORCH_INSTALL_PREFIX}")
+elseif(NOT TORCHQRNN_TORCH_ROOT)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c

@@ -6,6 +6,8 @@ BUILD ?= build/dev
 JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 CLANG_FORMAT ?= clang-format-22
 CLANG_TIDY ?= clang-tidy-22
+CLANG ?= clang++-22
+FUZZ_SECONDS ?= 300
 
 ifndef PYTHON
 PYTHON := $(abspath $(VENV))/bin/python
@@ -15,7 +17,13 @@ endif
 export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export TORCHQRNN_BUILD_DIR := $(abspath $(BUILD))
-export TORCHQRNN_CUDA ?= AUTO
+# The demo and the CPU tests compile no CUDA for a machine without a GPU, unless that is built already.
+ifeq ($(filter-out demo test,$(or $(MAKECMDGOALS),build)),)
+TORCHQRNN_CUDA ?= $(shell { nvidia-smi -L || grep '"cuda": "[0-9]' torchqrnn_cpp/_build.json; } \
+    > /dev/null 2>&1 && echo AUTO || echo OFF)
+endif
+TORCHQRNN_CUDA ?= AUTO
+export TORCHQRNN_CUDA := $(TORCHQRNN_CUDA)
 
 CONFIGURE = cmake -S . -G Ninja -DPython_EXECUTABLE="$$(command -v $(PYTHON))" -UTORCHQRNN_TORCH_ROOT
 PYTEST = env OMP_NUM_THREADS=1 $(PYTHON) -m pytest \
@@ -24,7 +32,7 @@ PYTEST = env OMP_NUM_THREADS=1 $(PYTHON) -m pytest \
 TWO_GPUS = $$(test $$($(PYTHON) -c 'import torch; print(torch.cuda.device_count())') -ge 2 || echo tests/two_gpus/run)
 
 .PHONY: build examples test-programs demo test test-gpu test-sanitize test-gpu-sanitize test-install
-.PHONY: bench bench-accuracy lint format clean
+.PHONY: fuzz bench bench-accuracy lint format clean
 .NOTPARALLEL:
 
 build: $(ENVIRONMENT)
@@ -40,7 +48,7 @@ $(VENV)/installed: requirements-dev.txt
 	touch $@
 
 examples: build
-	cmake --build $(BUILD) --target char_lm run_package --parallel $(JOBS)
+	cmake --build $(BUILD) --target char_lm run_package stream_scripted --parallel $(JOBS)
 
 test-programs: build
 	cmake $(BUILD) -DTORCHQRNN_TESTS=ON --log-level=NOTICE
@@ -77,6 +85,16 @@ test-gpu-sanitize: test-programs
 
 SANITIZE = compute-sanitizer --tool $(1) --error-exitcode 1 --kernel-name kns=torchqrnn \
     $(BUILD)/bin/torchqrnn_tests --gtest_brief=1 --gtest_filter='$(2)'
+
+# The checkpoint reader under libFuzzer and the sanitizers. An input may take 5 s and 2 GB.
+fuzz: TORCH_ROOT = $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')
+fuzz: $(ENVIRONMENT)
+	$(PYTHON) tests/python/fuzz_seeds.py $(BUILD)-fuzz/inputs
+	$(CLANG) -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+	    -Icsrc -Icsrc/include -isystem $(TORCH_ROOT)/include -isystem $(TORCH_ROOT)/include/torch/csrc/api/include \
+	    tests/cpp/fuzz_checkpoint.cpp csrc/io/pickle.cpp csrc/io/state_dict_reader.cpp csrc/io/tensor_archive.cpp \
+	    -L$(TORCH_ROOT)/lib -Wl,-rpath,$(TORCH_ROOT)/lib -ltorch_cpu -lc10 -o $(BUILD)-fuzz/fuzz_checkpoint
+	cd $(BUILD)-fuzz && ./fuzz_checkpoint inputs -max_total_time=$(FUZZ_SECONDS) -timeout=5 -rss_limit_mb=2048
 
 # Installs from a wheel, the sdist and git into fresh environments. Needs the network.
 test-install: build

@@ -1,31 +1,43 @@
 """Drives the CMake build. The metadata is in pyproject.toml."""
 
-import importlib.util
 import os
 import subprocess
 import sys
-import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
+ANY_TORCH = "torch>=2.11"
 
 
 def find_torch() -> Path | None:
     """Return the torch that the package will run with.
 
-    pip's build isolation hides it from imports, but it is still in this interpreter's folders.
+    pip's build isolation hides it by environment variables, which `python -E` ignores.
     """
-    spec = importlib.util.find_spec("torch")
-    if spec is not None and spec.origin is not None:
-        return Path(spec.origin).parent
-    schemes = [sysconfig.get_default_scheme()]
-    if sys.prefix == sys.base_prefix:
-        schemes.insert(0, sysconfig.get_preferred_scheme("user"))
-    folders = (Path(sysconfig.get_path("platlib", scheme)) / "torch" for scheme in schemes)
-    return next((folder for folder in folders if (folder / "version.py").exists()), None)
+    program = (
+        "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    )
+    for flags in ([], ["-E"]):
+        found = subprocess.run(
+            [sys.executable, *flags, "-c", program], capture_output=True, text=True
+        )
+        if found.returncode == 0:
+            return Path(found.stdout.splitlines()[-1])
+    return None
+
+
+def torch_requirement(folder: Path | None) -> str:
+    """A build works with its own torch only."""
+    for own in metadata.distributions(name="torch", path=[str(folder.parent)]) if folder else ():
+        return f"torch=={own.version.partition('+')[0]}"
+    return ANY_TORCH
+
+
+TORCH = find_torch()
 
 
 class CMakeBuild(build_ext):
@@ -38,7 +50,7 @@ class CMakeBuild(build_ext):
             "-DTORCHQRNN_PYTHON=ON",
             f"-DTORCHQRNN_WHEEL={not self.inplace}",
             f"-DTORCHQRNN_CUDA={os.environ.get('TORCHQRNN_CUDA', 'AUTO')}",
-            f"-DTORCHQRNN_TORCH_ROOT={find_torch()}",
+            f"-DTORCHQRNN_TORCH_ROOT={TORCH}",
             f"-DPython_EXECUTABLE={sys.executable}",
         ]
         jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
@@ -53,5 +65,6 @@ setup(
     ext_modules=[Extension("torchqrnn_cpp._C", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
     # Only where there is none: a torch fetched for the build could differ from the user's.
-    setup_requires=[] if find_torch() else ["torch>=2.11"],
+    setup_requires=[] if TORCH else [ANY_TORCH],
+    install_requires=[torch_requirement(TORCH)],
 )

@@ -37,3 +37,20 @@ if(NOT TARGET torchqrnn::torch)
   # Torch finds its own dependencies at run time; the linker need not.
   target_link_options(torchqrnn::torch INTERFACE "LINKER:--no-as-needed,--allow-shlib-undefined")
 endif()
+
+# Two torches in one program crash it. find_package(Torch) may also come later, so this waits.
+function(torchqrnn_refuse_another_torch)
+  if(NOT TORCH_INSTALL_PREFIX)
+    return()
+  endif()
+  get_property(_own GLOBAL PROPERTY TORCHQRNN_TORCH_ROOT)
+  file(REAL_PATH "${_own}/lib/libtorch_cpu.so" _own_library)
+  file(REAL_PATH "${TORCH_INSTALL_PREFIX}/lib/libtorch_cpu.so" _other_library)
+  if(NOT _own_library STREQUAL _other_library)
+    message(FATAL_ERROR "torchqrnn uses the torch in ${_own}, but find_package(Torch) found "
+                        "${TORCH_INSTALL_PREFIX}. Set TORCHQRNN_TORCH_ROOT or Torch_DIR to match.")
+  endif()
+endfunction()
+set_property(GLOBAL PROPERTY TORCHQRNN_TORCH_ROOT "${TORCHQRNN_TORCH_ROOT}")
+cmake_language(DEFER CALL torchqrnn_refuse_another_torch)
+cmake_language(DEFER DIRECTORY "${CMAKE_SOURCE_DIR}" CALL torchqrnn_refuse_another_torch)

@@ -1,6 +1,14 @@
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
-  message(FATAL_ERROR "The C++ tests need GoogleTest. On Debian or Ubuntu, install libgtest-dev.")
+  set(GOOGLETEST_URL https://github.com/google/googletest/archive/refs/tags/release-1.12.1.tar.gz
+      CACHE STRING "Where to get GoogleTest's source, if it is not installed")
+  message(NOTICE "torchqrnn: GoogleTest is not installed, so it is fetched from ${GOOGLETEST_URL}")
+  set(BUILD_GMOCK OFF CACHE BOOL "")
+  set(INSTALL_GTEST OFF CACHE BOOL "")
+  include(FetchContent)
+  FetchContent_Declare(googletest URL "${GOOGLETEST_URL}" SYSTEM
+    URL_HASH SHA256=81964fe578e9bd7c94dfdb09c8e4d6e6759e19967e397dbea48d1c10e45d0df2)
+  FetchContent_MakeAvailable(googletest)
 endif()
 
 # Tests spend their time compiling, not running.
@@ -23,6 +31,11 @@ foreach(program parity released_program)
   add_executable(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE torchqrnn)
 endforeach()
+
+# `make fuzz` links it with libFuzzer. Here it is compiled, so that it is linted and kept working.
+add_library(fuzz_checkpoint OBJECT fuzz_checkpoint.cpp)
+target_include_directories(fuzz_checkpoint PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
+target_link_libraries(fuzz_checkpoint PRIVATE torchqrnn)
 
 # Each C++ sample of the manual becomes a block of one program.
 file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/docs/*.md")

@@ -5,6 +5,7 @@ import shutil
 import sys
 import sysconfig
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -49,68 +50,110 @@ def test_another_torch_says_how_to_rebuild():
     assert "2.99.0 is installed. Rebuild it" in error
 
 
-def environment_with_torch(folder):
-    """A fresh environment that borrows this one's torch, rather than download another."""
-    venv.create(folder, with_pip=True, symlinks=True)
-    # Before Python 3.12 it comes with a setuptools that is too old to build without isolation.
-    run(folder / "bin" / "python", "-m", "pip", "uninstall", "--yes", "setuptools", env=OUTSIDE)
-    packages = Path(sysconfig.get_path("platlib", "venv", {"platbase": folder}))
+def lend_torch(packages):
+    """Links to this environment's packages, rather than download another torch."""
     for entry in Path(torch.__file__).parents[1].iterdir():
         if not entry.name.startswith(("torchqrnn", "pip")) and not (packages / entry.name).exists():
             (packages / entry.name).symlink_to(entry)
+
+
+def environment_with_torch(folder):
+    venv.create(folder, with_pip=True, symlinks=True)
+    # Before Python 3.12 it comes with a setuptools that is too old to build without isolation.
+    run(folder / "bin" / "python", "-m", "pip", "uninstall", "--yes", "setuptools", env=OUTSIDE)
+    lend_torch(Path(sysconfig.get_path("platlib", "venv", {"platbase": folder})))
     return folder / "bin" / "python"
 
 
-@pytest.mark.install
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_pip_install(source, tmp_path):
-    python = environment_with_torch(tmp_path / "venv")
-    # The wheel is built as by default; the others as on a machine without a CUDA toolkit.
-    building = {**OUTSIDE, "TORCHQRNN_CUDA": "AUTO" if source == "wheel" else "OFF"}
-    run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
-    requirement = f"git+file://{tmp_path / 'clone'}"
-    if source != "git":
-        build = [
-            python,
-            "-m",
-            "build",
-            f"--{source}",
-            "--no-isolation",
-            "--outdir",
-            "dist",
-            "clone",
-        ]
-        run(*build, cwd=tmp_path, env=building, timeout=3600)
-        (requirement,) = (tmp_path / "dist").iterdir()
-    run(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--no-cache-dir",
-        requirement,
-        cwd=tmp_path,
-        env=building,
-        timeout=3600,
+def environment_over_a_system_with_torch(folder):
+    """The system is a copy of this interpreter, whose site-packages hold torch."""
+    system, library = folder.with_name("system"), Path(sysconfig.get_path("stdlib"))
+    python = system / "bin" / "python3"
+    python.parent.mkdir(parents=True)
+    shutil.copy(Path(sys.executable).resolve(), python)
+    (system / "lib" / library.name).mkdir(parents=True)
+    for entry in library.iterdir():
+        if entry.name != "site-packages":
+            (system / "lib" / library.name / entry.name).symlink_to(entry)
+    (system / "include").symlink_to(Path(sys.base_prefix, "include"))
+    packages = Path(
+        run(python, "-c", "import site; print(site.getsitepackages()[0])").stdout.strip()
     )
-    shutil.rmtree(tmp_path / "clone")
+    assert packages.is_relative_to(system)
+    packages.mkdir(parents=True)
+    lend_torch(packages)
+    run(python, "-m", "venv", "--system-site-packages", folder, env=OUTSIDE)
+    return folder / "bin" / "python"
 
-    assert_trains(python, tmp_path, OUTSIDE)
+
+def pip_install(python, *arguments, cuda="OFF"):
+    env = {**OUTSIDE, "TORCHQRNN_CUDA": cuda}
+    run(
+        python, "-m", "pip", "install", "--no-cache-dir", *arguments, cwd="/", env=env, timeout=3600
+    )
+
+
+def assert_is_installed(python, folder, env=OUTSIDE):
+    """Returns the package's folder."""
+    shutil.rmtree(folder / "clone")
+    assert_trains(python, folder, env)
     program = "import torchqrnn, torchqrnn_cpp; print(torchqrnn_cpp.cmake_prefix_path)"
-    package = Path(run(python, "-c", program, cwd=tmp_path, env=OUTSIDE).stdout.strip())
-    assert package.is_relative_to(tmp_path)
+    package = Path(run(python, "-c", program, cwd=folder, env=env).stdout.strip())
+    assert package.is_relative_to(folder)
     assert (package / "py.typed").exists()
-    if source == "wheel":
-        assert_forecasts(package, tmp_path)
-    else:
-        program = """
+    (installed,) = metadata.distributions(name="torchqrnn_cpp", path=[str(package.parent)])
+    assert f"torch=={metadata.version('torch').partition('+')[0]}" in installed.requires
+    return package
+
+
+@pytest.fixture
+def clone(tmp_path):
+    run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
+    return tmp_path / "clone"
+
+
+def built(python, clone, kind, cuda):
+    command = [python, "-m", "build", f"--{kind}", "--no-isolation", "--outdir", "dist", clone]
+    run(*command, cwd=clone.parent, env={**OUTSIDE, "TORCHQRNN_CUDA": cuda}, timeout=3600)
+    (file,) = (clone.parent / "dist").iterdir()
+    return file
+
+
+@pytest.mark.install
+def test_a_wheel_beside_torch_and_in_another_folder(clone, tmp_path):
+    python = environment_with_torch(tmp_path / "venv")
+    wheel = built(python, clone, "wheel", "AUTO")
+    pip_install(python, "--no-deps", "--target", tmp_path / "target", wheel)
+    elsewhere = assert_is_installed(python, tmp_path, {"PYTHONPATH": str(tmp_path / "target")})
+    assert_forecasts(elsewhere, tmp_path)
+
+    pip_install(python, wheel)
+    for folder in ("target", "project", "build"):
+        shutil.rmtree(tmp_path / folder)
+    clone.mkdir()
+    assert_forecasts(assert_is_installed(python, tmp_path), tmp_path)
+
+
+@pytest.mark.install
+def test_the_sdist_under_isolation_without_cuda(clone, tmp_path):
+    python = environment_with_torch(tmp_path / "venv")
+    pip_install(python, built(python, clone, "sdist", "OFF"))
+    assert_is_installed(python, tmp_path)
+    program = """
 import torch, torchqrnn_cpp
 x = torch.ones(2, 2, 3)
 layout = None, None, None, None, False, False
 torch.ops.torchqrnn._sequence_window.default._op_dk(torch._C.DispatchKey.CUDA, x, None, 2, *layout)
 """
-        error = run(python, "-c", program, cwd=tmp_path, env=OUTSIDE, check=False).stderr
-        assert "built without CUDA" in error
+    error = run(python, "-c", program, cwd=tmp_path, env=OUTSIDE, check=False).stderr
+    assert "built without CUDA" in error
+
+
+@pytest.mark.install
+def test_git_under_isolation_with_system_packages(clone, tmp_path):
+    python = environment_over_a_system_with_torch(tmp_path / "venv")
+    pip_install(python, f"git+file://{clone}")
+    assert not assert_is_installed(python, tmp_path).with_name("torch").exists()
 
 
 @pytest.mark.install

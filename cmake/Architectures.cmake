@@ -1,0 +1,55 @@
+# Sets CMAKE_CUDA_ARCHITECTURES from TORCH_CUDA_ARCH_LIST, which it reads as torch's own builds do.
+# Without that, it takes this machine's GPUs, or else the common ones.
+
+execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
+set(architectures "$ENV{TORCH_CUDA_ARCH_LIST}")
+if(NOT architectures OR architectures STREQUAL "native")
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE present RESULT_VARIABLE no_gpu ERROR_QUIET)
+  if(NOT no_gpu AND present MATCHES "^[0-9]")
+    # A card that is newer than the toolkit runs the PTX of the newest that the toolkit knows.
+    string(REGEX MATCHALL "[0-9]+" numbers "${known}")
+    list(SORT numbers COMPARE NATURAL)
+    list(GET numbers -1 newest)
+    string(REGEX REPLACE "([0-9])$" ".\\1" newest "${newest}")
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" present "${present}")
+    set(architectures "")
+    foreach(card IN LISTS present)
+      if(card VERSION_GREATER newest)
+        set(card ${newest})
+      endif()
+      list(APPEND architectures ${card})
+    endforeach()
+    list(REMOVE_DUPLICATES architectures)
+    list(SORT architectures COMPARE NATURAL)
+    string(APPEND architectures "+PTX")
+  elseif(architectures)
+    message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST is native, but nvidia-smi shows no GPU")
+  elseif(known MATCHES "sm_120")
+    # Code for 8.0 also runs on 8.6 and 8.9.
+    set(architectures "7.5 8.0 9.0 10.0 12.0+PTX")
+  else()
+    set(architectures "7.5 8.0 9.0+PTX")
+  endif()
+endif()
+
+foreach(named IN ITEMS "Volta+Tegra=7.2" "Volta=7.0+PTX" "Turing=7.5+PTX" "Ampere+Tegra=8.7"
+        "Ampere=8.0 8.6+PTX" "Ada=8.9+PTX" "Hopper=9.0+PTX" "Blackwell+Tegra=11.0"
+        "Blackwell=10.0 10.3 12.0 12.1+PTX")
+  string(REGEX MATCH "(.*)=(.*)" _ "${named}")
+  string(REPLACE "${CMAKE_MATCH_1}" "${CMAKE_MATCH_2}" architectures "${architectures}")
+endforeach()
+string(REGEX MATCHALL "[^ ;,\r\n]+" architectures "${architectures}")
+list(REMOVE_DUPLICATES architectures)
+set(CMAKE_CUDA_ARCHITECTURES "")
+foreach(architecture IN LISTS architectures)
+  if(NOT architecture MATCHES "^([0-9]+)\\.([0-9]a?)(\\+PTX)?$")
+    message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST takes native, or entries like 9.0, 8.6+PTX or Hopper, "
+                        "got '${architecture}'")
+  elseif(CMAKE_MATCH_3)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES "${CMAKE_MATCH_1}${CMAKE_MATCH_2}")
+  else()
+    list(APPEND CMAKE_CUDA_ARCHITECTURES "${CMAKE_MATCH_1}${CMAKE_MATCH_2}-real")
+  endif()
+endforeach()
+list(JOIN architectures " " TORCHQRNN_CUDA_ARCHITECTURES)
