@@ -9,6 +9,7 @@ import torch
 
 import layers
 import plots
+import quantized
 import scans
 import sequences
 import workloads
@@ -33,6 +34,7 @@ SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
     "resets": ("cuda", sequences.resets),
     "cpu-workloads": ("cpu", workloads.on_the_cpu),
     "cpu-two-stages": ("cpu", workloads.two_stages_on_the_cpu),
+    "cpu-int8": ("cpu", quantized.against_float_and_lstm),
     "cpu-scan": ("cpu", scans.against_a_sum),
     "cpu-length": ("cpu", layers.scaling),
     "cpu-ragged": ("cpu", sequences.ragged_batches),

@@ -37,7 +37,7 @@ _pytree._register_namedtuple(QRNNState, serialized_type_name="torchqrnn_cpp.QRNN
 
 def named_again(state: _Given) -> "_Given | QRNNState":
     """torch.jit.trace hands a QRNNState to the model as a plain tuple."""
-    if type(state) is tuple and len(state) == 2 and torch._C._is_tracing():
+    if isinstance(state, tuple) and len(state) == 2 and torch._C._is_tracing():
         return QRNNState(*state)
     return state
 

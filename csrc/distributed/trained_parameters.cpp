@@ -65,7 +65,9 @@ void TrainedParameters::reattach(const torch::nn::Module& module) const {
                 at::IntArrayRef(wrapped.sizes), " ", wrapped.options.dtype(), " on ",
                 wrapped.options.device(), ", and now finds ", tensor.sizes(), " ", tensor.dtype(),
                 " on ", tensor.device(), ". Wrap the module again after such a change.");
-    torch::autograd::impl::set_grad_accumulator(tensor, wrapped.accumulator);
+    // Which kind of weak pointer this is depends on torch's version.
+    using Weak = decltype(torch::autograd::AutogradMeta::grad_accumulator_);
+    torch::autograd::impl::set_grad_accumulator(tensor, Weak(wrapped.accumulator));
     known.insert(tensor.unsafeGetTensorImpl());
   }
   for (const auto& [name, tensor] : list_trained(module)) {

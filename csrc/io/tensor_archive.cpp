@@ -1,10 +1,29 @@
 #include "io/tensor_archive.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
 namespace torchqrnn::detail {
 namespace {
+
+/// Whether these bytes are a zip's directory with a compressed record. Torch's reader unpacks the
+/// version record as it opens a file, however large that turns out.
+bool lists_compressed(std::string_view bytes) {
+  constexpr std::size_t kHeader = 46;
+  const auto field = [&](std::size_t offset) {
+    std::uint16_t value = 0;
+    bytes.copy(reinterpret_cast<char*>(&value), sizeof value, offset);
+    return value;
+  };
+  while (bytes.size() >= kHeader && bytes.starts_with("PK\1\2")) {
+    if (field(10) != 0) {
+      return true;
+    }
+    bytes.remove_prefix(std::min(bytes.size(), kHeader + field(28) + field(30) + field(32)));
+  }
+  return false;
+}
 
 class MemoryAdapter : public caffe2::serialize::ReadAdapterInterface {
  public:
@@ -16,7 +35,8 @@ class MemoryAdapter : public caffe2::serialize::ReadAdapterInterface {
                    const char* /*what*/) const override {
     // Not every caller looks at the count, so what lies past the end reads as zeros.
     std::memset(buffer, 0, count);
-    return position > size() ? 0 : file_.copy(static_cast<char*>(buffer), count, position);
+    const std::string_view bytes = file_.substr(std::min(position, size()), count);
+    return lists_compressed(bytes) ? 0 : bytes.copy(static_cast<char*>(buffer), count);
   }
 
  private:
@@ -25,6 +45,8 @@ class MemoryAdapter : public caffe2::serialize::ReadAdapterInterface {
 
 std::shared_ptr<MemoryAdapter> open_zip(std::string_view file) {
   TORCH_CHECK(file.starts_with("PK\3\4"), "it is not a zip archive");
+  // For the message alone: the method of the first record.
+  TORCH_CHECK(file.size() < 10 || file[8] == 0, "it is compressed, so it was repacked");
   return std::make_shared<MemoryAdapter>(file);
 }
 

@@ -16,13 +16,14 @@ from arguments import positive, probability
 from files import InputError
 from lm_model import LanguageModel
 from lm_step import TrainingStep
-from lm_trainer import Trainer, common_parser
+from lm_trainer import Trainer, common_parser, perplexity
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = common_parser(__doc__)
     add = parser.add_argument
-    add("--model", choices=["qrnn", "lstm"], default="qrnn", help="the recurrent layer")
+    add("--model", choices=["qrnn", "lstm", "drop-in"], default="qrnn", help="the recurrent layer")
+    add("--int8", action="store_true", help="score it again with that layer quantized, on the CPU")
     add("--tied", action="store_true", help="share the embedding with the output layer")
     add("--size", type=positive, default=640, help="of embeddings and layers")
     add("--layers", type=positive, default=2, help="recurrent layers")
@@ -60,6 +61,15 @@ class PaperTrainer(Trainer):
         wrapped = nn.parallel.DistributedDataParallel(self.model) if distributed else self.model
         capture = self.arguments.device.type == "cuda" and not distributed
         return TrainingStep(wrapped, self.arguments.weight_decay, capture)
+
+    def report(self) -> None:
+        super().report()
+        if self.arguments.int8:
+            model = self.model.cpu()
+            small = torch.ao.quantization.quantize_dynamic(model, {"rnn"})
+            for name, own in (("float32", model), ("int8", small)):
+                loss = own.mean_loss(self.test[:, None].cpu())
+                print(f"on the CPU in {name}: test perplexity {perplexity(loss):.2f}")
 
     def start_epoch(self, step: TrainingStep, epoch: int) -> int:
         step.start_epoch(self.arguments.lr * 0.95 ** max(epoch - 6, 0))

@@ -4,6 +4,7 @@ import argparse
 import collections
 import datetime
 import random
+import zipfile
 from collections import OrderedDict
 from pathlib import Path
 
@@ -124,3 +125,14 @@ def test_what_is_no_tensor_is_skipped_unless_strict(tmp_path):
     assert "'epoch' is not a tensor" in copy_through_cpp(tmp_path, saved).stderr
     assert copy_through_cpp(tmp_path, saved, strict=False).returncode == 0
     assert list(torch.load(tmp_path / "out.pt")) == ["weight"]
+
+
+@pytest.mark.parametrize(("first", "message"), [(0, "repacked"), (1, "failed reading zip")])
+def test_nothing_is_unpacked(tmp_path, first, message):
+    """A small file could fill the memory. Records from `first` on are compressed."""
+    files = tmp_path / "repacked.pt", tmp_path / "out.pt"
+    torch.save({}, tmp_path / "in.pt")
+    with zipfile.ZipFile(tmp_path / "in.pt") as source, zipfile.ZipFile(files[0], "w") as target:
+        for index, name in enumerate(source.namelist()):
+            target.writestr(name, source.read(name), zipfile.ZIP_DEFLATED * (index >= first))
+    assert message in run(BIN / "parity", "--copy", *files, "", "", True, check=False).stderr

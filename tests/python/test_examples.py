@@ -184,6 +184,13 @@ def test_a_bad_path_fails_before_training(tmp_path, program, place):
     assert result.stderr.startswith(f"error: cannot write {path}")
 
 
+def test_int8_keeps_the_perplexity(tmp_path):
+    options = ["--model", "drop-in", "--int8", "--epochs", 4, "--dropout", 0]
+    output = Example("python", tmp_path).run("a.pt", *options).stdout
+    scores = dict(re.findall(r"in (\w+): test perplexity (\S+)", output))
+    assert float(scores["int8"]) == pytest.approx(float(scores["float32"]), rel=0.01)
+
+
 def test_two_python_ranks_equal_one_with_the_joined_batch(tmp_path):
     example = Example("python", tmp_path)
     exact = ["--dropout", 0, "--zoneout", 0, "--lr", 0.05, "--tied"]
