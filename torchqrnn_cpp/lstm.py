@@ -243,6 +243,12 @@ class DropInLSTM(LSTMInterface):
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith(_RECURRENT_PREFIXES) and self.stages == 1:
             raise AttributeError(_no_recurrent_weights(name))
+        if name == "qconfig" and value is None:
+            warnings.warn(
+                "Quantization leaves this DropInLSTM as it is. To include it, name its class: "
+                "quantize_dynamic(model, {DropInLSTM, nn.Linear}).",
+                stacklevel=2,
+            )
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -43,6 +43,14 @@ std::vector<at::Tensor> defined(std::vector<at::Tensor> tensors) {
   return tensors;
 }
 
+/// A sparse bucket has no buffer before its first gradient. A Reducer that can allocate lazily, as
+/// its last argument asks, lists such a bucket only with zeros, and an older one only without.
+constexpr bool kListsBucketsWithZeros =
+    std::is_constructible_v<c10d::Reducer, std::vector<at::Tensor>,
+                            std::vector<std::vector<std::size_t>>, ProcessGroup, std::vector<bool>,
+                            std::int64_t, bool, bool, std::unordered_map<std::size_t, std::string>,
+                            std::int64_t, bool, bool, std::vector<std::int64_t>, bool, bool>;
+
 at::Tensor zeros_like_bucket(c10d::GradBucket& bucket, const TrainedParameters& trained) {
   const at::Tensor parameter = bucket.getParameters().at(0);
   for (std::size_t index = 0; index < trained.tensors.size(); ++index) {
@@ -187,7 +195,7 @@ void GradientSync::shadow_a_step() {
   }
   trained_->forget_use();
   std::vector<c10::intrusive_ptr<c10d::Work>> sums;
-  for (c10d::GradBucket& bucket : reducer_->get_grad_buckets(/*return_zero_tensors=*/false)) {
+  for (c10d::GradBucket& bucket : reducer_->get_grad_buckets(kListsBucketsWithZeros)) {
     sums.push_back(start_sum(group_, zeros_like_bucket(bucket, *trained_)));
   }
   if (options_.find_unused_parameters()) {

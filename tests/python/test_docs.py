@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from helpers import BIN, ROOT, run
 from release_cases import public_names
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def python_samples(page):
@@ -22,7 +23,12 @@ def python_samples(page):
 )
 def test_python_samples(device, page, tmp_path):
     """A page's samples run in order, as one program."""
-    (tmp_path / "page.py").write_text("\n".join(python_samples(page)))
+    samples = [
+        sample
+        for sample in python_samples(page)
+        if hasattr(torch.jit, "script") or "torch.jit." not in sample
+    ]
+    (tmp_path / "page.py").write_text("\n".join(samples))
     run(
         sys.executable,
         "page.py",

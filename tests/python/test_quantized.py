@@ -97,6 +97,12 @@ def test_it_is_small(kind):
     assert size(quantized(model)) < 0.3 * size(model)
 
 
+def test_naming_the_lstm_alone_warns():
+    with pytest.warns(UserWarning, match="name its class"):
+        model = quantize_dynamic(nn.Sequential(DropInLSTM(4, 3)), {nn.LSTM, nn.Linear})
+    assert type(model[0]) is DropInLSTM
+
+
 def test_wrong_input_and_wrong_checkpoints_are_refused():
     small, x = quantized(nn.Sequential(DropInLSTM(4, 3)))[0], torch.randn(5, 2, 4)
     before = small(x)

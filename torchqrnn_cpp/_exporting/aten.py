@@ -1,14 +1,13 @@
 """Lowers an exported program to ATen's operators."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._native import ops
 
-Decompositions = dict[Any, Callable[..., Any]]
+Decompositions = dict[torch._ops.OperatorBase, Callable[..., object]]
 
 #: The operators with kernels of their own, but for the recurrence, to which these lead.
 FUSED: Decompositions = {
