@@ -2,6 +2,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torchqrnn/parallel/distributed.h>
 
+#include <torch/csrc/distributed/c10d/logger.hpp>
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 
 #include "distributed/collectives.h"
@@ -43,23 +44,18 @@ std::vector<at::Tensor> defined(std::vector<at::Tensor> tensors) {
   return tensors;
 }
 
-/// A sparse bucket has no buffer before its first gradient. A Reducer that can allocate lazily, as
-/// its last argument asks, lists such a bucket only with zeros, and an older one only without.
-constexpr bool kListsBucketsWithZeros =
-    std::is_constructible_v<c10d::Reducer, std::vector<at::Tensor>,
-                            std::vector<std::vector<std::size_t>>, ProcessGroup, std::vector<bool>,
-                            std::int64_t, bool, bool, std::unordered_map<std::size_t, std::string>,
-                            std::int64_t, bool, bool, std::vector<std::int64_t>, bool, bool>;
-
-at::Tensor zeros_like_bucket(c10d::GradBucket& bucket, const TrainedParameters& trained) {
-  const at::Tensor parameter = bucket.getParameters().at(0);
-  for (std::size_t index = 0; index < trained.tensors.size(); ++index) {
-    if (trained.are_sparse[index] && trained.tensors[index].is_same(parameter)) {
-      return at::_sparse_coo_tensor_with_dims(1, parameter.dim() - 1, parameter.sizes(),
-                                              parameter.options().layout(at::kSparse));
-    }
+at::Tensor zeros_like_bucket(const std::vector<std::size_t>& bucket,
+                             const TrainedParameters& trained) {
+  const at::Tensor& first = trained.tensors[bucket.at(0)];
+  if (trained.are_sparse[bucket[0]]) {
+    return at::_sparse_coo_tensor_with_dims(1, first.dim() - 1, first.sizes(),
+                                            first.options().layout(at::kSparse));
   }
-  return at::zeros_like(bucket.getBuffer());
+  std::int64_t size = 0;
+  for (const std::size_t index : bucket) {
+    size += trained.tensors[index].numel();
+  }
+  return at::zeros({size}, first.options());
 }
 
 }  // namespace
@@ -195,7 +191,8 @@ void GradientSync::shadow_a_step() {
   }
   trained_->forget_use();
   std::vector<c10::intrusive_ptr<c10d::Work>> sums;
-  for (c10d::GradBucket& bucket : reducer_->get_grad_buckets(kListsBucketsWithZeros)) {
+  // The Reducer's own list fails for a sparse bucket that has had no gradient yet.
+  for (const auto& bucket : c10d::Logger(reducer_).get_per_bucket_variable_indices()) {
     sums.push_back(start_sum(group_, zeros_like_bucket(bucket, *trained_)));
   }
   if (options_.find_unused_parameters()) {

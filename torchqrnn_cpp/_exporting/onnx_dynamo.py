@@ -49,5 +49,5 @@ def _functionalize(
 
 for _operator, _decompose in {**FUSED, ops._reset_recurrence.default: _recurrence_by_scan}.items():
     torch.library.register_torch_dispatch(
-        _operator, FunctionalTensorMode, partial(_functionalize, _decompose)
+        _operator.name(), FunctionalTensorMode, partial(_functionalize, _decompose)
     )
