@@ -13,7 +13,7 @@ from arguments import default_device, positive, usable_device
 from lm_model import LanguageModel, State, as_streams
 
 SIZE, LAYERS, BATCH, LENGTH = 128, 2, 16, 128
-SECONDS, FEWEST_STEPS = 35, 200
+SECONDS, FEWEST_STEPS = 35, 300
 PROMPT = "The function "
 
 
