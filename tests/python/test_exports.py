@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import torchqrnn_cpp
 from helpers import assert_close
 from models import MODELS, example
-from shipping import HOLDERS, through_onnx
+from shipping import HOLDERS, needs_torchscript, through_onnx
 from torchqrnn_cpp import QRNN, DropInLSTM, forget_mult
 
 
@@ -74,6 +74,14 @@ def test_other_ranks_without_dynamo(call, shape):
     torch.onnx.export(model, (torch.randn(5, *shape),), file, dynamo=False, **names)
     x = torch.randn(8, *shape)
     assert_close(run_onnx(file.getvalue(), x), model(x))
+
+
+@needs_torchscript
+def test_a_scripted_lstm_without_dynamo():
+    model = HOLDERS["two stages"]("state")
+    shipped = through_onnx(torch.jit.script(model), model.example(7, 3), dynamo=False)
+    arguments = model.example(9, 4)
+    assert_close(shipped(*arguments), model(*arguments))
 
 
 def test_the_stock_exporter_takes_an_exported_program():

@@ -12,6 +12,9 @@ Lengths = Tensor | list[int] | None
 
 
 def as_tensor(lengths: Lengths) -> Tensor | None:
+    # Apart, since the ONNX exporter folds this test and not the next.
+    if lengths is None:
+        return None
     if isinstance(lengths, list):
         return torch.tensor(lengths, dtype=torch.long)
     return lengths
