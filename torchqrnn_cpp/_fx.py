@@ -11,9 +11,9 @@ from ._plain import is_plain
 Pair = tuple[Any, Any]
 
 
-def own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Without the module's hooks or a subclass's `forward`."""
-    return _own_class(module).forward(module, *args, **kwargs)
+def own_method(name: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Without what a subclass does in its own method of that name."""
+    return getattr(_own_class(module), name)(module, *args, **kwargs)
 
 
 def _own_class(module: nn.Module) -> type[nn.Module]:
@@ -27,12 +27,12 @@ def record_forward(module: nn.Module, input: Proxy, *args: Any, **kwargs: Any) -
     if is_plain(module, _own_class(module)):
         return _record(input, "call_module", _path(input.tracer, module), (input, *args), given)
     # What hooks or a subclass do is already in the graph, and must not be done twice.
-    return _record(input, "call_function", own_forward, (module, input, *args), given)
+    return _record(input, "call_function", own_method, ("forward", module, input, *args), given)
 
 
 def record_method(module: nn.Module, name: str, input: Proxy, *args: Any, **kwargs: Any) -> Pair:
     _path(input.tracer, module)
-    return _record(input, "call_method", name, (module, input, *args), kwargs)
+    return _record(input, "call_function", own_method, (name, module, input, *args), kwargs)
 
 
 def _record(input: Proxy, *node: Any) -> Pair:

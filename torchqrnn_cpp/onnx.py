@@ -27,7 +27,7 @@ def export(
     args = args if isinstance(args, tuple) else (args,)
     if dynamic_shapes is None and options.get("dynamic_axes") is None:
         dynamic_shapes = _all_free_dimensions(model, args, kwargs)
-    options.setdefault("verbose", False)
+    options = {"verbose": False, **options, "dynamo": True}
     exported = torch.onnx.export(
         model, args, f, kwargs=kwargs, dynamic_shapes=dynamic_shapes, **options
     )

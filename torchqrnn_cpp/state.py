@@ -37,6 +37,8 @@ _pytree._register_namedtuple(QRNNState, serialized_type_name="torchqrnn_cpp.QRNN
 
 def named_again(state: _Given) -> "_Given | QRNNState":
     """torch.jit.trace hands a QRNNState to the model as a plain tuple."""
+    if isinstance(state, QRNNState):
+        return state
     if isinstance(state, tuple) and len(state) == 2 and torch._C._is_tracing():
         return QRNNState(*state)
     return state

@@ -58,6 +58,7 @@ def test_packing_inside_forward(device, kind):
     model = Packs(kind(4, 3, 2, window=2)).to(device)
     x, lengths = torch.randn(6, 3, 4, device=device, requires_grad=True), torch.tensor([2, 6, 4])
     assert_same_with_gradients(script(model)(x, lengths), model(x, lengths), [x])
+    assert_close(torch.jit.freeze(torch.jit.script(model.eval()))(x, lengths), model(x, lengths))
 
 
 @needs_torchscript
@@ -144,6 +145,16 @@ class Doubled(DropInLSTM):
         return 2 * output, state
 
 
+class StreamsDoubled(QRNN):
+    def stream(self, x, state):
+        return super().stream(2 * x, state)
+
+
+class Idle(QRNN):
+    def forward(self, x):
+        return x
+
+
 def hooked(kind):
     module = kind(4, 3)
     module.register_forward_hook(lambda _, args, results: (results[0] + 1, results[1]))
@@ -156,6 +167,8 @@ def test_script_drops_nothing_silently():
     assert_close(script(renamed)(x), renamed(x))
     with pytest.raises(RuntimeError, match="super"):
         script(Model(Doubled(4, 3)))
+    with pytest.raises(Exception, match="stream"):
+        script(Streams(Idle(4, 3)))
     with pytest.raises(RuntimeError, match="hooks of a QRNN"):
         script(Model(hooked(QRNN)))
 
@@ -218,6 +231,7 @@ def test_fx_keeps_a_layer_whole(kind):
         lambda: Model(hooked(QRNN)),
         lambda: Model(parametrizations.weight_norm(DropInLSTM(4, 3), "weight_ih_l0")),
         lambda: Streams(QRNN(4, 3, window=2)),
+        lambda: Streams(StreamsDoubled(4, 3)),
     ],
 )
 def test_fx_runs_hooks_and_subclasses_once(build):

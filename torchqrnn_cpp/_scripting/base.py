@@ -24,6 +24,10 @@ def repacked(packed: PackedSequence, data: Tensor) -> PackedSequence:
     return PackedSequence(data, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices)
 
 
+def _is_ours(method: object) -> bool:
+    return method.__module__.startswith("torchqrnn_cpp.")
+
+
 class Scriptable(Module):
     """A subclass mentions its overloads in a property, since TorchScript compiles every property.
 
@@ -39,15 +43,15 @@ class Scriptable(Module):
         raise NotImplementedError
 
     def __prepare_scriptable__(self) -> nn.Module:
-        if self._forward_hooks or self._forward_pre_hooks:
+        if self._forward_hooks or self._forward_pre_hooks or "forward" in self.__dict__:
             raise RuntimeError(
                 f"torch.jit.script cannot keep the hooks of a {type(self).__name__}. Remove them, "
                 "or use torch.jit.trace."
             )
-        # A user's own method is compiled as it is.
+        # A user's own method is compiled as it is, and ours must not go around their `forward`.
         self.__overloads__ = {
             name: methods
             for name, methods in self._overloads().items()
-            if getattr(self, name).__module__.startswith("torchqrnn_cpp.")
+            if _is_ours(getattr(self, name)) and _is_ours(self.forward)
         }
         return self
