@@ -167,7 +167,7 @@ def test_script_drops_nothing_silently():
     assert_close(script(renamed)(x), renamed(x))
     with pytest.raises(RuntimeError, match="super"):
         script(Model(Doubled(4, 3)))
-    with pytest.raises(Exception, match="stream"):
+    with pytest.raises(torch.jit.frontend.NotSupportedError, match="keyword-only"):
         script(Streams(Idle(4, 3)))
     with pytest.raises(RuntimeError, match="hooks of a QRNN"):
         script(Model(hooked(QRNN)))
