@@ -85,6 +85,12 @@ double sweep(Model& model, const at::Tensor& streams, std::int64_t steps,
   return total.item<double>() / static_cast<double>(length);
 }
 
+double held_out_loss(CharModel& model, const Corpus& corpus) {
+  const torch::NoGradGuard no_grad;
+  model.eval();
+  return sweep(model, corpus.held_out, 4096, [](const at::Tensor&, std::int64_t) {});
+}
+
 std::string generate(CharModel& model, const Corpus& corpus, std::int64_t count) {
   constexpr double kTemperature = 0.7;
   const torch::NoGradGuard no_grad;
@@ -129,8 +135,10 @@ void train(const Options& options, at::Device device, const parallel::ProcessGro
   torch::optim::Adam optimizer(model->parameters());
   TrainingState state(*model, optimizer, corpus.alphabet);
   const std::int64_t done = resume(state, options.checkpoint, group, device);
+  double held_out = std::numeric_limits<double>::infinity();
   if (rank == 0 && done < options.epochs) {
     prepare_to_save(options.checkpoint);
+    held_out = done > 0 ? held_out_loss(*model, corpus) : held_out;
   }
   std::optional<parallel::DistributedDataParallel<CharModel>> wrapped;
   if (group) {
@@ -157,18 +165,15 @@ void train(const Options& options, at::Device device, const parallel::ProcessGro
                                 : sweep(*model, corpus.streams, options.steps, update);
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - started;
     if (rank == 0) {
-      const torch::NoGradGuard no_grad;
-      model->eval();
-      const double held_out =
-          sweep(*model, corpus.held_out, 4096, [](const at::Tensor&, std::int64_t) {});
+      const double before = std::exchange(held_out, held_out_loss(*model, corpus));
       std::cout << std::fixed << std::setprecision(4) << "epoch " << std::setw(3) << epoch
                 << "  train loss " << loss << "  held-out loss " << held_out << "  "
                 << std::setprecision(0)
                 << static_cast<double>(corpus.streams.numel() * ranks) / elapsed.count()
                 << " characters/s\n"
                 << std::flush;
-      // With clipped gradients, the loss of a ruined model can stay finite.
-      TORCH_CHECK(held_out < 10 * std::log(corpus.alphabet.numel() + 1),
+      // With clipped gradients a ruined model's loss stays finite, but it leaps past guessing's.
+      TORCH_CHECK(held_out < 2 * std::max(before, std::log(corpus.alphabet.numel() + 1)),
                   "training diverged in epoch ", epoch, ", so nothing more is saved");
       state.save(options.checkpoint, epoch);
     }

@@ -63,9 +63,9 @@ def prepare_to_save(path: Path) -> None:
         temporary.touch()
 
 
-def check_has_not_diverged(loss: float, words: int, when: str) -> None:
-    """With clipped gradients, the loss of a ruined model can stay finite."""
-    if not loss < 10 * math.log(words):
+def check_has_not_diverged(loss: float, before: float, words: int, when: str) -> None:
+    """With clipped gradients a ruined model's loss stays finite, but it leaps past guessing's."""
+    if not loss < 2 * max(before, math.log(words)):
         raise InputError(f"training diverged {when}, so nothing more is saved; lower --lr")
 
 

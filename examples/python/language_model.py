@@ -32,10 +32,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--zoneout", type=probability, default=0.1, help="of each QRNN layer")
     add("--epochs", type=positive, default=72, help="in all, those of a checkpoint included")
     add("--steps", type=positive, default=105, help="of truncated backpropagation")
-    add("--lr", type=float, default=1.0, help="times 0.95 each epoch after the sixth")
+    add("--lr", type=float, help="if unset 1, or 0.1 for drop-in; decays by 0.95 from epoch 7")
     add("--weight-decay", type=float, default=2e-4, help="added after clipping")
     add("--checkpoint", type=Path, help="resumed if it exists; if unset, checkpoints/word_MODEL.pt")
     arguments = parser.parse_args()
+    if arguments.lr is None:
+        # Two stages diverge at the rate of the paper.
+        arguments.lr = 0.1 if arguments.model == "drop-in" else 1.0
     name = f"word_{arguments.model}{'_tied' * arguments.tied}.pt"
     arguments.checkpoint = arguments.checkpoint or Path("checkpoints", name)
     return arguments

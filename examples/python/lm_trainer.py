@@ -89,16 +89,18 @@ class Trainer(ABC):
 
     def train(self, epochs: int) -> None:
         done = self.resume()
+        valid_loss, words = math.inf, len(self.vocabulary)
         if self.rank == 0 and done < epochs:
             prepare_to_save(self.arguments.checkpoint)
+            valid_loss = self.model.mean_loss(self.valid[:, None]) if done else math.inf
         step, saved_at = self.make_step(), -math.inf
         for epoch in range(done + 1, epochs + 1):
             loss, speed = self.run_epoch(step, epoch, epochs)
-            check_has_not_diverged(loss, len(self.vocabulary), f"in epoch {epoch}")
+            check_has_not_diverged(loss, math.inf, words, f"in epoch {epoch}")
             if self.rank > 0:
                 continue
-            valid_loss = self.validate()
-            check_has_not_diverged(valid_loss, len(self.vocabulary), f"in epoch {epoch}")
+            before, valid_loss = valid_loss, self.validate()
+            check_has_not_diverged(valid_loss, before, words, f"in epoch {epoch}")
             print(
                 f"epoch {epoch:3}  train perplexity {perplexity(loss):8.2f}  "
                 f"valid perplexity {perplexity(valid_loss):8.2f}  {speed:,.0f} words/s",

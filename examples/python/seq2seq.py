@@ -133,7 +133,7 @@ def train(
         optimizer.step()
         schedule.step()
         bar.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
-    check_has_not_diverged(loss.item(), len(vocabularies[1].words), "before the last step")
+    check_has_not_diverged(loss.item(), 0, len(vocabularies[1].words), "before the last step")
     seconds = time.perf_counter() - started
     print(f"trained {arguments.steps} steps in {seconds:.0f} s, to loss {loss.item():.4f}")
 

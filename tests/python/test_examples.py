@@ -136,7 +136,7 @@ def test_a_flipped_byte_is_refused_or_changes_nothing(tmp_path):
     assert refused > 400
 
 
-@pytest.mark.parametrize("rate", ["1e4", "inf"])
+@pytest.mark.parametrize("rate", ["50", "inf"])
 def test_a_diverged_run_keeps_the_checkpoint(tmp_path, rate):
     example = Example("python", tmp_path)
     example.run("a.pt", "--epochs", 1)
