@@ -67,7 +67,8 @@ class PickleMachine {
       : program_(program), objects_(objects) {}
 
   const Pickled* run() {
-    for (std::size_t count = 0; count < Pickle::kMostInstructions; ++count) {
+    for (std::size_t count = 0; std::max(count, objects_.size()) < Pickle::kMostInstructions;
+         ++count) {
       const auto opcode = static_cast<Opcode>(read_number(1));
       if (opcode == Opcode::Stop) {
         return &top();

@@ -34,7 +34,7 @@ struct Pickled {
 
 class Pickle {
  public:
-  /// Each instruction makes one object at most, so this bounds the time and the memory.
+  /// It bounds the objects too, and so the time and the memory.
   static constexpr std::size_t kMostInstructions = 1 << 24;
 
   /// `program` must outlive the pickle.
