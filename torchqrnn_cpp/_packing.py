@@ -39,10 +39,23 @@ def data_of(batch: Tensor | PackedSequence) -> Tensor:
     return batch.data if isinstance(batch, PackedSequence) else batch
 
 
+def packing_of(packed: PackedSequence) -> list[Tensor]:
+    """As the stack operators take it. This and `with_data` are TorchScript."""
+    parts = [packed.batch_sizes]
+    for order in (packed.sorted_indices, packed.unsorted_indices):
+        if order is not None:
+            parts.append(order)
+    return parts
+
+
 def with_data(packed: PackedSequence, data: Tensor) -> PackedSequence:
-    orders = (packed.sorted_indices, packed.unsorted_indices)
-    moved = [None if order is None else order.to(data.device) for order in orders]
-    return PackedSequence(data, packed.batch_sizes, *moved)
+    order, inverse = packed.sorted_indices, packed.unsorted_indices
+    return PackedSequence(
+        data,
+        packed.batch_sizes,
+        None if order is None else order.to(data.device),
+        None if inverse is None else inverse.to(data.device),
+    )
 
 
 def moved(value: Any, device: torch.device, keeps_integers: bool = False) -> Any:

@@ -10,7 +10,7 @@ from torch.overrides import has_torch_function
 
 from ._arguments import Lengths, batch_size, check_is_cell, check_is_tensor, lengths_tensor
 from ._native import ops, stack
-from ._packing import data_of, refuse_to_export, with_data
+from ._packing import data_of, packing_of, refuse_to_export, with_data
 from ._plain import Parameters
 from .state import QRNNState, check_state_types
 
@@ -60,7 +60,7 @@ def call_stack(
     """
     if isinstance(input, PackedSequence):
         refuse_to_export()
-        data, packing = input.data, [part for part in input[1:] if part is not None]
+        data, packing = input.data, packing_of(input)
     else:
         check_is_tensor("input", input)
         data, packing = input, None

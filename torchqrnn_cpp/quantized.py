@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 from ._arguments import Lengths, check_is_tensor, lengths_tensor
 from ._lstm_interface import LSTMInterface
 from ._native import ops
-from ._packing import data_of, with_data
-from ._scripting.lstm import StackState, packing_of
+from ._packing import data_of, packing_of, with_data
+from ._scripting.lstm import StackState
 from .lstm import DropInLSTM
 from .qrnn import Batch
 

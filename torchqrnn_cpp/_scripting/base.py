@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from .._module import Module
 
@@ -18,10 +17,6 @@ def as_tensor(lengths: Lengths) -> Tensor | None:
     if isinstance(lengths, list):
         return torch.tensor(lengths, dtype=torch.long)
     return lengths
-
-
-def repacked(packed: PackedSequence, data: Tensor) -> PackedSequence:
-    return PackedSequence(data, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices)
 
 
 def _is_ours(method: object) -> bool:

@@ -3,19 +3,13 @@
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .base import Lengths, Scriptable, as_tensor, repacked
+from .._packing import packing_of, with_data
+from .base import Lengths, Scriptable, as_tensor
 
 Pair = tuple[Tensor, Tensor]
 Triple = tuple[Tensor, Tensor, Tensor]
 GivenTriple = tuple[Tensor, Tensor, Tensor | None]
 StackState = tuple[Tensor | None, Tensor | None, Tensor | None]
-
-
-def packing_of(packed: PackedSequence) -> list[Tensor]:
-    order, inverse = packed.sorted_indices, packed.unsorted_indices
-    if order is not None and inverse is not None:
-        return [packed.batch_sizes, order, inverse]
-    return [packed.batch_sizes]
 
 
 def _of_pair(hx: Pair | None) -> StackState:
@@ -56,7 +50,7 @@ class ScriptableLSTM(Scriptable):
         self, input: PackedSequence, hx: Pair | None = None
     ) -> tuple[PackedSequence, Pair]:
         output, h, c = self._call_operator(input.data, packing_of(input), _of_pair(hx), None, None)
-        return repacked(input, output), (h, c)
+        return with_data(input, output), (h, c)
 
     def _forward_with_history(
         self,
@@ -76,4 +70,4 @@ class ScriptableLSTM(Scriptable):
         output, h, c, history = self._call_operator(
             input.data, packing_of(input), state, None, None
         )
-        return repacked(input, output), (h, c, history)
+        return with_data(input, output), (h, c, history)

@@ -5,8 +5,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._native import ops
+from .._packing import with_data
 from ..state import QRNNState, state_of_rows
-from .base import Lengths, Scriptable, as_tensor, repacked
+from .base import Lengths, Scriptable, as_tensor
 
 
 def _swapped(tensor: Tensor, swaps: bool) -> Tensor:
@@ -75,7 +76,7 @@ class ScriptableQRNN(Scriptable):
             input.data, input.batch_sizes, input.sorted_indices, bool(self.batch_first)
         )
         output, cells = self._forward(padded, hidden, lengths)
-        return repacked(input, output.flatten(0, 1).index_select(0, rows)), cells
+        return with_data(input, output.flatten(0, 1).index_select(0, rows)), cells
 
     def _forward_with_state(
         self,
