@@ -141,6 +141,32 @@ void run_modules(Recorder& recorder) {
       [&](QRNNDecoder& m) { return m(x, x, c, std::get<1>(m(x, x, c)), lengths); });
 }
 
+void run_modules_of_the_second_release(Recorder& recorder) {
+  const at::Tensor x = wave({5, 3, 4});
+  const at::Tensor c = wave({2, 3, 4});
+  const at::Tensor lengths = torch::tensor({2, 5, 1});
+  const at::Tensor resets = wave({5, 3}) > 0.5;
+  const std::vector<at::Device> two_cpus(2, torch::kCPU);
+
+  recorder.run(
+      "two_stages",
+      [] { return DropInLSTM(DropInLSTMOptions(4, 4).num_layers(2).stages(2).window(2)); },
+      [&](DropInLSTM& m) {
+        const auto state = std::get<1>(m->forward_with_history(x, std::nullopt, lengths, resets));
+        return std::tuple(m(x, std::nullopt, lengths, resets), m->forward_with_history(x, state),
+                          parallel::Pipeline(m, two_cpus, 2)(x, state));
+      });
+  recorder.run(
+      "resets", [] { return QRNN(QRNNOptions(4, 4).num_layers(2).window(3)); },
+      [&](QRNN& m) {
+        QRNNLayerImpl& layer = m->layers->at<QRNNLayerImpl>(0);
+        return std::tuple(m(x, c, lengths, resets), m->stream(x, {}, lengths, resets),
+                          layer.forward(x, c[0], lengths, resets),
+                          layer.stream(x, {}, lengths, resets),
+                          parallel::Pipeline(m.ptr(), two_cpus).forward(x, c));
+      });
+}
+
 /// These need other processes, or leave nothing to compare. They only have to compile and link.
 void use_the_rest(const std::filesystem::path& path) {
   QRNN qrnn(4, 4);
@@ -149,6 +175,9 @@ void use_the_rest(const std::filesystem::path& path) {
   load_state_dict(*qrnn, path);
   load_state_dict(*qrnn->clone(), state_dict(*qrnn));
   std::cout << build_info().version << load_tensors(path).size() << parallel::local_rank();
+  const IncompatibleKeys keys = load_state_dict(*qrnn, path, LoadOptions().strict(false));
+  std::cout << keys.missing_keys.size() << keys.unexpected_keys.size()
+            << load_tensors(path, LoadOptions().key("").prefix("")).size();
   if (parallel::is_launched_distributed()) {
     const parallel::ProcessGroup group = parallel::init_process_group(
         parallel::ProcessGroupOptions(at::kCPU).backend("gloo").timeout(std::chrono::seconds(5)));
@@ -157,6 +186,14 @@ void use_the_rest(const std::filesystem::path& path) {
     const auto accumulate = ddp.no_sync();
     ddp(wave({1, 1, 4}));
     ddp.run([](auto& module) { return module.stream(wave({1, 1, 4})); });
+    parallel::DistributedDataParallel uneven(
+        qrnn, parallel::init_process_group(parallel::ProcessGroupOptions().ranks({0})),
+        parallel::DistributedOptions().find_unused_parameters(true));
+    uneven.join(
+        [] {},
+        parallel::JoinOptions().divide_by_initial_world_size(false).throw_on_early_termination(
+            true));
+    parallel::SequenceParallel(qrnn, group)(wave({1, 1, 4}));
   }
 }
 
@@ -170,6 +207,7 @@ int main(int argc, char** argv) try {
   use_the_rest(results);
   Recorder recorder(arguments.at(1), recording);
   run_modules(recorder);
+  run_modules_of_the_second_release(recorder);
   save_tensors(recorder.results, results);
   return 0;
 } catch (const std::exception& error) {

@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ import release_cases as cases
 import torchqrnn_cpp
 from helpers import BIN, ROOT, run, tensors
 from models import MODELS, example
+from shipping import HOLDERS
 from test_operators import NAMES, valid_arguments
 
 
@@ -54,7 +56,44 @@ def serialized(program):
         node.meta.pop("stack_trace", None)
         node.meta.pop("from_node", None)
     torch.export.save(program, file := io.BytesIO())
+    return as_tensor(file)
+
+
+def as_tensor(file):
     return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+
+def serialized_script(program):
+    torch.jit.save(program, whole := io.BytesIO())
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(file := io.BytesIO(), "w") as target:
+        # The debug records name the folders of the recording machine.
+        for name in [name for name in source.namelist() if not name.endswith(".debug_pkl")]:
+            target.writestr(name, source.read(name))
+    return as_tensor(file)
+
+
+def scripted_record(name):
+    model = HOLDERS[name]("all")
+    scripted, arguments = torch.jit.script(model), model.example(19, 2)
+    programs = [scripted, torch.jit.freeze(scripted), torch.jit.trace(model, model.example(7, 3))]
+    return {
+        "programs": [serialized_script(program) for program in programs],
+        "arguments": arguments,
+        "results": [result.detach() for result in model(*arguments)],
+    }
+
+
+def int8_record(name):
+    model = cases.quantized(HOLDERS[name]("all"))
+    arguments = model.example(19, 2)
+    torch.save(model.rnn, whole := io.BytesIO())
+    return {
+        "state_dict": model.state_dict(),
+        "pickle": as_tensor(whole),
+        "program": serialized_script(torch.jit.script(model)),
+        "arguments": arguments,
+        "results": model(*arguments),
+    }
 
 
 def exported_record(name):
@@ -98,6 +137,9 @@ def main():
     torch.save(operator_calls(), folder / "operators.pt")
     torch.save({name: module_record(name) for name in cases.BUILDERS}, folder / "modules.pt")
     torch.save({name: exported_record(name) for name in MODELS}, folder / "exported.pt")
+    torch.save({name: scripted_record(name) for name in HOLDERS}, folder / "scripted.pt")
+    recurrent = [name for name in HOLDERS if name != "ForgetMult"]
+    torch.save({name: int8_record(name) for name in recurrent}, folder / "int8.pt")
     (folder / "cpp").mkdir()
     run(BIN / "released_program", "--record", folder / "cpp")
     record_examples(folder / "examples")

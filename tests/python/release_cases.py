@@ -21,6 +21,7 @@ PUBLIC_MODULES = [
     "torchqrnn_cpp",
     "torchqrnn_cpp.onnx",
     "torchqrnn_cpp.parallel",
+    "torchqrnn_cpp.quantized",
 ]
 
 BUILDERS = {
@@ -34,6 +35,15 @@ BUILDERS = {
     "QRNNDecoder": lambda: QRNNDecoder(4, 3, 4, 2),
     "DataParallel": lambda: parallel.DataParallel(QRNN(4, 4, 2)),
     "Pipeline": lambda: parallel.Pipeline(QRNN(4, 4, 2, window=2), ["cpu", "cpu"], 2),
+    "two stages": lambda: DropInLSTM(4, 3, 2, bidirectional=True, proj_size=2, stages=2),
+    "two stages history": lambda: DropInLSTM(
+        4, 4, 2, stages=2, window=2, zoneout=0.25, forget_bias=1, carry_history=True
+    ),
+    "QRNN resets": lambda: QRNN(4, 3, 2, window=3),
+    "DataParallel told": lambda: parallel.DataParallel(
+        DropInLSTM(4, 4, stages=2), batch_first=False, output_dims=1
+    ),
+    "Pipeline LSTM": lambda: parallel.Pipeline(DropInLSTM(4, 4, 2, stages=2), ["cpu", "cpu"], 2),
 }
 
 
@@ -47,8 +57,15 @@ def module_call(name):
         "QRNN custom": ((packed,), {}),
         "DropInLSTM": ((packed,), {}),
         "DropInLSTM history": ((x, (cell, cell.sin(), cell.cos())), {}),
+        "two stages": ((packed,), {}),
+        "two stages history": ((x, (cell, cell.sin(), cell.cos())), lengths),
+        "QRNN resets": ((x,), {"resets": x[..., 0] > 0.5}),
         "QRNNDecoder": ((x, x.cos(), cell), {"memory_lengths": [3, 0, 2]}),
     }.get(name, ((x,), lengths))
+
+
+def quantized(model):
+    return torch.ao.quantization.quantize_dynamic(model, {DropInLSTM, QRNN, QRNNLayer})
 
 
 def operator_schemas():
@@ -70,6 +87,7 @@ def public_names():
     for path in PUBLIC_MODULES:
         module = importlib.import_module(path)
         own = [name for name, value in vars(module).items() if is_ours(value) and name[0] != "_"]
+        own = ["QuantizedDropInLSTM"] if path.endswith("quantized") else own
         for name in getattr(module, "__all__", own):
             found[f"{path}.{name}"] = value = getattr(module, name)
             bases = filter(is_ours, value.__mro__) if inspect.isclass(value) else ()
@@ -97,6 +115,11 @@ def example_commands(folder, epochs):
     return {
         "word_qrnn.pt": [*words, "--tied", "--dropout", 0, "--zoneout", 0],
         "word_lstm.pt": [*words, "--model", "lstm", "--dropout", 0],
+        "word_drop_in.pt": [*words, "--model", "drop-in", "--dropout", 0],
+        "word_awd.pt": [
+            sys.executable, python / "awd_qrnn.py", "--data", folder, "--embedding", 4, "--lr", 1,
+            "--fine-tune", 0, *shared,
+        ],
         "char_qrnn.pt": [BIN / "char_lm", "--data", folder / "train.txt", *shared],
         "seq2seq.pt": [
             sys.executable, python / "seq2seq.py", *pairs, *sizes, "--devices", "cpu",

@@ -9,18 +9,24 @@ import torch
 
 import release_cases as cases
 from helpers import BIN, assert_close, assert_equal, run
+from shipping import HOLDERS, needs_torchscript
 
 FOLDERS = sorted(path for path in cases.RELEASES.iterdir() if path.is_dir())
 
 
 def each(file):
-    """Parametrize over the entries of this file in every release."""
+    """Parametrize over the entries of this file in every release that has it."""
     found = [
         pytest.param(folder, name, record, id=f"{folder.name} {name}")
         for folder in FOLDERS
+        if (folder / file).exists()
         for name, record in torch.load(folder / file, weights_only=False).items()
     ]
     return pytest.mark.parametrize(("folder", "name", "record"), found)
+
+
+def as_file(stored):
+    return io.BytesIO(stored.numpy().tobytes())
 
 
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
@@ -28,10 +34,14 @@ def release(request):
     return request.param
 
 
-def test_operators_keep_their_schemas(release):
-    released = json.loads((release / "interface.json").read_text())["operators"]
+def test_operators_only_gain_trailing_arguments_with_defaults(release):
     today = cases.operator_schemas()
-    assert {name: today.get(name) for name in released} == released
+    for name, text in json.loads((release / "interface.json").read_text())["operators"].items():
+        released, current = (torch._C.parse_schema(own) for own in (text, today[name]))
+        count = len(released.arguments)
+        assert current.arguments[:count] == released.arguments, name
+        assert current.returns == released.returns, name
+        assert all(argument.has_default_value() for argument in current.arguments[count:]), name
 
 
 def test_python_signatures_only_gain_optional_parameters(release):
@@ -85,9 +95,28 @@ def test_state_dicts_and_pickles(folder, name, record):
 def test_exported_programs_run_and_train(folder, name, record):
     x, lengths = record["arguments"]
     for stored in record["programs"]:
-        results = torch.export.load(io.BytesIO(stored.numpy().tobytes())).module()(x, lengths)
+        results = torch.export.load(as_file(stored)).module()(x, lengths)
         grad = torch.autograd.grad(sum(result.sin().sum() for result in results), x)
         assert_close([results, grad], record["results"])
+
+
+@needs_torchscript
+@each("scripted.pt")
+def test_scripted_frozen_and_traced_programs(folder, name, record):
+    for stored in record["programs"]:
+        assert_close(torch.jit.load(as_file(stored))(*record["arguments"]), record["results"])
+
+
+@each("int8.pt")
+def test_int8_weights_pickles_and_programs(folder, name, record):
+    loaded, unpickled = (cases.quantized(HOLDERS[name]("all")) for _ in range(2))
+    loaded.load_state_dict(record["state_dict"])
+    unpickled.rnn = torch.load(as_file(record["pickle"]), weights_only=False)
+    models = [loaded, unpickled]
+    if hasattr(torch.jit, "script"):
+        models += [torch.jit.load(as_file(record["program"])), torch.jit.script(unpickled)]
+    for model in models:
+        assert_close(model(*record["arguments"]), record["results"])
 
 
 def test_the_cpp_program_and_its_archives(release, tmp_path):
