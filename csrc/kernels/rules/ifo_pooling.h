@@ -15,7 +15,7 @@ struct IfoPooling : RuleDefaults {
   static TORCHQRNN_INLINE Gates<Value> activate(const Value* raw, const Value& scale,
                                                 const Value& sign) {
     Gates<Value> gates = FoPooling::activate<Math>(raw, scale, sign);
-    gates.i = Math::sigmoid(raw[kInputGate], Math::one()) * scale;
+    gates.i = Math::sigmoid(raw[kInputGate]) * scale;
     return gates;
   }
 

@@ -8,8 +8,6 @@
 //
 // `Math` supplies one, tanh and sigmoid: for a GPU's scalars, a CPU's vectors and, where a
 // transform needs ATen's operators, whole tensors. For `slopes` it also has fma and negated_fma.
-// A gate whose error adds up over time needs sigmoid(x, factor), which keeps a small result
-// accurate. sigmoid(x) need not.
 #pragma once
 
 #include "kernels/arrays.h"

@@ -15,6 +15,12 @@ constexpr std::int64_t kFeaturesWorthShifting = 1024;
 constexpr std::int64_t kRowsWorthTransposing = 2048;
 constexpr std::int64_t kGatesWorthTransposing = 1024;
 
+/// Shifted taps add up in their result, which in half precision is rounded after each. Two taps
+/// round no more often than written-out windows do in backward.
+bool sums_taps_well(const Level& level) {
+  return level.window <= 2 || c10::elementSize(level.dtype) > 2;
+}
+
 /// The rows of the gates and of the input that one tap pairs, and its columns of the weight.
 struct Tap {
   std::int64_t first_gate_row;
@@ -156,7 +162,7 @@ void set_weight_grads(const Level& level, const Taps& taps, const at::Tensor& ga
 
 /// Adds to the gates, or makes them if they are undefined.
 at::Tensor multiply_taps(const Level& level, int group, at::Tensor gates) {
-  const Taps taps(level, group, level.features >= kFeaturesWorthShifting);
+  const Taps taps(level, group, level.features >= kFeaturesWorthShifting && sums_taps_well(level));
   const at::Tensor source = taps.source(/*needs_clean_padding=*/false);
   for (const Tap& tap : taps.all) {
     const bool first = !gates.defined();
@@ -218,11 +224,11 @@ at::Tensor allocate_gate_grads(const Level& level, int group) {
 
 void add_product_grads(const Level& level, int group, const at::Tensor& gate_grads,
                        const Wanted& wanted, Grads& grads) {
-  const Taps taps(level, group);
   if (wanted.weights) {
-    set_weight_grads(level, taps, gate_grads, grads);
+    set_weight_grads(level, Taps(level, group), gate_grads, grads);
   }
   if (wanted.input) {
+    const Taps taps(level, group, sums_taps_well(level) || grads.input_type == at::kFloat);
     add_input_grad(level, taps, level.weights[group], gate_grads, grads);
   }
 }

@@ -6,6 +6,7 @@
 #include <ATen/cuda/Exceptions.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
+#include <c10/util/env.h>
 #include <torch/library.h>
 
 namespace torchqrnn::ops::cuda {
@@ -13,6 +14,9 @@ namespace {
 
 /// What cuBLAS asks for on Hopper. With less, it cannot split a weight gradient's long sum.
 constexpr std::size_t kMostWorkspace = 32 << 20;
+
+/// A sum of whole blocks is safe from `may_drop_terms`.
+constexpr std::int64_t kSplitBlock = 64;
 
 cudaDataType data_type(const at::Tensor& tensor) {
   return at::cuda::ScalarTypeToCudaDataType(tensor.scalar_type());
@@ -60,6 +64,28 @@ void set(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttribut
       cublasLtMatmulPreferenceSetAttribute(preference, name, &value, sizeof(Value)));
 }
 
+/// How the parts of a split sum may be added: never as halves, and not at all if torch says so.
+std::uint32_t reduction_schemes(at::ScalarType operands, const at::Tensor& output) {
+  constexpr auto kNoSplit = at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK;
+  const at::Context& context = at::globalContext();
+  if ((operands == at::kHalf && context.allowFP16ReductionCuBLAS() == kNoSplit) ||
+      (operands == at::kBFloat16 && context.allowBF16ReductionCuBLAS() == kNoSplit)) {
+    return CUBLASLT_REDUCTION_SCHEME_NONE;
+  }
+  return output.element_size() == 2 ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
+                                    : CUBLASLT_REDUCTION_SCHEME_MASK;
+}
+
+/// Some split-K kernels round each split's share down before they round it up to their block. A
+/// share that fills its blocks then leaves the remainder to nobody.
+bool may_drop_terms(const cublasLtMatmulAlgo_t& algorithm, std::int64_t terms) {
+  constexpr std::int64_t kSmallestBlock = 32;
+  std::int32_t splits = 0;
+  TORCH_CUDABLAS_CHECK(cublasLtMatmulAlgoConfigGetAttribute(
+      &algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits, sizeof splits, nullptr));
+  return splits > 1 && terms % splits != 0 && terms / splits % kSmallestBlock == 0;
+}
+
 at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
                          const OptionalTensor& bias) {
   const c10::cuda::CUDAGuard guard(input.device());
@@ -84,11 +110,14 @@ at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
 }  // namespace
 
 bool uses_tf32(Precision precision) {
+  // NVIDIA's libraries obey this by themselves, but the fused kernel must be told.
+  static const bool is_overridden = c10::utils::get_env("NVIDIA_TF32_OVERRIDE") == "0";
   const at::Context& context = at::globalContext();
   // Without cuDNN, nn.LSTM is made of ordinary products.
   const bool of_cudnn = precision == Precision::OfLstm && context.userEnabledCuDNN();
   const at::Float32Op op = of_cudnn ? at::Float32Op::RNN : at::Float32Op::MATMUL;
-  return context.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32;
+  return !is_overridden &&
+         context.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32;
 }
 
 // In column-major terms, output = right · leftᵀ + bias.
@@ -122,11 +151,8 @@ void multiply(const Product& product, const at::Tensor& output) {
   set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(left.matrix));
   set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(output));
   set(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(output));
-  if (output.element_size() == 2) {
-    // The parts of a split sum must not be rounded to halves.
-    set(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-        std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-  }
+  set(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+      reduction_schemes(left.matrix.scalar_type(), output));
 
   cublasLtHandle_t handle = at::cuda::getCurrentCUDABlasLtHandle();
   cublasLtMatmulHeuristicResult_t choice{};
@@ -136,6 +162,17 @@ void multiply(const Product& product, const at::Tensor& output) {
                                                       1, &choice, &choices));
   TORCH_CHECK(choices > 0, "torchqrnn: cuBLASLt has no kernel for the product of ",
               left.matrix.sizes(), " and ", right.matrix.sizes());
+  const std::int64_t rest = left.matrix.size(1) % kSplitBlock;
+  const std::int64_t whole = left.matrix.size(1) - rest;
+  if (whole > 0 && rest > 0 && may_drop_terms(choice.algo, whole + rest)) {
+    // The few terms go first, so that a half output rounds only their small sum twice.
+    multiply({left.matrix.narrow(1, whole, rest), right.matrix.narrow(1, whole, rest), product.bias,
+              tf32, product.accumulates},
+             output);
+    return multiply(
+        {left.matrix.narrow(1, 0, whole), right.matrix.narrow(1, 0, whole), {}, tf32, true},
+        output);
+  }
   const c10::DataPtr workspace = at::cuda::getCUDADeviceAllocator()->allocate(choice.workspaceSize);
   const auto factor = [&](bool is_one) -> const void* {
     static constexpr float kFloats[] = {0, 1};

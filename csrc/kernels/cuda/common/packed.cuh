@@ -135,8 +135,8 @@ struct Math {
 
   static __device__ __forceinline__ Value tanh(Value x) {
     if constexpr (sizeof(T) == 2) {
-      // Its absolute error of 2e-7 is below what a half's rounding adds, at a third of the work.
-      return fma(2, sigmoid(x, 2), -1);
+      // Either side errs by under 3e-5 of the result, at a third of the work of float32's.
+      return fabsf(x) < 0x1p-7F ? x : fma(2, sigmoid(x, 2), -1);
     } else if constexpr (std::is_same_v<T, float>) {
       // The library's tanh branches. Near zero, a series keeps the relative error small.
       return fabsf(x) < kTanhSeriesLimit ? tanh_series<Math>(x) : fma(2, sigmoid(x, 2), -1);

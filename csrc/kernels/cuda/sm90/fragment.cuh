@@ -10,17 +10,11 @@ namespace torchqrnn::kernels::cuda::sm90 {
 /// The thread's four runs of steps. Run 2·u + s is unit u of segment s.
 inline constexpr int kRuns = 4;
 
-/// The hardware's tanh is good to 2^-11, which rounding to bfloat16 hides.
+/// The hardware's tanh is good to 2^-11 of its result, which rounding to bfloat16 hides.
 struct BFloat16Math : Math<__nv_bfloat16> {
   static __device__ __forceinline__ float tanh(float x) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
-  }
-  static __device__ __forceinline__ float sigmoid(float x) {
-    return fma(0.5F, tanh(0.5F * x), 0.5F);
-  }
-  static __device__ __forceinline__ float sigmoid(float x, float factor) {
-    return Math::sigmoid(x, factor);
   }
 };
 
