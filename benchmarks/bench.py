@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+import callers
 import layers
 import plots
 import quantized
@@ -20,6 +21,8 @@ from torchqrnn_cpp import build_info
 SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
     "workloads": ("cuda", workloads.on_the_gpu),
     "two-stages": ("cuda", workloads.two_stages),
+    "callers": ("cuda", callers.compiled_and_exported),
+    "weight-norm": ("cuda", callers.weight_norm),
     "portable": ("cuda", workloads.portable),
     "one-thread": ("cuda", workloads.one_thread),
     "small": ("cuda", workloads.small_stacks),

@@ -16,22 +16,20 @@ add_source_group(sequence
   ops/sequence/history.cpp ops/sequence/layout.cpp ops/sequence/lengths.cpp
   ops/sequence/packing.cpp ops/sequence/scan_log.cpp ops/sequence/steps.cpp ops/sequence/tokens.cpp)
 add_source_group(layers
-  ops/layers/decoder.cpp ops/layers/layer.cpp ops/layers/parts.cpp ops/layers/pipeline.cpp
-  ops/layers/quantized_stack.cpp ops/layers/stack.cpp ops/layers/stack_checks.cpp
-  ops/layers/stack_operator.cpp ops/linear/linear.cpp ops/linear/quantized.cpp
-  ops/released.cpp ops/scan/backend.cpp ops/scan/decomposed.cpp
-  ops/scan/forget_mult.cpp ops/scan/recurrence.cpp ops/scan/scan.cpp ops/window/decomposed.cpp
-  ops/window/window.cpp)
+  ops/kinds/kind.cpp ops/layers/decoder.cpp ops/layers/layer.cpp ops/layers/loop.cpp
+  ops/layers/pipeline.cpp ops/layers/pool.cpp ops/layers/quantized_stack.cpp ops/layers/stack.cpp
+  ops/layers/stack_checks.cpp ops/released.cpp)
+add_source_group(levels
+  ops/levels/autograd.cpp ops/levels/call.cpp ops/levels/checks.cpp ops/levels/composed.cpp
+  ops/levels/cpu.cpp ops/levels/kernels.cpp ops/levels/level.cpp ops/levels/operands.cpp
+  ops/levels/pieces.cpp ops/levels/portable.cpp ops/levels/products.cpp ops/levels/scans.cpp)
+add_source_group(parts
+  ops/linear/linear.cpp ops/scan/backend.cpp ops/scan/decomposed.cpp ops/scan/forget_mult.cpp
+  ops/scan/recurrence.cpp ops/scan/scan.cpp ops/window/decomposed.cpp ops/window/window.cpp)
 add_source_group(autograd
   ops/layers/attention.cpp ops/linear/autograd.cpp ops/scan/autograd.cpp
   ops/scan/recurrence_autograd.cpp ops/window/autograd.cpp)
-add_source_group(direct
-  ops/direct/autograd.cpp ops/direct/cpu.cpp ops/direct/level.cpp ops/direct/loop.cpp
-  ops/direct/operands.cpp ops/direct/pieces.cpp ops/direct/portable.cpp ops/direct/products.cpp
-  ops/direct/scans.cpp)
-add_source_group(cpu
-  kernels/cpu/instruction_set.cpp kernels/cpu/window.cpp ops/linear/cpu.cpp ops/scan/cpu.cpp
-  ops/window/cpu.cpp)
+add_source_group(cpu kernels/cpu/instruction_set.cpp kernels/cpu/window.cpp ops/linear/cpu.cpp)
 add_source_group(nn
   nn/arguments.cpp nn/decoder.cpp nn/drop_in_lstm.cpp nn/forget_mult.cpp nn/module.cpp nn/qrnn.cpp
   nn/qrnn_layer.cpp)
@@ -86,7 +84,7 @@ if(TORCHQRNN_WITH_CUDA)
     target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_SM90)
   endif()
   add_source_group(cuda
-    ops/direct/cuda.cpp ops/direct/fused.cpp ops/linear/cuda.cpp ops/scan/cuda.cpp ops/window/cuda.cpp)
+    ops/levels/cuda.cpp ops/levels/fused.cpp ops/linear/cuda.cpp ops/scan/cuda.cpp ops/window/cuda.cpp)
   target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_CUDA)
   target_link_libraries(torchqrnn PRIVATE CUDA::cudart CUDA::cublasLt
     "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_cuda.so" "${TORCHQRNN_TORCH_ROOT}/lib/libc10_cuda.so")

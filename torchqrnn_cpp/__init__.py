@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from . import _vmap, onnx, parallel  # noqa: F401
+from . import _flops, _vmap, onnx, parallel  # noqa: F401
 from ._exporting import onnx_dynamo as _onnx_dynamo  # noqa: F401
 from ._exporting.aten import decompositions
 from ._native import build_info

@@ -104,10 +104,11 @@ def checked_resets(resets: Tensor | None, sequence: Tensor) -> Tensor | None:
 
 
 def batch_size(input: Tensor | PackedSequence, batch_first: bool, features: int) -> int:
-    """Check that the input is a batch with these features, and return its size."""
+    """Return the number of sequences, or raise unless the input is a batch."""
     if isinstance(input, PackedSequence):
         ops._check_sequence.default("input", input.data.unsqueeze(1), features)
         return int(input.batch_sizes[0])
     check_is_tensor("input", input)
-    ops._check_sequence.default("input", input, features)
+    if input.dim() != 3:
+        ops._check_sequence.default("input", input, features)
     return input.size(0 if batch_first else 1)

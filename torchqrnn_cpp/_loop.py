@@ -1,9 +1,9 @@
 """A QRNN's layers: in one operator call, or one by one where a user replaced or hooked any."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ._arguments import (
@@ -17,40 +17,34 @@ from ._arguments import (
 )
 from ._native import ops
 from ._packing import data_of, moved, refuse_to_export, unpack
-from ._placement import placement_of
-from ._plain import Parameters, is_plain, plain_parameters
-from ._stack import run_together
-from .layer import QRNNLayer
+from ._placement import chunks_of, placement_of
+from ._plain import are_products, is_plain
+from ._scripting.qrnn import ScriptableQRNN
+from ._stack import dropped
+from .layer import QRNNLayer, run_together
 from .state import QRNNState, check_stack_state, join_cells, join_states, state_of_rows
-
-if TYPE_CHECKING:
-    from .qrnn import QRNN
 
 State = Tensor | QRNNState | None
 
 
-def parameters_for_one_call(qrnn: "QRNN", layers: list[Any]) -> Parameters | None:
-    are_ours = all(
+def suit_one_call(qrnn: ScriptableQRNN, layers: list[Any]) -> bool:
+    return all(
         is_plain(layer, QRNNLayer) and layer.training == qrnn.training for layer in layers
-    )
-    return plain_parameters([layer.linear for layer in layers]) if are_ours else None
+    ) and are_products([layer.linear for layer in layers])
 
 
 def run_layers(
-    qrnn: "QRNN",
+    qrnn: ScriptableQRNN,
     input: Tensor | PackedSequence,
     hidden: State,
     lengths: Lengths | None,
     resets: Tensor | None,
 ) -> tuple[Any, Tensor | QRNNState]:
     layers: list[Any] = qrnn.all_layers()
-    placement = placement_of(qrnn)
-    if (parameters := parameters_for_one_call(qrnn, layers)) is not None:
+    if suit_one_call(qrnn, layers):
         return run_together(
-            layers, parameters, input, hidden, lengths, resets, "cells",
-            training=qrnn.training, batch_first=qrnn.batch_first, dropout=qrnn.dropout,
-            bidirectional=qrnn.bidirectional, dense=qrnn.dense,
-            chunks=0 if placement is None else placement.chunks,
+            layers, input, hidden, lengths, resets, "cells", qrnn.batch_first, dropout=qrnn.dropout,
+            bidirectional=qrnn.bidirectional, dense=qrnn.dense, chunks=chunks_of(qrnn),
         )  # fmt: skip
     lengths, resets = _check_call(qrnn, layers, input, hidden, lengths, resets)
     if not isinstance(input, PackedSequence):
@@ -70,7 +64,7 @@ def _readable_on_host(lengths: Tensor) -> Tensor:
 
 
 def _check_call(
-    qrnn: "QRNN",
+    qrnn: ScriptableQRNN,
     layers: list[Any],
     input: Tensor | PackedSequence,
     hidden: State,
@@ -99,7 +93,7 @@ def _check_call(
 
 
 def _check_state(
-    qrnn: "QRNN", layers: list[Any], input: Tensor | PackedSequence, hidden: State
+    qrnn: ScriptableQRNN, layers: list[Any], input: Tensor | PackedSequence, hidden: State
 ) -> None:
     if isinstance(hidden, QRNNState) and not all(
         hasattr(layer, "history_size") for layer in layers
@@ -125,7 +119,7 @@ def _check_state(
 
 
 def _run_one_by_one(
-    qrnn: "QRNN",
+    qrnn: ScriptableQRNN,
     layers: list[Any],
     features: Tensor,
     hidden: State,
@@ -149,8 +143,7 @@ def _run_one_by_one(
             states.append(state)
         output = torch.cat(outputs, 2) if qrnn.bidirectional else outputs[0]
         if first + directions < len(layers):
-            if qrnn.dropout:
-                output = nn.functional.dropout(output, qrnn.dropout, qrnn.training)
+            output = dropped(output, qrnn.dropout, qrnn.training)
             output = features = torch.cat([features, output], 2) if qrnn.dense else output
     return output, join_states(states) if isinstance(hidden, QRNNState) else join_cells(states)
 

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +9,9 @@ from torch.fx import Proxy
 
 from ._arguments import Lengths, check_is_tensor
 from ._fx import record_forward
+from ._packing import Batch, like
 from ._scripting.lstm import ScriptableLSTM, StackState
-from .qrnn import Batch
+from ._stack import Sequences, as_sequences
 
 
 class LSTMInterface(ScriptableLSTM):
@@ -43,13 +43,16 @@ class LSTMInterface(ScriptableLSTM):
         if isinstance(input, Proxy):
             return record_forward(self, input, hx, lengths=lengths, resets=resets)
         h, c, history = (None, None, None) if hx is None else self._checked_state(hx)
-        output, *new_state = self._run(input, (c, h, history), lengths, resets)
-        return output, tuple(new_state)
+        output, *new_state = self._run(as_sequences(input, lengths, resets), (c, h, history))
+        return like(input, output), tuple(new_state)
 
-    def _run(
-        self, input: Batch, state: StackState, lengths: Lengths | None, resets: Tensor | None
-    ) -> list[Any]:
-        """Return the output and the parts of the state."""
+    @property
+    def _kind(self) -> str:
+        """Its name in csrc/ops/kinds/kind.h."""
+        return "two_stages" if self.stages == 2 else "lstm"
+
+    def _run(self, sequences: Sequences, state: StackState) -> list[Tensor]:
+        """Return the output and the parts of the state. It is TorchScript."""
         raise NotImplementedError
 
     def _checked_state(self, hx: Sequence[Tensor]) -> Sequence[Tensor | None]:

@@ -31,8 +31,8 @@ def _check_build() -> None:
 _check_build()
 
 from . import _C as extension  # noqa: E402
-from ._C import build_info, stack  # noqa: E402
+from ._C import build_info  # noqa: E402
 
 ops = torch.ops.torchqrnn
 
-__all__ = ["build_info", "extension", "ops", "stack"]
+__all__ = ["build_info", "extension", "ops"]

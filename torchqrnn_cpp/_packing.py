@@ -1,6 +1,6 @@
 """Rebuild or move a PackedSequence, and pad one for layers that a user replaced or hooked."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -8,6 +8,9 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree
 
 from ._native import ops
+
+#: An output comes in the form of the input.
+Batch = TypeVar("Batch", Tensor, PackedSequence)
 
 
 class Unpacked(NamedTuple):
@@ -37,6 +40,10 @@ def unpack(packed: PackedSequence, batch_first: bool) -> Unpacked:
 
 def data_of(batch: Tensor | PackedSequence) -> Tensor:
     return batch.data if isinstance(batch, PackedSequence) else batch
+
+
+def like(input: Tensor | PackedSequence, output: Tensor) -> Any:
+    return with_data(input, output) if isinstance(input, PackedSequence) else output
 
 
 def packing_of(packed: PackedSequence) -> list[Tensor]:

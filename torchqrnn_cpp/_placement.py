@@ -25,6 +25,12 @@ def placement_of(module: nn.Module) -> Placement | None:
     return placement if placement is not None and placement.module is module else None
 
 
+def chunks_of(module: nn.Module) -> int:
+    """As the stack operator takes them: 0 without a pipeline."""
+    placement = placement_of(module)
+    return 0 if placement is None else placement.chunks
+
+
 def call_placed(placement: Placement, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     outer, _current.placement = _current.placement, placement
     try:

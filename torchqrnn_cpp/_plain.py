@@ -1,44 +1,82 @@
 """Whether an operator may do a module's work, or the module has to be called."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.nn.utils import parametrize
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
-Parameters = tuple[list[Tensor], list[Tensor]]
+#: These hooks only compute a weight, so they need no input.
+_WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
+
+#: The hooks of these only note which module is running, as for a count of flops.
+_TRACKERS = ("torch.utils.module_tracker", "torch.distributed._tools.mod_tracker")
 
 
-def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling `module` would do no more than run the `forward` of `kind`."""
+def _only_runs_forward(module: nn.Module) -> bool:
+    """But for forward pre-hooks and global forward hooks."""
     return not (
-        type(module) is not kind
-        or "forward" in module.__dict__
+        "forward" in module.__dict__
         or module._compiled_call_impl is not None
-        or module._forward_pre_hooks
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_forward_hooks
         or torch_module._global_backward_pre_hooks
         or torch_module._global_backward_hooks
     )
 
 
-def plain_parameters(linears: Iterable[nn.Module]) -> Parameters | None:
-    """Return the weights and any biases, if calling the modules would do no more than use them."""
-    weights: list[Any] = []
-    biases: list[Any] = []
-    for linear in linears:
-        if not is_plain(linear, nn.Linear):
-            return None
-        weight, bias = linear.weight, linear.bias
-        # A tensor subclass, such as a quantized weight, knows F.linear but not our operator.
-        if type(weight) not in (nn.Parameter, Tensor) and not torch.compiler.is_exporting():
-            return None
-        weights.append(weight)
-        if bias is not None:
-            biases.append(bias)
-    return (weights, biases) if len(biases) in (0, len(weights)) else None
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` would do no more than run the `forward` of `kind`."""
+    return (
+        type(module) is kind
+        and _only_runs_forward(module)
+        and not module._forward_pre_hooks
+        and not torch_module._global_forward_pre_hooks
+        and not torch_module._global_forward_hooks
+    )
+
+
+def _is_product(linear: Any) -> bool:
+    if is_plain(linear, nn.Linear):
+        return _is_ordinary(linear.weight)
+    global_hooks = (
+        *torch_module._global_forward_pre_hooks.values(),
+        *torch_module._global_forward_hooks.values(),
+    )
+    return (
+        parametrize.type_before_parametrizations(linear) is nn.Linear
+        and _only_runs_forward(linear)
+        and all(isinstance(hook, _WEIGHT_HOOKS) for hook in linear._forward_pre_hooks.values())
+        and all(getattr(hook, "__module__", None) in _TRACKERS for hook in global_hooks)
+        and all(_is_ordinary(parameter) for parameter in linear.parameters())
+    )
+
+
+def _is_ordinary(weight: Tensor) -> bool:
+    """A tensor subclass, such as a quantized weight, knows F.linear but not our operator."""
+    return type(weight) in (nn.Parameter, Tensor) or torch.compiler.is_exporting()
+
+
+def are_products(linears: Sequence[nn.Module]) -> bool:
+    """Whether each call would only multiply by a weight, and either all or none add a bias."""
+    lack_bias = [linear._parameters.get("bias", True) is None for linear in linears]
+    return all(map(_is_product, linears)) and all(lack_bias) == any(lack_bias)
+
+
+def parameters_of(linear: Any) -> list[Tensor]:
+    """Return a product's weight and any bias. Like a call, this computes a derived one once."""
+    for hook in linear._forward_pre_hooks.values():
+        hook(linear, ())
+    weight, bias = linear.weight, linear.bias
+    return [weight] if bias is None else [weight, bias]
+
+
+def names_of(parameters: list[Tensor], layers: int) -> str:
+    """What the stack operator calls those. It is TorchScript."""
+    return "weight_ih bias_ih" if len(parameters) > layers else "weight_ih"

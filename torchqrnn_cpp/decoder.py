@@ -16,8 +16,8 @@ from ._arguments import (
 )
 from ._module import Module
 from ._native import ops
-from ._plain import Parameters, plain_parameters
-from ._stack import Layout, call_stack
+from ._plain import are_products, names_of, parameters_of
+from ._stack import Layout, StackCall, call_stack, dropped
 from .state import QRNNState, check_stack_state, join_states, layer_history, state_of_rows
 
 
@@ -108,15 +108,15 @@ class QRNNDecoder(Module):
         ]
         *lower, _ = self.linears
         states = []
-        if lower and (parameters := plain_parameters(lower)) is not None:
-            input, lower_state = self._run_lower_layers(parameters, input, conditions[:-1], state)
+        if lower and are_products(lower):
+            input, lower_state = self._run_lower_layers(input, conditions[:-1], state)
             states.append(lower_state)
         else:
             for layer in range(len(lower)):
                 input, own_state, _ = self._call_linear(
                     layer, "fo", input, conditions[layer], state
                 )
-                input = nn.functional.dropout(input, self.dropout, self.training)
+                input = dropped(input, self.dropout, self.training)
                 states.append(own_state)
 
         # The last layer's output gate comes after the attention.
@@ -127,17 +127,21 @@ class QRNNDecoder(Module):
         return output, join_states([*states, last_state])
 
     def _run_lower_layers(
-        self, parameters: Parameters, input: Tensor, conditions: list[Tensor], state: QRNNState
+        self, input: Tensor, conditions: list[Tensor], state: QRNNState
     ) -> tuple[Tensor, QRNNState]:
         """They are an ordinary stack. Return the last layer's input, and their state."""
         depth = len(conditions)
         cell, history = state_of_rows(state, 0, depth, self._history_size(depth))
-        output, *new_state = call_stack(
-            input, parameters, "stream", (cell, None, history), None, None,
-            windows=self._windows[:depth], zoneouts=[self.zoneout], training=self.training,
-            batch_first=self.batch_first, dropout=self.dropout, conditions=conditions,
-            feeds_more=True,
+        parameters = []
+        for linear, condition in zip(self.linears, conditions, strict=False):
+            own = parameters_of(linear)
+            parameters += [*own, condition]
+        call = StackCall(
+            input, None, None, None, parameters, f"{names_of(own, 1)} condition", "fo",
+            self._windows[:depth], [0], [self.zoneout], self.training, self.batch_first,
+            "with_history", cell, None, history, dropout=self.dropout, feeds_more=True,
         )  # fmt: skip
+        output, *new_state = call_stack(call)
         return output, QRNNState(*new_state)
 
     def _call_linear(

@@ -1,11 +1,13 @@
 """One QRNN layer."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.nn.utils.rnn import PackedSequence
 
 from ._arguments import (
     Lengths,
@@ -15,15 +17,15 @@ from ._arguments import (
     check_probabilities,
     check_sizes,
     is_being_recorded,
-    lengths_tensor,
     warn_unless_flags,
 )
 from ._fx import record_forward
 from ._native import ops
-from ._plain import plain_parameters
+from ._packing import data_of, like
+from ._plain import are_products, names_of, parameters_of
 from ._scripting.layer import ScriptableLayer
-from ._stack import Layout, run_together
-from .state import QRNNState, check_stack_state, layer_history, named_again
+from ._stack import Layout, StackCall, as_sequences, call_stack
+from .state import QRNNState, check_state_types, layer_history, named_again
 
 _NO_BACKWARD = -1
 
@@ -158,13 +160,9 @@ class QRNNLayer(ScriptableLayer):
         if isinstance(X, Proxy):
             return record_forward(self, X, hidden, lengths=lengths, resets=resets)
         check_is_tensor("input", X)
-        hidden = named_again(hidden)
-        parameters = plain_parameters([self.linear])
-        if parameters is None:
-            return self._call_linear(X, hidden, lengths, resets)
         return run_together(
-            [self], parameters, X, hidden, lengths, resets, "layer",
-            training=self.training, batch_first=self.batch_first,
+            [self], X, named_again(hidden), lengths, resets, "layer", self.batch_first,
+            calls_linear=not are_products([self.linear]),
         )  # fmt: skip
 
     def check_saved_history(self, batch: int) -> None:
@@ -200,37 +198,22 @@ class QRNNLayer(ScriptableLayer):
             self._history_set_in = _running_backward()
         super().__setattr__(name, value)
 
-    def _call_linear(
-        self,
-        input: Tensor,
-        hidden: Tensor | QRNNState | None,
-        lengths: Lengths | None,
-        resets: Tensor | None,
-    ) -> tuple[Tensor, Tensor | QRNNState]:
-        """For a `linear` that a user replaced or hooked."""
-        cell, history = self._checked_state(input, hidden)
-        if resets is not None:
-            check_is_tensor("resets", resets)
-        given = None if lengths is None else lengths_tensor(lengths)
-        keeps = isinstance(hidden, QRNNState) or (self.save_prev_x and self.window > 1)
-        output, last_cell, *latest = self._three_steps(input, cell, history, keeps, given, resets)
-        if isinstance(hidden, QRNNState):
-            return output, QRNNState(last_cell, ops._flatten_history.default(*latest))
-        if latest:
-            self.prevX = latest[0].detach()
-        return output, last_cell.to(output.dtype)
-
-    def _three_steps(
-        self,
-        input: Tensor,
-        cell: Tensor | None,
-        history: Tensor | None,
-        keeps_history: bool,
-        lengths: Tensor | None,
-        resets: Tensor | None,
-    ) -> list[Tensor]:
-        """Return the output, the last cell and, if asked, the next history. It is TorchScript."""
+    def _call_linear(self, call: StackCall) -> list[Tensor]:
+        """Stand in for the operator, around a replaced or hooked `linear`. It is TorchScript."""
+        input, cell, history, saved = call.input, call.cell, call.history, call.saved_inputs
+        lengths, resets, streams = call.lengths, call.resets, call.form == "with_history"
         batch_first, reverse = bool(self.batch_first), bool(self.reverse)
+        ops._check_sequence("input", input, self.input_size)
+        batch = input.size(0 if batch_first else 1)
+        if cell is not None:
+            shape = [1, batch, self.hidden_size][int(cell.dim() == 2 and not streams) :]
+            ops._check_state("state.cell" if streams else "hidden", cell, shape, input)
+        if history is not None:
+            ops._check_state("state.history", history, [1, batch, self.history_size], input)
+        if saved is None:
+            history = layer_history(history, 0, self.window, self.input_size)
+        else:
+            history = saved[0]
         if history is not None:
             history = history.to(input)
         if lengths is not None:
@@ -249,24 +232,68 @@ class QRNNLayer(ScriptableLayer):
         output, last_cell = ops._sequence_pool(
             gates, cell, self._pooling, float(self.zoneout), self.training, *layout
         )
-        if keeps_history:
-            return [output, last_cell, ops._sequence_history(input, history, self.window, *layout)]
-        return [output, last_cell]
+        results = [output, last_cell if streams else last_cell.to(output.dtype)]
+        if streams or saved is not None:
+            latest = ops._sequence_history(input, history, self.window, *layout)
+            results.append(ops._flatten_history(latest) if streams else latest)
+        return results
 
-    def _checked_state(
-        self, input: Tensor, hidden: Tensor | QRNNState | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Return the first cell and the (k - 1, B, I) history."""
-        batch = batch_size(input, self.batch_first, self.input_size)
-        if isinstance(hidden, QRNNState):
-            check_stack_state(hidden, 1, self.hidden_size, self.history_size, input, batch)
-            cell = hidden.cell
-            history = layer_history(hidden.history, 0, self.window, self.input_size)
-        else:
-            if hidden is not None:
-                check_is_cell(hidden)
-                shape = (1, batch, self.hidden_size)[hidden.dim() == 2 :]
-                ops._check_state.default("hidden", hidden, shape, input)
-            self.check_saved_history(batch)
-            cell, history = hidden, self.prevX if self.window > 1 else None
-        return cell, history
+
+def run_together(
+    layers: Sequence[QRNNLayer],
+    input: Tensor | PackedSequence,
+    hidden: Tensor | QRNNState | None,
+    lengths: Lengths | None,
+    resets: Tensor | None,
+    form: str,
+    batch_first: bool,
+    calls_linear: bool = False,
+    **options: Any,
+) -> tuple[Any, Tensor | QRNNState]:
+    """Run layers in one call. `form` is the operator's name for a `hidden` of cells."""
+    sequences = as_sequences(input, lengths, resets)
+    wide = [layer for layer in layers if layer.window > 1]
+    if isinstance(hidden, QRNNState):
+        check_state_types(hidden)
+        form, (cell, history), saved = "with_history", hidden, None
+    else:
+        if hidden is not None:
+            check_is_cell(hidden)
+        cell, history = hidden, None
+        saved = _saved_inputs(wide, input, batch_first, layers[0].input_size) if wide else None
+    parameters, kinds, windows, zoneouts, directions = [], [], [], [], []
+    for layer in layers:
+        parameters += [] if calls_linear else parameters_of(layer.linear)
+        kinds.append(layer._pooling)
+        windows.append(layer.window)
+        zoneouts.append(layer.zoneout)
+        directions.append(1 if layer.reverse else 0)
+    call = StackCall(
+        *sequences, parameters, names_of(parameters, len(layers)), " ".join(kinds), windows,
+        directions, zoneouts, layers[0].training, batch_first, form, cell, None, history, saved,
+        **options,
+    )  # fmt: skip
+    output, last_cell, *rest = layers[0]._call_linear(call) if calls_linear else call_stack(call)
+    if isinstance(hidden, QRNNState):
+        return like(input, output), QRNNState(last_cell, *rest)
+    for layer, inputs in zip(wide, rest, strict=False):
+        if layer.save_prev_x:
+            layer.prevX = inputs.detach()
+    return like(input, output), last_cell
+
+
+def _saved_inputs(
+    layers: list[QRNNLayer], input: Tensor | PackedSequence, batch_first: bool, features: int
+) -> list[Tensor] | None:
+    """Each layer's `prevX` or zeros, unless no layer has or keeps one."""
+    if not any(layer.save_prev_x or layer.prevX is not None for layer in layers):
+        return None
+    batch = batch_size(input, batch_first, features)
+    for layer in layers:
+        layer.check_saved_history(batch)
+    return [
+        data_of(input).new_zeros(layer.window - 1, batch, layer.input_size)
+        if layer.prevX is None
+        else layer.prevX
+        for layer in layers
+    ]

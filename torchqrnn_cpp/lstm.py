@@ -7,19 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ._arguments import (
-    Lengths,
-    check_probabilities,
-    check_sizes,
-    warn_unless_flags,
-)
+from ._arguments import check_probabilities, check_sizes, warn_unless_flags
 from ._lstm_interface import LSTMInterface
-from ._native import ops
-from ._placement import placement_of
+from ._native import extension
+from ._placement import chunks_of
 from ._replacing import carry_over, nothing_to_replace
 from ._scripting.lstm import StackState
-from ._stack import call_stack
-from .qrnn import Batch
+from ._stack import Sequences, StackCall, call_stack
 
 _RECURRENT_PREFIXES = ("weight_hh_l", "bias_hh_l")
 
@@ -118,29 +112,18 @@ class DropInLSTM(LSTMInterface):
         self._all_weights: list[list[str]] = []
         for layer in range(num_layers):
             features = (proj_size or hidden_size) * len(directions) if layer else input_size
-            shapes = self._shapes(window * features)
+            shapes = extension.parameter_shapes(
+                self._kind, window * features, hidden_size, proj_size, bool(bias)
+            )
             for direction in directions:
-                names = [f"{kind}_l{layer}{direction}" for kind in shapes]
-                for name, shape in zip(names, shapes.values(), strict=True):
+                names = [f"{name}_l{layer}{direction}" for name, _ in shapes]
+                for name, (_, shape) in zip(names, shapes, strict=True):
                     setattr(
                         self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
                     )
                 self._all_weights.append(names)
         self._flat_weights_names = [name for names in self._all_weights for name in names]
         self.reset_parameters()
-
-    def _shapes(self, inputs: int) -> dict[str, tuple[int, ...]]:
-        """Each kind of parameter that a layer has, in the LSTM's order."""
-        cells, outputs = self.hidden_size, self.proj_size or self.hidden_size
-        rows = 3 * cells if self.stages == 1 else 2 * cells + 2 * outputs
-        shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, inputs)}
-        if self.stages == 2:
-            shapes["weight_hh"] = (2 * outputs, 2 * cells)
-        if self.bias:
-            shapes |= dict.fromkeys(["bias_ih", "bias_hh"][: self.stages], (rows,))
-        if self.proj_size and self.stages == 1:
-            shapes["weight_hr"] = (outputs, cells)
-        return shapes
 
     @property
     def all_weights(self) -> list[list[Tensor]]:
@@ -174,61 +157,17 @@ class DropInLSTM(LSTMInterface):
                     torch.full((units,), self.forget_bias, device=bias.device, dtype=bias.dtype),
                 )
 
-    def _by_kind(self, flat: list[Tensor]) -> list[list[Tensor]]:
-        """Each layer's weight_ih, bias_ih, weight_hr, weight_hh and bias_hh, or none of a kind."""
-        kinds, stages = len(self._all_weights[0]), self.stages
-        none = flat[:0]
-        return [
-            flat[::kinds],
-            flat[stages::kinds] if self.bias else none,
-            flat[kinds - 1 :: kinds] if self.proj_size > 0 and stages == 1 else none,
-            flat[1::kinds] if stages == 2 else none,
-            flat[3::kinds] if stages == 2 and bool(self.bias) else none,
-        ]
-
-    def _run(
-        self, input: Batch, state: StackState, lengths: Lengths | None, resets: Tensor | None
-    ) -> list[Any]:
-        # Looked up at each call: weight drop and parametrizations replace them.
-        weights, biases, projections, cell_weights, cell_biases = self._by_kind(self._flat_weights)
-        placement = placement_of(self)
-        return call_stack(
-            input,
-            (weights, biases),
-            "lstm_with_history" if self.carry_history else "lstm",
-            state,
-            lengths,
-            resets,
-            windows=[self.window],
-            zoneouts=[self.zoneout],
-            training=self.training,
-            batch_first=self.batch_first,
-            bidirectional=self.bidirectional,
-            dropout=self.dropout,
-            projections=projections or None,
-            cell_weights=cell_weights or None,
-            cell_biases=cell_biases or None,
-            chunks=0 if placement is None else placement.chunks,
-        )
-
-    def _call_operator(
-        self,
-        data: Tensor,
-        packing: list[Tensor] | None,
-        state: StackState,
-        lengths: Tensor | None,
-        resets: Tensor | None,
-    ) -> list[Tensor]:
-        """`_run` in TorchScript."""
-        weights, biases, projections, cell_weights, cell_biases = self._by_kind(self._flat_weights)
-        results: list[Tensor] = ops._stack(
-            data, weights, biases, "lstm_with_history" if self.carry_history else "lstm",
-            [self.window], [float(self.zoneout)], *state, lengths, resets, training=self.training,
-            batch_first=bool(self.batch_first), bidirectional=bool(self.bidirectional),
-            dropout=self.dropout, projections=projections, packing=packing,
-            cell_weights=cell_weights, cell_biases=cell_biases,
+    def _run(self, sequences: Sequences, state: StackState) -> list[Tensor]:
+        # The weights are looked up at each call: weight drop and parametrizations replace them.
+        call = StackCall(
+            *sequences, self._flat_weights, " ".join(self._all_weights[0]), self._kind,
+            [self.window], [0, 1] * self.num_layers if bool(self.bidirectional) else [0],
+            [float(self.zoneout)], self.training, bool(self.batch_first),
+            "with_history" if self.carry_history else "cells", *state,
+            bidirectional=bool(self.bidirectional), dropout=self.dropout,
+            chunks=0 if torch.jit.is_scripting() else chunks_of(self),
         )  # fmt: skip
-        return results
+        return call_stack(call)
 
     def __prepare_scriptable__(self) -> nn.Module:
         # TorchScript takes an attribute's type from here, and its value from the property.

@@ -2,11 +2,10 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from torch import Tensor, nn
 from torch.fx import Proxy
-from torch.nn.utils.rnn import PackedSequence
 
 from ._arguments import (
     Lengths,
@@ -18,15 +17,13 @@ from ._arguments import (
 )
 from ._fx import record_forward, record_method
 from ._loop import State, run_layers
+from ._packing import Batch
 from ._scripting.qrnn import ScriptableQRNN
 from .layer import QRNNLayer
 from .state import QRNNState, join_cells, named_again
 
 Cells = Tensor | list[Tensor] | None
 Hidden = Cells | QRNNState
-
-#: An output comes in the form of the input.
-Batch = TypeVar("Batch", Tensor, PackedSequence)
 
 
 def _is_one_cell_per_layer(cells: list[Tensor], layers: int) -> bool:

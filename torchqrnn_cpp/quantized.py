@@ -9,15 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.ao.nn.quantized import dynamic
 from torch.ao.quantization.quantization_mappings import DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS
-from torch.nn.utils.rnn import PackedSequence
 
-from ._arguments import Lengths, check_is_tensor, lengths_tensor
 from ._lstm_interface import LSTMInterface
 from ._native import ops
-from ._packing import data_of, packing_of, with_data
 from ._scripting.lstm import StackState
+from ._stack import Sequences
 from .lstm import DropInLSTM
-from .qrnn import Batch
 
 _OPTIONS = (
     "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional",
@@ -71,32 +68,14 @@ class QuantizedDropInLSTM(LSTMInterface):
                 )
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _run(
-        self, input: Batch, state: StackState, lengths: Lengths | None, resets: Tensor | None
-    ) -> list[Any]:
-        data = data_of(input)
-        check_is_tensor("input", data)
-        if resets is not None:
-            check_is_tensor("resets", resets)
-        given = None if lengths is None else lengths_tensor(lengths)
-        if not isinstance(input, PackedSequence):
-            return self._call_operator(data, None, state, given, resets)
-        output, *new_state = self._call_operator(data, packing_of(input), state, given, resets)
-        return [with_data(input, output), *new_state]
-
-    def _call_operator(
-        self,
-        data: Tensor,
-        packing: list[Tensor] | None,
-        state: StackState,
-        lengths: Tensor | None,
-        resets: Tensor | None,
-    ) -> list[Tensor]:
+    def _run(self, sequences: Sequences, state: StackState) -> list[Tensor]:
+        data, lengths, resets, packing = sequences
         packed = [product._packed_params._packed_params for product in self.products.values()]
         results: list[Tensor] = ops._quantized_stack(
-            data, packed, self._shapes, self.stages == 2, self.proj_size > 0, self.window,
+            data, packed, self._shapes, False, self.proj_size > 0, self.window,
             float(self.zoneout), self.dropout, self.training, bool(self.batch_first),
             bool(self.bidirectional), bool(self.carry_history), *state, lengths, resets, packing,
+            self._kind,
         )  # fmt: skip
         return results
 

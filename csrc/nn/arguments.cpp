@@ -37,12 +37,9 @@ ops::Batch as_batch(const torch::nn::utils::rnn::PackedSequence& input) {
 
 ops::Layer describe(const QRNNLayerImpl& layer) {
   const QRNNLayerOptions& options = layer.options;
-  return {.weight = layer.linear->weight,
-          .bias = ops::if_defined(layer.linear->bias),
-          .window = options.window(),
-          .reverse = options.reverse(),
-          .pooling = {ops::pooling_with_gates(count_gates(options)), options.zoneout(),
-                      layer.is_training()}};
+  return ops::Layer{&kind_of(options), options.window(),    options.reverse(),
+                    options.zoneout(), layer.is_training(), {layer.linear->weight}}
+      .with("bias_ih", layer.linear->bias);
 }
 
 std::vector<ops::Layer> describe(c10::ArrayRef<QRNNLayerImpl*> layers) {
@@ -51,35 +48,32 @@ std::vector<ops::Layer> describe(c10::ArrayRef<QRNNLayerImpl*> layers) {
 
 std::tuple<at::Tensor, at::Tensor> run_with_cells(const ops::Batch& batch,
                                                   c10::ArrayRef<QRNNLayerImpl*> layers,
-                                                  const at::Tensor& hidden,
-                                                  const ops::StackOptions& options) {
-  ops::StackState state{.cell = ops::if_defined(hidden)};
+                                                  const at::Tensor& hidden, ops::StateForm form,
+                                                  const ops::LoopOptions& options) {
+  ops::StackState state{{ops::if_defined(hidden)}};
   const bool has_history = std::ranges::any_of(layers, [](const QRNNLayerImpl* layer) {
     return layer->saves_history() || layer->prev_x.defined();
   });
   for (const QRNNLayerImpl* layer : has_history ? layers : layers.slice(0, 0)) {
     check_saved_history(*layer, batch);
-    state.saved_inputs.push_back(ops::if_defined(layer->prev_x));
+    state.histories.push_back(ops::if_defined(layer->prev_x));
   }
-  const std::vector<at::Tensor> results = ops::stack(batch, describe(layers), state, options);
-  std::size_t next = 2;
-  for (QRNNLayerImpl* layer : layers) {
-    if (layer->saves_history()) {
-      layer->prev_x = results[next].detach();
+  const auto [output, last] = ops::stack(batch, describe(layers), state, form, options);
+  for (std::size_t row = 0; row < layers.size(); ++row) {
+    if (layers[row]->saves_history()) {
+      layers[row]->prev_x = last.histories[row]->detach();
     }
-    next += layer->options.window() > 1 ? 1 : 0;
   }
-  return {results[0], results[1]};
+  return {output, *last.cell};
 }
 
 std::tuple<at::Tensor, QRNNState> run_with_state(const ops::Batch& batch, ops::Layers layers,
                                                  const QRNNState& state,
-                                                 ops::StackOptions options) {
-  options.form = ops::StateForm::Stream;
-  const std::vector<at::Tensor> results = ops::stack(
-      batch, layers,
-      {.cell = ops::if_defined(state.cell), .history = ops::if_defined(state.history)}, options);
-  return {results[0], QRNNState{results[1], results[2]}};
+                                                 const ops::LoopOptions& options) {
+  const auto [output, last] =
+      ops::stack(batch, layers, {{ops::if_defined(state.cell)}, ops::if_defined(state.history)},
+                 ops::StateForm::WithHistory, options);
+  return {output, QRNNState{*last.cell, *last.history}};
 }
 
 }  // namespace torchqrnn::detail

@@ -18,17 +18,18 @@ ops::Batch as_batch(const torch::nn::utils::rnn::PackedSequence& input);
 /// Runs the layers with a state of cells, and uses and renews what they have saved.
 std::tuple<at::Tensor, at::Tensor> run_with_cells(const ops::Batch& batch,
                                                   c10::ArrayRef<QRNNLayerImpl*> layers,
-                                                  const at::Tensor& hidden,
-                                                  const ops::StackOptions& options);
+                                                  const at::Tensor& hidden, ops::StateForm form,
+                                                  const ops::LoopOptions& options);
 
 std::tuple<at::Tensor, QRNNState> run_with_state(const ops::Batch& batch, ops::Layers layers,
-                                                 const QRNNState& state, ops::StackOptions options);
+                                                 const QRNNState& state,
+                                                 const ops::LoopOptions& options);
 
 ops::Layer describe(const QRNNLayerImpl& layer);
 std::vector<ops::Layer> describe(c10::ArrayRef<QRNNLayerImpl*> layers);
 
-inline std::int64_t count_gates(const QRNNLayerOptions& options) {
-  return 2 + static_cast<int>(options.output_gate()) + static_cast<int>(options.input_gate());
+inline const ops::Kind& kind_of(const QRNNLayerOptions& options) {
+  return ops::kind_named(options.input_gate() ? "ifo" : (options.output_gate() ? "fo" : "f"));
 }
 
 using parallel::detail::with_data;

@@ -4,8 +4,10 @@
 
 #include "nn/arguments.h"
 #include "nn/printing.h"
+#include "ops/layers/pool.h"
 #include "ops/sequence/history.h"
 #include "ops/sequence/lengths.h"
+#include "ops/window/window.h"
 
 namespace torchqrnn {
 namespace {
@@ -107,11 +109,13 @@ std::tuple<at::Tensor, QRNNState> QRNNDecoderImpl::forward(const at::Tensor& inp
     std::vector<ops::Layer> layers;
     for (std::int64_t layer = 0; layer < last; ++layer) {
       const auto& linear = linears->at<torch::nn::LinearImpl>(layer);
-      layers.push_back({.weight = linear.weight,
-                        .bias = linear.bias,
-                        .condition = condition(layer),
-                        .window = windows_[layer],
-                        .pooling = {.zoneout = options.zoneout(), .training = is_training()}});
+      layers.push_back({&ops::kind_named("fo"),
+                        windows_[layer],
+                        false,
+                        options.zoneout(),
+                        is_training(),
+                        {linear.weight}});
+      layers.back().with("bias_ih", linear.bias).with("condition", condition(layer));
     }
     lower = state.map([&](const at::Tensor& part) { return part.narrow(0, 0, last); });
     if (lower.history.defined()) {
@@ -129,18 +133,16 @@ std::tuple<at::Tensor, QRNNState> QRNNDecoderImpl::forward(const at::Tensor& inp
   if (state.history.defined()) {
     history = ops::layer_history(state.history, last, width, features(last));
   }
-  const at::Tensor gates = linears->at<torch::nn::LinearImpl>(last).forward(
-                               ops::layer_input(layout, x, history, width)) +
-                           condition(last).unsqueeze(layout.time_dim());
-  const ops::Pooled pooled = ops::pool(
-      layout, gates.narrow(2, 0, 2 * units), state.cell.defined() ? state.cell[last] : at::Tensor(),
-      {ops::Rules::of<kernels::FPooling>(), options.zoneout(), is_training()});
-  QRNNState next{pooled.last_cell,
-                 ops::flatten_history(ops::latest_inputs(layout, x, history, width))};
+  const at::Tensor gates =
+      linears->at<torch::nn::LinearImpl>(last).forward(ops::taps_of(layout, x, history, width)) +
+      condition(last).unsqueeze(layout.time_dim());
+  const auto [cells, last_cell] = ops::pool(layout, gates.narrow(2, 0, 2 * units),
+                                            state.cell.defined() ? state.cell[last] : at::Tensor(),
+                                            "f", options.zoneout(), is_training());
+  QRNNState next{last_cell, ops::flatten_history(ops::latest_inputs(layout, x, history, width))};
   if (last > 0) {
     next = {at::cat({lower.cell, next.cell}), ops::join_histories({lower.history, next.history})};
   }
-  const at::Tensor& cells = pooled.output;
   const at::Tensor context =
       ops::attend(query ? query(cells) : cells, memory, lengths, batch_first);
   return {gates.narrow(2, 2 * units, units).sigmoid() * (from_context(context) + from_cell(cells)),

@@ -5,9 +5,15 @@
 
 #include "nn/arguments.h"
 #include "nn/printing.h"
-#include "ops/layers/lstm.h"
 
 namespace torchqrnn {
+namespace {
+
+const ops::Kind& kind_of(const DropInLSTMOptions& options) {
+  return ops::kind_named(options.stages() == 2 ? "two_stages" : "lstm");
+}
+
+}  // namespace
 
 DropInLSTMOptions::DropInLSTMOptions(const torch::nn::LSTMOptions& lstm)
     : input_size_(lstm.input_size()),
@@ -51,23 +57,15 @@ void DropInLSTMImpl::reset() {
                     "forget_bias needs bias to be true, got false");
 
   const int directions = options.bidirectional() ? 2 : 1;
-  const bool two_stages = options.stages() == 2;
   const std::int64_t outputs = options.proj_size() > 0 ? options.proj_size() : units;
-  const std::int64_t rows = two_stages ? 2 * units + 2 * outputs : 3 * units;
   for (std::int64_t row = 0; row < options.num_layers() * directions; ++row) {
-    const auto add_if = [&](bool exists, const char* kind, at::IntArrayRef shape) {
-      if (exists) {
-        register_parameter(
-            c10::str(kind, "_l", row / directions, row % directions == 0 ? "" : "_reverse"),
-            torch::empty(shape));
-      }
-    };
     const std::int64_t features = row < directions ? options.input_size() : outputs * directions;
-    add_if(true, "weight_ih", {rows, options.window() * features});
-    add_if(two_stages, "weight_hh", {2 * outputs, 2 * units});
-    add_if(options.bias(), "bias_ih", {rows});
-    add_if(options.bias() && two_stages, "bias_hh", {rows});
-    add_if(options.proj_size() > 0 && !two_stages, "weight_hr", {outputs, units});
+    for (const auto& [name, shape] : kind_of(options).parameter_shapes(
+             options.window() * features, units, options.proj_size(), options.bias())) {
+      register_parameter(
+          c10::str(name, "_l", row / directions, row % directions == 0 ? "" : "_reverse"),
+          torch::empty(shape));
+    }
   }
   reset_parameters();
 }
@@ -120,25 +118,23 @@ std::vector<at::Tensor> DropInLSTMImpl::run(const ops::Batch& batch, const State
                  "starts from zeros. Use forward_with_history to continue a sequence exactly.");
     });
   }
-  const auto named = [&](std::string_view prefix) {
-    std::vector<at::Tensor> found;
-    for (const auto& parameter : parameters_) {
-      if (parameter.key().starts_with(prefix)) {
-        found.push_back(parameter.value());
-      }
+  c10::SmallVector<ops::Layer, 4> layers;
+  for (const auto& parameter : parameters_) {
+    if (parameter.key().starts_with("weight_ih")) {
+      layers.push_back({&kind_of(options), options.window(), parameter.key().ends_with("_reverse"),
+                        options.zoneout(), is_training()});
     }
-    return found;
-  };
-  const ops::StackOptions stack{
-      .form = carry_history ? ops::StateForm::LstmWithHistory : ops::StateForm::Lstm,
-      .bidirectional = options.bidirectional(),
-      .dropout = options.dropout(),
-      .training = is_training()};
-  return ops::stack(batch,
-                    ops::lstm_layers({named("weight_ih"), named("bias_ih"), named("weight_hr"),
-                                      named("weight_hh"), named("bias_hh")},
-                                     options.window(), options.zoneout(), stack),
-                    {ops::if_defined(c), ops::if_defined(h), ops::if_defined(history)}, stack);
+    // A subclass may have others.
+    if (ops::is_layer_parameter(parameter.key())) {
+      layers.back().with(parameter.key(), parameter.value());
+    }
+  }
+  return ops::as_list(ops::stack(
+      batch, layers, {{ops::if_defined(c), ops::if_defined(h)}, ops::if_defined(history)},
+      carry_history ? ops::StateForm::WithHistory : ops::StateForm::Cells,
+      {.bidirectional = options.bidirectional(),
+       .dropout = options.dropout(),
+       .training = is_training()}));
 }
 
 std::tuple<at::Tensor, DropInLSTMImpl::State> DropInLSTMImpl::forward(

@@ -43,7 +43,7 @@ void warn_of_idle_options(const QRNNOptions& options, std::int64_t given_layers)
   }
 }
 
-ops::StackOptions stack_options(const QRNNImpl& qrnn) {
+ops::LoopOptions loop_options(const QRNNImpl& qrnn) {
   return {.bidirectional = qrnn.options.bidirectional(),
           .dense = qrnn.options.dense(),
           .dropout = qrnn.options.dropout(),
@@ -133,13 +133,13 @@ std::tuple<at::Tensor, at::Tensor> QRNNImpl::forward(const at::Tensor& input,
                                                      const at::Tensor& lengths,
                                                      const at::Tensor& resets) {
   return detail::run_with_cells(detail::as_batch(input, lengths, resets, options.batch_first()),
-                                all_layers(), hidden, stack_options(*this));
+                                all_layers(), hidden, ops::StateForm::Cells, loop_options(*this));
 }
 
 std::tuple<PackedSequence, at::Tensor> QRNNImpl::forward_with_packed_input(
     const PackedSequence& input, const at::Tensor& hidden) {
-  const auto [output, cells] =
-      detail::run_with_cells(detail::as_batch(input), all_layers(), hidden, stack_options(*this));
+  const auto [output, cells] = detail::run_with_cells(detail::as_batch(input), all_layers(), hidden,
+                                                      ops::StateForm::Cells, loop_options(*this));
   return {detail::with_data(input, output), cells};
 }
 
@@ -149,7 +149,7 @@ std::tuple<at::Tensor, QRNNState> QRNNImpl::stream(const at::Tensor& input, cons
   TORCH_CHECK_VALUE(!options.bidirectional(),
                     "A bidirectional stack takes no QRNNState: it needs whole sequences");
   return detail::run_with_state(detail::as_batch(input, lengths, resets, options.batch_first()),
-                                detail::describe(all_layers()), state, stack_options(*this));
+                                detail::describe(all_layers()), state, loop_options(*this));
 }
 
 }  // namespace torchqrnn

@@ -17,10 +17,10 @@ void QRNNLayerImpl::reset() {
   TORCH_CHECK_VALUE(options.output_gate() || !options.input_gate(),
                     "input_gate (ifo-pooling) needs output_gate to be true, got false");
   linear = register_module(
-      "linear", torch::nn::Linear(
-                    torch::nn::LinearOptions(options.window() * options.input_size(),
-                                             detail::count_gates(options) * options.hidden_size())
-                        .bias(options.bias())));
+      "linear", torch::nn::Linear(torch::nn::LinearOptions(
+                                      options.window() * options.input_size(),
+                                      detail::kind_of(options).rows(0, options.hidden_size()))
+                                      .bias(options.bias())));
 }
 
 void QRNNLayerImpl::reset_parameters() {
@@ -46,7 +46,7 @@ std::tuple<at::Tensor, at::Tensor> QRNNLayerImpl::forward(const at::Tensor& inpu
                                                           const at::Tensor& lengths,
                                                           const at::Tensor& resets) {
   return detail::run_with_cells(detail::as_batch(input, lengths, resets, options.batch_first()),
-                                {this}, hidden, {.form = ops::StateForm::Layer});
+                                {this}, hidden, ops::StateForm::Layer, {});
 }
 
 std::tuple<at::Tensor, QRNNState> QRNNLayerImpl::stream(const at::Tensor& input,

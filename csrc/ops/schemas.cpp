@@ -70,6 +70,20 @@ TORCH_LIBRARY(torchqrnn, library) {
   // linear/
   define("_linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor");
 
+  // levels/
+  const std::string call =
+      "Tensor input, Tensor[] cells, Tensor[] histories, Tensor[] weights, Tensor[] biases, "
+      "Tensor[] zoneout_masks, Tensor[] dropout_masks, str kind, int[] windows, int[] reversed, "
+      "float gate_scale, float dropout, ScalarType dtype, bool rounds_cells, bool returns_inputs, "
+      "int[] plan, Tensor? lengths, Tensor? resets, Tensor? tokens, Tensor? bounds, "
+      "bool batch_first, int? longest) -> Tensor[]";
+  define("_levels(" + call);
+  define("_decomposed_levels(" + call);
+  define(
+      "_levels_backward(Tensor?[] grads, Tensor[] kept, int[] wanted, ScalarType input_type, "
+      "bool may_share, " +
+      call);
+
   // layers/
   define_random(
       "pool(Tensor gates, Tensor? cell=None, Tensor? lengths=None, int gate_count=3, "
@@ -80,19 +94,18 @@ TORCH_LIBRARY(torchqrnn, library) {
       layout + " -> (Tensor, Tensor)");
   // torch.jit.trace records lists of tensors, ints and floats, and no others.
   define_random(
-      "_stack(Tensor input, Tensor[] weights, Tensor[] biases, str form, int[] windows, "
-      "float[] zoneouts, Tensor? cell=None, Tensor? last_output=None, Tensor? history=None, "
-      "Tensor? lengths=None, Tensor? resets=None, *, bool training=False, bool batch_first=False, "
-      "bool bidirectional=False, float dropout=0., Tensor[]? projections=None, "
-      "Tensor[]? conditions=None, Tensor[]? saved_inputs=None, Tensor[]? packing=None, "
-      "str poolings='fo', int[] reversed=[], bool dense=False, bool feeds_more=False, "
-      "Tensor[]? cell_weights=None, Tensor[]? cell_biases=None, int chunks=0) -> Tensor[]");
+      "_run_stack(Tensor input, Tensor? lengths, Tensor? resets, Tensor[]? packing, "
+      "Tensor[] parameters, str names, str kinds, int[] windows, int[] reversed, float[] zoneouts, "
+      "bool training, "
+      "bool batch_first, str form, Tensor? cell, Tensor? last_output, Tensor? history, "
+      "Tensor[]? saved_inputs, bool bidirectional, bool dense, float dropout, "
+      "bool feeds_more, int chunks) -> Tensor[]");
   // Naming the class of the products would need torch's quantization whenever this library loads.
   library.def(
       "_quantized_stack(Tensor input, Any products, int[] shapes, bool two_stages, bool projects, "
       "int window, float zoneout, float dropout, bool training, bool batch_first, "
       "bool bidirectional, bool carry_history, Tensor? cell, Tensor? last_output, Tensor? history, "
-      "Tensor? lengths, Tensor? resets, Tensor[]? packing) -> Tensor[]",
+      "Tensor? lengths, Tensor? resets, Tensor[]? packing, str kind='lstm') -> Tensor[]",
       {at::Tag::nondeterministic_seeded});
   define(
       "_decoder_summaries(Tensor input, Tensor memory, Tensor encoder_final, Tensor? weight, "
@@ -127,6 +140,14 @@ TORCH_LIBRARY(torchqrnn, library) {
       "Tensor[] weights, Tensor[] biases, Tensor[] projections, int window, float dropout, "
       "float zoneout, bool training, bool bidirectional, bool batch_first, bool carry_history) -> "
       "Tensor[]");
+  define_random(
+      "_stack(Tensor input, Tensor[] weights, Tensor[] biases, str form, int[] windows, "
+      "float[] zoneouts, Tensor? cell=None, Tensor? last_output=None, Tensor? history=None, "
+      "Tensor? lengths=None, Tensor? resets=None, *, bool training=False, bool batch_first=False, "
+      "bool bidirectional=False, float dropout=0., Tensor[]? projections=None, "
+      "Tensor[]? conditions=None, Tensor[]? saved_inputs=None, Tensor[]? packing=None, "
+      "str poolings='fo', int[] reversed=[], bool dense=False, bool feeds_more=False, "
+      "Tensor[]? cell_weights=None, Tensor[]? cell_biases=None, int chunks=0) -> Tensor[]");
 }
 
 }  // namespace torchqrnn::ops

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "distributed/collectives.h"
-#include "ops/layers/relay.h"
+#include "ops/levels/relay.h"
 #include "ops/sequence/arrangement.h"
 
 namespace torchqrnn::parallel::detail {

@@ -6,8 +6,6 @@
 
 #include "ops/common/modes.h"
 #include "ops/layers/interceptor.h"
-#include "ops/layers/parts.h"
-#include "ops/layers/stack_checks.h"
 #include "ops/sequence/lengths.h"
 #include "parallel/exchange.h"
 #include "parallel/pieces.h"
@@ -17,29 +15,29 @@ namespace {
 
 using ops::Batch;
 using ops::Layers;
+using ops::LoopOptions;
 using ops::OptionalTensor;
-using ops::StackOptions;
-using ops::StackState;
+using ops::State;
 
 constexpr std::string_view kRefusal = "refused: ";
 
 /// All that must agree for the ranks to make the same collectives, one thing per line.
-std::string describe_call(const Batch& batch, Layers layers, const StackState& state,
-                          const StackOptions& options) {
+std::string describe_call(const Batch& batch, Layers layers, const State& state) {
   std::ostringstream lines;
   const auto describe = [&](const char* name, const OptionalTensor& tensor) {
     lines << (ops::is_given(tensor) ? "" : "no ") << name
           << (ops::needs_grad({tensor}) ? " with a gradient\n" : "\n");
   };
   lines << "a batch of " << batch.data.size(batch.batch_first ? 0 : 1) << "\n"
-        << batch.data.dtype() << " multiplied as " << ops::product_type(batch.data) << "\n"
-        << "state form " << static_cast<int>(options.form) << "\n";
+        << batch.data.dtype() << " multiplied as " << ops::product_type(batch.data) << "\n";
   describe("input", batch.data);
   describe("resets", batch.resets);
   describe("cells", state.cell);
   describe("h_0", state.last_output);
-  describe("history", state.history);
-  lines << state.saved_inputs.size() << " saved inputs\n";
+  lines << state.histories.size() << " histories\n";
+  for (const OptionalTensor& history : state.histories) {
+    describe("history", history);
+  }
   if (ops::is_given(batch.lengths)) {
     const at::Tensor lengths = batch.lengths->to(at::kCPU, at::kLong).contiguous();
     const at::IntArrayRef values(lengths.const_data_ptr<std::int64_t>(), lengths.numel());
@@ -49,10 +47,11 @@ std::string describe_call(const Batch& batch, Layers layers, const StackState& s
   }
   lines << (ops::is_given(batch.lengths) ? "\n" : "no lengths\n");
   for (const ops::Layer& layer : layers) {
-    lines << "a layer of " << layer.weight.sym_sizes() << ", window " << layer.window
+    lines << "a layer of " << layer.weights[0].sym_sizes() << ", window " << layer.window
           << (layer.reverse ? ", reversed" : "")
-          << (ops::needs_grad({layer.weight, layer.bias, layer.cell_weight}) ? ", with a gradient"
-                                                                             : "")
+          << (ops::needs_grad({layer.weights[0], layer.weights[1], layer.bias})
+                  ? ", with a gradient"
+                  : "")
           << "\n";
   }
   return lines.str();
@@ -62,12 +61,8 @@ std::vector<ops::Layer> summing_their_grads(const ProcessGroup& group, Layers gi
   std::vector<ops::Layer> layers = given.vec();
   std::vector<at::Tensor*> places;
   for (ops::Layer& layer : layers) {
-    places.push_back(&layer.weight);
-    for (OptionalTensor* part : {&layer.bias, &layer.projection, &layer.cell_weight}) {
-      if (ops::is_given(*part)) {
-        places.push_back(&**part);
-      }
-    }
+    places.insert(places.end(),
+                  {&layer.weights[0], &layer.weights[1], &layer.bias, &layer.projection});
   }
   std::erase_if(places, [](const at::Tensor* place) { return !ops::needs_grad({*place}); });
   const std::vector<at::Tensor> aliases =
@@ -81,15 +76,15 @@ std::vector<ops::Layer> summing_their_grads(const ProcessGroup& group, Layers gi
 /// Zeros the rows of a level's state where `keeps(layer)` is false. They stay in the graph, so that
 /// every rank has the same one.
 template <typename Keeps>
-StackState masked(StackState state, Layers level, const Keeps& keeps) {
+State masked(State state, Layers level, const Keeps& keeps) {
   const at::Tensor drops = ~at::cat(c10::fmap(level, keeps));
   for (OptionalTensor* part : {&state.cell, &state.last_output}) {
     if (ops::is_given(*part)) {
       *part = (*part)->masked_fill(drops, 0);
     }
   }
-  for (std::size_t row = 0; row < level.size(); ++row) {
-    if (OptionalTensor& history = state.saved_inputs[row]; ops::is_given(history)) {
+  for (std::size_t row = 0; row < state.histories.size(); ++row) {
+    if (OptionalTensor& history = state.histories[row]; ops::is_given(history)) {
       history = history->masked_fill(drops[static_cast<std::int64_t>(row)], 0);
     }
   }
@@ -97,28 +92,44 @@ StackState masked(StackState state, Layers level, const Keeps& keeps) {
 }
 
 /// Its state holds what this rank adds to the last one.
-ops::Part run_level(Pieces& pieces, const at::Tensor& input, Layers level, const StackState& given,
-                    StackOptions options) {
+ops::Result run_level(Pieces& pieces, const at::Tensor& input, Layers level, const State& given,
+                      const LoopOptions& options) {
   const Batch batch = pieces.own_batch(input);
-  StackState first{.cell = given.cell,
-                   .last_output = given.last_output,
-                   .saved_inputs = std::vector<OptionalTensor>(level.size())};
-  if (ops::is_given(first.cell)) {
-    first = masked(first, level, [&](const ops::Layer& layer) {
-      return at::full({1, 1, 1}, pieces.is_first(layer.reverse), input.options().dtype(at::kBool));
-    });
+  const auto or_zeros = [&](const OptionalTensor& part, std::int64_t units) {
+    return ops::is_given(part)
+               ? *part
+               : input.new_zeros({std::ssize(level), batch.sequences().expect_int(), units});
+  };
+  State first{or_zeros(given.cell, level[0].units()[0])};
+  if (level[0].kind->is_lstm) {
+    first.last_output = or_zeros(given.last_output, level[0].output_size());
   }
+  first = masked(first, level, [&](const ops::Layer& layer) {
+    return at::full({1, 1, 1}, pieces.is_first(layer.reverse), input.options().dtype(at::kBool));
+  });
+  first.histories = given.histories;
+  first.histories.resize(level.size());
   for (std::size_t row = 0; row < level.size(); ++row) {
-    if (level[row].window > 1) {
-      first.saved_inputs[row] = pieces.history(batch.data, given.saved_inputs[row],
-                                               level[row].window, level[row].reverse);
+    if (OptionalTensor& history = first.histories[row]; level[row].window > 1) {
+      history = pieces.history(batch.data, history, level[row].window, level[row].reverse);
     }
   }
-  options.relay = &pieces;
-  ops::Part part = ops::run_part(batch, level, first, options);
-  part.state = masked(part.state, level,
-                      [&](const ops::Layer& layer) { return pieces.finishes(layer.reverse); });
-  return part;
+  const ops::Relaying relaying(&pieces);
+  ops::Result result = ops::run_layers(batch, level, first, options);
+  result.state.histories.resize(given.histories.size());
+  return {result.output, masked(result.state, level, [&](const ops::Layer& layer) {
+            return pieces.finishes(layer.reverse);
+          })};
+}
+
+/// One node makes all results, so that any loss starts the same backward on every rank.
+ops::Result with_summed_state(const ProcessGroup& group, const at::Tensor& output,
+                              const State& state) {
+  std::vector<at::Tensor> parts;
+  state.map([&](const at::Tensor& part) { return parts.emplace_back(part); });
+  parts = sum_over_ranks(group, parts, output);
+  auto next = parts.begin();
+  return {parts.back(), state.map([&](const at::Tensor& /*own*/) { return *next++; })};
 }
 
 class TimeSplit : public ops::Interceptor {
@@ -126,46 +137,45 @@ class TimeSplit : public ops::Interceptor {
   TimeSplit(ProcessGroup group, at::Device device, Summing summing)
       : group_(std::move(group)), device_(device), summing_(summing) {}
 
-  std::vector<at::Tensor> run(const Batch& batch, Layers layers, const StackState& state,
-                              const StackOptions& options) override {
+  bool begin() override {
     has_met = false;
+    return false;
+  }
+
+  ops::Result run(const Batch& batch, Layers layers, const State& state,
+                  const LoopOptions& options) override {
     TORCH_CHECK_TYPE(!batch.packing,
                      "SequenceParallel takes a padded piece with lengths, got a PackedSequence");
     const int time_dim = batch.batch_first ? 1 : 0;
     const std::int64_t steps = batch.data.size(time_dim);
-    const std::int64_t rows = batch.data.size(1 - time_dim);
     if (ops::is_given(batch.resets)) {
       ops::checked_resets(*batch.resets, batch.data);
     }
-    ops::check_stack_state(batch.data, rows, layers, state, options);
-    TORCH_CHECK(ops::is_unobserved() && ops::is_plain(batch.data) && !ops::is_capturing(batch.data),
+    TORCH_CHECK(ops::is_unobserved() && ops::is_concrete(batch.data) &&
+                    !ops::is_transformed({batch.data}) && !ops::is_capturing(batch.data),
                 "SequenceParallel needs an eager call: no mode, transform or CUDA graph");
     const std::vector<std::int64_t> all_steps =
-        meet(c10::str(steps, "\n", describe_call(batch, layers, state, options)));
-    if (rows == 0) {
-      return ops::run_stack(batch, layers, state, options);
+        meet(c10::str(steps, "\n", describe_call(batch, layers, state)));
+    if (batch.sequences() == 0) {
+      return ops::run_layers(batch, layers, state, options);
     }
 
     const auto pieces = c10::make_intrusive<Pieces>(group_, all_steps, batch);
     const std::vector<ops::Layer> own =
         summing_ == Summing::Stack ? summing_their_grads(group_, layers) : layers.vec();
     at::Tensor features = batch.data;
-    std::vector<StackState> states;
+    std::vector<State> states;
     for (std::size_t first = 0; first < own.size(); first += options.directions()) {
-      StackOptions level = options;
+      LoopOptions level = options;
       level.feeds_more = options.feeds_more || first + options.directions() < own.size();
-      ops::Part part =
+      ops::Result result =
           run_level(*pieces, features, Layers(own).slice(first, options.directions()),
-                    ops::state_of_rows(state, own, first, options.directions()), level);
-      features = std::move(part.output);
-      states.push_back(std::move(part.state));
+                    state.rows(first, options.directions()), level);
+      features = std::move(result.output);
+      states.push_back(std::move(result.state));
     }
-    std::vector<at::Tensor> results = ops::as_results(
-        batch.data, steps > 0 ? features : features.slice(time_dim, 0, 0), states, state, options);
-    // One node for all results, so that any loss starts the same backward on every rank.
-    results = sum_over_ranks(group_, {results.begin() + 1, results.end()}, results[0]);
-    std::rotate(results.begin(), results.end() - 1, results.end());
-    return results;
+    return with_summed_state(group_, steps > 0 ? features : features.slice(time_dim, 0, 0),
+                             ops::join_states(states, 0, features.device()));
   }
 
   /// Each rank says its steps and describes its call, or refuses. Returns the steps.

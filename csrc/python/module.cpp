@@ -6,15 +6,14 @@
 #include <torchqrnn/build_info.h>
 
 #include "ops/common/dispatch.h"
+#include "ops/common/modes.h"
 #include "ops/layers/stack_operator.h"
 #include "python/parallel.h"
 
 namespace {
 
 using pybind11::literals::operator""_a;
-using torchqrnn::ops::OptionalTensor;
-using Tensors = std::vector<at::Tensor>;
-using Integers = std::vector<std::int64_t>;
+namespace ops = torchqrnn::ops;
 
 pybind11::dict build_info() {
   const torchqrnn::BuildInfo info = torchqrnn::build_info();
@@ -25,25 +24,26 @@ pybind11::dict build_info() {
                         "cpp_distributed_backends"_a = info.distributed_backends);
 }
 
-/// The `_stack` operator, as torch binds its own functions. torch.ops takes as long to read these
-/// arguments as a small step takes to run.
-Tensors stack(const at::Tensor& input, const Tensors& weights, const Tensors& biases,
-              std::string_view form, const Integers& windows, const std::vector<double>& zoneouts,
-              const OptionalTensor& cell, const OptionalTensor& last_output,
-              const OptionalTensor& history, const OptionalTensor& lengths,
-              const OptionalTensor& resets, bool training, bool batch_first, bool bidirectional,
-              double dropout, const std::optional<Tensors>& projections,
-              const std::optional<Tensors>& conditions, const std::optional<Tensors>& saved_inputs,
-              const std::optional<Tensors>& packing, std::string_view poolings,
-              const Integers& reversed, bool dense, bool feeds_more,
-              const std::optional<Tensors>& cell_weights, const std::optional<Tensors>& cell_biases,
-              std::int64_t chunks) {
-  static const auto op =
-      torchqrnn::ops::find_operator<decltype(torchqrnn::ops::stack_operator)>("torchqrnn::_stack");
-  return op.call(input, weights, biases, form, windows, zoneouts, cell, last_output, history,
-                 lengths, resets, training, batch_first, bidirectional, dropout, projections,
-                 conditions, saved_inputs, packing, poolings, reversed, dense, feeds_more,
-                 cell_weights, cell_biases, chunks);
+/// What pybind11 can make, for an argument that only refers to a list.
+template <typename Argument>
+struct Owned : std::type_identity<Argument> {};
+template <typename Entry>
+struct Owned<c10::ArrayRef<Entry>> : std::type_identity<const std::vector<Entry>&> {};
+template <typename Entry>
+struct Owned<std::optional<c10::ArrayRef<Entry>>>
+    : std::type_identity<const std::optional<std::vector<Entry>>&> {};
+
+/// torch.ops takes as long to read a stack's arguments as a small step takes to run.
+template <typename Result, typename... Argument>
+auto bound_operator(const char* name, Result (* /*kernel*/)(Argument...)) {
+  return torch::wrap_pybind_function_no_gil(
+      [op = ops::find_operator<Result(Argument...)>(name)](
+          typename Owned<Argument>::type... given) -> Result { return op.call(given...); });
+}
+
+std::int64_t size_hint(const c10::SymInt& size) {
+  const pybind11::gil_scoped_acquire python;
+  return pybind11::cast(size).attr("node").attr("hint").cast<std::int64_t>();
 }
 
 }  // namespace
@@ -52,6 +52,11 @@ PYBIND11_MODULE(_C, module) {
   module.def(
       "build_info", build_info,
       "The versions built against, the CUDA architectures and the CPU instruction set in use.");
-  module.def("stack", torch::wrap_pybind_function_no_gil(stack));
+  module.def("run_stack", bound_operator("torchqrnn::_run_stack", ops::stack_operator));
+  module.def("parameter_shapes", [](std::string_view kind, std::int64_t inputs,
+                                    std::int64_t hidden_size, std::int64_t proj_size, bool bias) {
+    return ops::kind_named(kind).parameter_shapes(inputs, hidden_size, proj_size, bias);
+  });
+  ops::read_size_hint = size_hint;
   torchqrnn::python::bind_parallel(module);
 }

@@ -2,8 +2,10 @@
 
 import argparse
 import os
+import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,6 +26,8 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", choices=["qrnn", "lstm", "drop-in"], default="qrnn", help="the recurrent layer")
     add("--int8", action="store_true", help="score it again with that layer quantized, on the CPU")
+    add("--compile", action="store_true", help="train through torch.compile")
+    add("--profile", action="store_true", help="at the end, list the paths of a training step")
     add("--tied", action="store_true", help="share the embedding with the output layer")
     add("--size", type=positive, default=640, help="of embeddings and layers")
     add("--layers", type=positive, default=2, help="recurrent layers")
@@ -58,21 +62,32 @@ class PaperTrainer(Trainer):
         for parameter in self.model.parameters():
             nn.init.uniform_(parameter, -0.05, 0.05)
         self.model.to(arguments.device)
+        self.trained: Any = torch.compile(self.model) if arguments.compile else self.model
 
     def make_step(self) -> TrainingStep:
         distributed = dist.is_initialized()
-        wrapped = nn.parallel.DistributedDataParallel(self.model) if distributed else self.model
+        wrapped = nn.parallel.DistributedDataParallel(self.trained) if distributed else self.trained
         capture = self.arguments.device.type == "cuda" and not distributed
         return TrainingStep(wrapped, self.arguments.weight_decay, capture)
 
     def report(self) -> None:
         super().report()
+        if self.arguments.profile:
+            self.print_paths()
         if self.arguments.int8:
             model = self.model.cpu()
             small = torch.ao.quantization.quantize_dynamic(model, {"rnn"})
             for name, own in (("float32", model), ("int8", small)):
                 loss = own.mean_loss(self.test[:, None].cpu())
                 print(f"on the CPU in {name}: test perplexity {perplexity(loss):.2f}")
+
+    def print_paths(self) -> None:
+        self.model.train()
+        with torch.profiler.profile() as profile:
+            self.trained(self.streams[: self.arguments.steps], ())[0].sum().backward()
+        for event in profile.key_averages():
+            if re.fullmatch(r"torchqrnn::[a-z]+_(forward|backward)", event.key):
+                print(f"{event.key}: {event.count} levels")
 
     def start_epoch(self, step: TrainingStep, epoch: int) -> int:
         step.start_epoch(self.arguments.lr * 0.95 ** max(epoch - 6, 0))

@@ -20,6 +20,10 @@ add_executable(torchqrnn_tests
 set_target_properties(torchqrnn_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(torchqrnn_tests PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
 target_link_libraries(torchqrnn_tests PRIVATE torchqrnn GTest::gtest_main)
+if(TORCHQRNN_WITH_CUDA)
+  target_compile_definitions(torchqrnn_tests PRIVATE TORCHQRNN_WITH_CUDA)
+  target_link_libraries(torchqrnn_tests PRIVATE CUDA::cudart)
+endif()
 add_test(NAME torchqrnn_tests COMMAND torchqrnn_tests)
 
 # The Python tests start these.

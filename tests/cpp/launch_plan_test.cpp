@@ -5,7 +5,8 @@
 #include <random>
 #include <set>
 
-#include "ops/layers/stack.h"
+#include "ops/layers/pool.h"
+#include "ops/sequence/arrangement.h"
 #include "reference.h"
 #include "support.h"
 
@@ -95,9 +96,10 @@ TEST_P(Plans, EqualTheLoopAndRepeat) {
     gates.requires_grad_();
     const at::Tensor resets = torch::rand({steps, batch}, device()) < 0.003;
     const auto run = [&] {
-      return std::tuple(forget_mult(gates.select(2, 1).sigmoid(), gates.select(2, 0), first),
-                        ops::pool({}, gates.flatten(2), first, {}).output,
-                        ops::pool({.resets = resets}, gates.flatten(2), first, {}).output);
+      return std::tuple(
+          forget_mult(gates.select(2, 1).sigmoid(), gates.select(2, 0), first),
+          std::get<0>(ops::pool({}, gates.flatten(2), first, "fo", 0, false)),
+          std::get<0>(ops::pool({.resets = resets}, gates.flatten(2), first, "fo", 0, false)));
     };
     const auto results = run();
     const at::Tensor few = gates.index_select(3, picked).cpu();
@@ -140,12 +142,15 @@ TEST_P(Plans, ARaggedBatchEqualsThePaddedOne) {
     for (const bool reverse : {false, true}) {
       ops::SequenceLayout layout = arranged.layout();
       layout.reverse = reverse;
-      const ops::Pooled actual = ops::pool(layout, arranged.input(), first, {});
-      const ops::Pooled expected =
-          ops::pool({.lengths = lengths.to(device()), .reverse = reverse}, padded, first, {});
+      const ops::ScanOptions options{ops::Rules::of<kernels::FoPooling>()};
+      const ops::ScanOutputs actual =
+          ops::scan(layout, {.x = arranged.input(), .cell = first}, options);
+      const ops::ScanOutputs expected =
+          ops::scan({.lengths = lengths.to(device()), .reverse = reverse},
+                    {.x = padded, .cell = first}, options);
       expect_same_with_gradients(
-          std::tuple(actual.output.squeeze(1), actual.last_cell, actual.last_output),
-          std::tuple(pack(expected.output), expected.last_cell, expected.last_output),
+          std::tuple(std::get<0>(actual).squeeze(1), std::get<1>(actual), std::get<2>(actual)),
+          std::tuple(pack(std::get<0>(expected)), std::get<1>(expected), std::get<2>(expected)),
           {gates, first}, 1e-5);
     }
   }

@@ -192,5 +192,27 @@ TEST(ModuleInterface, ARefusedCallChangesNothing) {
   EXPECT_TRUE(layer.prev_x.equal(history));
 }
 
+/// Returns whether the clone drew its parameters before it overwrote them, as torch's own do.
+bool clone_draws() {
+  const QRNN qrnn(3, 4);
+  const at::Tensor before = at::detail::getDefaultCPUGenerator().get_state();
+  const bool is_right = qrnn->clone()->parameters()[0].equal(qrnn->parameters()[0]);
+  TORCH_CHECK(is_right);
+  return !before.equal(at::detail::getDefaultCPUGenerator().get_state());
+}
+
+// In a process of its own, since the first clone takes the key for good.
+TEST(CloneDeathTest, LeavesTheKeyThatItBorrowsToALibraryThatHoldsIt) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto beside_another_library = [] {
+    torch::Library other(torch::Library::IMPL, "_", c10::DispatchKey::DeferredInit, __FILE__,
+                         __LINE__);
+    other.fallback(torch::CppFunction::makeFallthrough());
+    std::_Exit(clone_draws() ? 0 : 1);
+  };
+  EXPECT_EXIT(beside_another_library(), ::testing::ExitedWithCode(0), "");
+  EXPECT_FALSE(clone_draws());
+}
+
 }  // namespace
 }  // namespace torchqrnn::testing

@@ -1,6 +1,6 @@
 #include <random>
 
-#include "ops/layers/layer.h"
+#include "ops/layers/pool.h"
 #include "ops/scan/scan.h"
 #include "ops/window/window.h"
 #include "reference.h"
@@ -26,7 +26,7 @@ TEST_P(Operators, EqualTheLoopInEveryDtype) {
       const at::Tensor first = source({3, units});
       expect_same_with_gradients(forget_mult(f, x, first), loop_forget_mult(f, x, first),
                                  {f, x, first}, tolerance);
-      expect_same_with_gradients(ops::pool({}, gates, first, {}).output,
+      expect_same_with_gradients(std::get<0>(ops::pool({}, gates, first, "fo", 0, false)),
                                  loop_fo_pooling(gates, first), {gates, first}, tolerance);
     }
   }

@@ -1,4 +1,4 @@
-// The C++ half of tests/python/test_cpp_parity.py, which has the same table of cases.
+// The C++ half of test_cpp_parity.py, which has the same table of cases.
 #include <torch/utils.h>
 #include <torchqrnn/torchqrnn.h>
 

@@ -1,3 +1,8 @@
+#include <ATen/record_function.h>
+#ifdef TORCHQRNN_WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
 #include <random>
 #include <set>
 
@@ -9,22 +14,15 @@ namespace {
 
 namespace sm90 = kernels::cuda::sm90;
 
-kernels::Sequences whole_rows(std::int64_t steps, std::int64_t batch, std::int64_t units) {
-  kernels::Sequences rows;
-  rows.steps = steps;
-  rows.batch = batch;
-  rows.units = units;
-  return rows;
-}
-
 // This is why the kernel cannot deadlock.
 TEST(FusedTiling, EveryJobIsDrawnOnceAndAfterTheOneThatItWaitsFor) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests repeat
   const auto size = [&](unsigned most) -> std::int64_t { return 1 + random() % most; };
   for (int trial = 0; trial < 200; ++trial) {
-    const kernels::Sequences rows = whole_rows(size(600), size(30), size(1300));
-    const sm90::Tiling tiling = sm90::tile_layer(rows, 2 + trial % 3, 1, 1 + trial % 2);
-    ASSERT_GE(tiling.tokens(), rows.steps * rows.batch);
+    const sm90::BatchSizes batch{size(600), size(30)};
+    const sm90::Tiling tiling =
+        sm90::tile_layer(batch, size(1300), 2 + trial % 3, 1, 1 + trial % 2);
+    ASSERT_GE(tiling.tokens(), batch.tokens());
     const auto opens_a_sequence = [&](int tile) {
       return tile >= tiling.tiles || tile * sm90::kTileSegments % tiling.sequence_segments == 0;
     };
@@ -45,28 +43,70 @@ TEST(FusedTiling, EveryJobIsDrawnOnceAndAfterTheOneThatItWaitsFor) {
 }
 
 TEST(FusedTiling, ThePlanLeavesWhatItWouldLoseOrCannotIndex) {
-  const auto is_fused = [](const kernels::Sequences& rows, std::int64_t features, bool training) {
-    const kernels::cuda::LayerSizes sizes{rows, rows.steps, features, 1, 3, 1, 2, training};
+  const auto is_fused = [](const sm90::BatchSizes& batch, std::int64_t features, bool training) {
+    const kernels::cuda::LayerSizes sizes{batch, batch.steps, features, 1,       3,
+                                          1,     2,           training, features};
     return fits_fused(sizes) && fused_is_faster(sizes, 132);
   };
-  EXPECT_TRUE(is_fused(whole_rows(300, 200, 384), 256, true));
-  EXPECT_TRUE(is_fused(whole_rows(300, 200, 2048), 2048, false));
-  EXPECT_FALSE(is_fused(whole_rows(300, 200, 2048), 2048, true));  // It would multiply twice.
-  EXPECT_FALSE(is_fused(whole_rows(2, 9000, 512), 512, false));    // Its segments would be empty.
-  EXPECT_FALSE(is_fused(whole_rows(500000, 1, 64), 64, false));    // Its tiles would be one chain.
-  EXPECT_FALSE(is_fused(whole_rows(1 << 20, 1 << 11, 64), 64, false));
+  EXPECT_TRUE(is_fused({300, 200}, 256, true));
+  EXPECT_TRUE(is_fused({300, 200}, 2048, false));
+  EXPECT_FALSE(is_fused({300, 200}, 2048, true));  // It would multiply twice.
+  EXPECT_FALSE(is_fused({2, 9000}, 512, false));   // Its segments would be empty.
+  EXPECT_FALSE(is_fused({500000, 1}, 64, false));  // Its tiles would be one chain.
+  EXPECT_FALSE(is_fused({1 << 20, 1 << 11}, 64, false));
 }
+
+bool is_hopper([[maybe_unused]] at::Device device) {
+  int major = 0;
+#ifdef TORCHQRNN_WITH_CUDA
+  if (device.is_cuda()) {
+    EXPECT_EQ(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0), cudaSuccess);
+  }
+#endif
+  return major == 9;
+}
+
+/// Forces a path, and expects the profiler to see it. Only a single step's is left to the plan.
+class OnPath {
+ public:
+  OnPath(const std::string& path, at::Device device)
+      : expected_((path == "fused" ? is_hopper(device) : device.is_cuda()) ? path : "portable"),
+        callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(note))) {
+    setenv("TORCHQRNN_PATH", path == "step" ? "auto" : path.c_str(), 1);
+    seen().clear();
+  }
+  OnPath(const OnPath&) = delete;
+  OnPath& operator=(const OnPath&) = delete;
+  ~OnPath() {
+    at::removeCallback(callback_);
+    unsetenv("TORCHQRNN_PATH");
+    EXPECT_TRUE(seen().contains("torchqrnn::" + expected_ + "_forward"));
+    EXPECT_EQ(seen().contains("torchqrnn::fused_forward"), expected_ == "fused");
+  }
+
+ private:
+  static std::set<std::string>& seen() {
+    thread_local std::set<std::string> names;
+    return names;
+  }
+
+  static std::unique_ptr<at::ObserverContext> note(const at::RecordFunction& call) {
+    seen().insert(call.name());
+    return nullptr;
+  }
+
+  std::string expected_;
+  at::CallbackHandle callback_;
+};
 
 // Against float64 on the CPU. compute-sanitizer runs these, so they reach every kernel of a layer,
 // aligned and not.
 class Paths : public OnDevices {
  protected:
-  void TearDown() override { unsetenv("TORCHQRNN_PATH"); }
-
   /// The gradient of the biases alone needs no product from cuBLAS.
   static void expect_halves_equal_float64(const char* path, std::int64_t steps,
                                           bool with_products = true) {
-    setenv("TORCHQRNN_PATH", path, 1);
+    const OnPath forced(path, device());
     const bool trains = steps > 1;
     const at::AutoGradMode mode(trains);
     for (int trial = 0; trial < 6; ++trial) {
@@ -107,7 +147,7 @@ class Paths : public OnDevices {
   }
 
   static void expect_two_stages_equal_float64(const char* path, std::int64_t steps) {
-    setenv("TORCHQRNN_PATH", path, 1);
+    const OnPath forced(path, device());
     for (const std::int64_t units : {72, 37}) {
       DropInLSTM lstm(DropInLSTMOptions(13, units).bidirectional(true).stages(2));
       lstm->to(torch::kHalf);
@@ -144,13 +184,13 @@ TEST_P(Paths, TheFusedKernelsAlone) {
 }
 
 TEST_P(Paths, ASingleStep) {
-  expect_halves_equal_float64("auto", 1);
+  expect_halves_equal_float64("step", 1);
 }
 
 // Forward alone, since the backward of the second stage needs cuBLAS.
 TEST_P(Paths, TwoStagesWithTheFusedAndStepKernelsAlone) {
   const at::NoGradGuard no_grad;
-  for (const auto& [path, steps] : {std::pair("fused", 150), {"auto", 1}}) {
+  for (const auto& [path, steps] : {std::pair("fused", 150), {"step", 1}}) {
     expect_two_stages_equal_float64(path, steps);
   }
 }
@@ -163,7 +203,7 @@ TEST_P(Paths, TwoStagesWithProducts) {
 
 TEST_P(Paths, APackedBatchInTf32WithProducts) {
   for (const char* path : {"portable", "fused"}) {
-    setenv("TORCHQRNN_PATH", path, 1);
+    const OnPath forced(path, device());
     // Large enough for both operands to be transposed.
     DropInLSTM exact(DropInLSTMOptions(301, 350).bidirectional(true));
     DropInLSTM lstm(std::dynamic_pointer_cast<DropInLSTMImpl>(exact->clone(device())));

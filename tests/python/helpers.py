@@ -1,12 +1,13 @@
 import os
+import re
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -23,14 +24,31 @@ TOLERANCES = {
 }
 
 
-class Watching(TorchDispatchMode):
-    """Any mode gets the operators."""
+@contextmanager
+def paths_taken():
+    """Yields a list, which at the end holds each level's passes, such as "fused_forward"."""
+    passes = []
+    with torch.autograd.profiler.profile(use_kineto=True) as profile:
+        yield passes
+    pattern = re.compile(r"torchqrnn::((?:fused|portable|step|composed)_(?:forward|backward))")
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    passes += [found[1] for event in events if (found := pattern.fullmatch(event.name()))]
 
-    saw_a_scan = False
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.saw_a_scan |= operator is torch.ops.torchqrnn._sequence_scan.default
-        return operator(*args, **kwargs or {})
+@contextmanager
+def on_path(name):
+    """Asserts that levels ran, and all on this path."""
+    with paths_taken() as passes:
+        yield
+    assert {own.partition("_")[0] for own in passes} == {name}
+
+
+@contextmanager
+def decomposed():
+    with torch.library._scoped_library("torchqrnn", "IMPL") as library, on_path("composed"):
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl("_levels", torch.ops.torchqrnn._decomposed_levels.default, key)
+        yield
 
 
 def tensors(value):
@@ -70,7 +88,7 @@ def assert_same_with_gradients(actual, expected, sources, dtype=None):
         assert_close(gradients(actual, sources), gradients(expected, sources), dtype)
 
 
-def assert_the_node_equals_the_operators(call, sources, order):
+def assert_the_pair_equals_its_decomposition(call, sources, order):
     """Under one seed, up to the derivatives of this order."""
 
     def work():
@@ -81,9 +99,8 @@ def assert_the_node_equals_the_operators(call, sources, order):
             results = torch.autograd.grad(loss, sources, create_graph=True)
         return results, gradients(results, sources)
 
-    with Watching() as mode:
+    with decomposed():
         expected = work()
-    assert mode.saw_a_scan
     assert_close(work(), expected)
 
 

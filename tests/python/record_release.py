@@ -16,8 +16,8 @@ import release_cases as cases
 import torchqrnn_cpp
 from helpers import BIN, ROOT, run, tensors
 from models import MODELS, example
+from operator_calls import NAMES, valid_arguments
 from shipping import HOLDERS
-from test_operators import NAMES, valid_arguments
 
 
 def interface():

@@ -12,6 +12,7 @@ Decompositions = dict[torch._ops.OperatorBase, Callable[..., object]]
 #: The operators with kernels of their own, but for the recurrence, to which these lead.
 FUSED: Decompositions = {
     ops.forget_mult.default: ops._decomposed_forget_mult.default,
+    ops._levels.default: ops._decomposed_levels.default,
     ops._sequence_scan.default: ops._decomposed_sequence_scan.default,
     ops._sequence_window.default: ops._decomposed_sequence_window.default,
     ops._linear.default: nn.functional.linear,

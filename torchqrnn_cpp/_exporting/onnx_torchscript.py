@@ -116,10 +116,12 @@ def _symbolic(operator: Any, free_sizes: Callable[..., None], g: Any, *given: to
     del table[torch.ops.aten.linear.default]
     program = torch.export.export(call, args, dynamic_shapes=dynamic).run_decompositions(table)
     results = translate(g, program.graph_module, [*program.constants.values(), *flat])
-    return g.op("prim::ListConstruct", *results) if operator is ops._stack.default else results[0]
+    is_stack = free_sizes is _free_stack_sizes
+    return g.op("prim::ListConstruct", *results) if is_stack else results[0]
 
 
 for _operator, _free_sizes in (
+    (ops._run_stack.default, _free_stack_sizes),
     (ops._stack.default, _free_stack_sizes),
     (ops.forget_mult.default, partial(_free_scan_sizes, time=0)),
     (ops.forget_mult_batch_first.default, partial(_free_scan_sizes, time=1)),

@@ -19,6 +19,14 @@ def as_tensor(lengths: Lengths) -> Tensor | None:
     return lengths
 
 
+def check_rows(name: str, state: Tensor | None, rows: int, columns: int | None = None) -> None:
+    """TorchScript drops the operators that only check, since they return nothing."""
+    if state is not None and (state.dim() != 3 or state.size(0) != rows):
+        raise RuntimeError(f"{name} must have 3 dimensions and {rows} rows, got {state.shape}")
+    if state is not None and columns is not None and state.size(2) != columns:
+        raise RuntimeError(f"{name} must have {columns} columns, got {state.shape}")
+
+
 def _is_ours(method: object) -> bool:
     return method.__module__.startswith("torchqrnn_cpp.")
 

@@ -1,11 +1,11 @@
 """QRNNLayer's calls in TorchScript."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._native import ops
-from .._plain import plain_parameters
-from ..state import QRNNState, layer_history
-from .base import Lengths, Scriptable, as_tensor
+from .._plain import are_products, is_plain, names_of
+from .._stack import StackCall, call_stack
+from ..state import QRNNState
+from .base import Lengths, Scriptable, as_tensor, check_rows
 
 
 class ScriptableLayer(Scriptable):
@@ -25,7 +25,7 @@ class ScriptableLayer(Scriptable):
 
     @property
     def _has_plain_linear(self) -> bool:
-        return plain_parameters([self.linear]) is not None
+        return is_plain(self.linear, nn.Linear) and are_products([self.linear])
 
     def _forward(
         self,
@@ -36,48 +36,38 @@ class ScriptableLayer(Scriptable):
     ) -> tuple[Tensor, Tensor]:
         history = self.prevX if self.window > 1 else None
         keeps = bool(self.save_prev_x) and self.window > 1
-        if self._has_plain_linear:
-            if keeps and history is None:
-                batch = X.size(0 if self.batch_first else 1)
-                history = X.new_zeros(self.window - 1, batch, self.input_size)
-            saved = None if history is None else [history]
-            results = self._call_operator(X, "layer", QRNNState(hidden), saved, lengths, resets)
-        else:
-            results = self._three_steps(X, hidden, history, keeps, as_tensor(lengths), resets)
+        if keeps and history is None:
+            batch = X.size(0 if self.batch_first else 1)
+            history = X.new_zeros(self.window - 1, batch, self.input_size)
+        saved = None if history is None else [history]
+        results = self._run(X, "layer", QRNNState(hidden), saved, lengths, resets)
         if keeps:
             self.prevX = results[2].detach()
-        return results[0], results[1].to(results[0].dtype)
+        return results[0], results[1]
 
     def _forward_with_state(
         self, X: Tensor, hidden: QRNNState, lengths: Lengths = None, resets: Tensor | None = None
     ) -> tuple[Tensor, QRNNState]:
-        if self._has_plain_linear:
-            output, cell, latest = self._call_operator(X, "stream", hidden, None, lengths, resets)
-        else:
-            given = hidden.history
-            if given is not None and (given.size(0) != 1 or given.size(2) != self.history_size):
-                raise RuntimeError(f"state.history has the wrong shape {given.shape}")
-            history = layer_history(given, 0, self.window, self.input_size)
-            output, cell, latest = self._three_steps(
-                X, hidden.cell, history, True, as_tensor(lengths), resets
-            )
-            latest = ops._flatten_history(latest)
-        return output, QRNNState(cell, latest)
+        check_rows("state.history", hidden.history, 1, self.history_size)
+        output, cell, history = self._run(X, "with_history", hidden, None, lengths, resets)
+        return output, QRNNState(cell, history)
 
-    def _call_operator(
+    def _run(
         self,
         input: Tensor,
         form: str,
         state: QRNNState,
-        saved_inputs: list[Tensor] | None,
+        saved: list[Tensor] | None,
         lengths: Lengths,
         resets: Tensor | None,
     ) -> list[Tensor]:
-        bias = self.linear.bias
-        results: list[Tensor] = ops._stack(
-            input, [self.linear.weight], [] if bias is None else [bias], form, [self.window],
-            [float(self.zoneout)], state.cell, None, state.history, as_tensor(lengths), resets,
-            training=self.training, batch_first=bool(self.batch_first), saved_inputs=saved_inputs,
-            poolings=self._pooling, reversed=[int(self.reverse)],
+        parameters: list[Tensor] = []
+        if self._has_plain_linear:
+            bias = self.linear.bias
+            parameters = [self.linear.weight] if bias is None else [self.linear.weight, bias]
+        call = StackCall(
+            input, as_tensor(lengths), resets, None, parameters, names_of(parameters, 1),
+            self._pooling, [self.window], [int(self.reverse)], [float(self.zoneout)], self.training,
+            bool(self.batch_first), form, state.cell, None, state.history, saved,
         )  # fmt: skip
-        return results
+        return call_stack(call) if self._has_plain_linear else self._call_linear(call)

@@ -21,7 +21,7 @@ def _of_triple(hx: GivenTriple | None) -> StackState:
 
 
 class ScriptableLSTM(Scriptable):
-    """A subclass has `_call_operator(data, packing, state, lengths, resets)`."""
+    """A subclass has `_run(sequences, state)`."""
 
     __constants__ = ["stages"]  # noqa: RUF012
 
@@ -43,13 +43,13 @@ class ScriptableLSTM(Scriptable):
         lengths: Lengths = None,
         resets: Tensor | None = None,
     ) -> tuple[Tensor, Pair]:
-        output, h, c = self._call_operator(input, None, _of_pair(hx), as_tensor(lengths), resets)
+        output, h, c = self._run((input, as_tensor(lengths), resets, None), _of_pair(hx))
         return output, (h, c)
 
     def _forward_packed(
         self, input: PackedSequence, hx: Pair | None = None
     ) -> tuple[PackedSequence, Pair]:
-        output, h, c = self._call_operator(input.data, packing_of(input), _of_pair(hx), None, None)
+        output, h, c = self._run((input.data, None, None, packing_of(input)), _of_pair(hx))
         return with_data(input, output), (h, c)
 
     def _forward_with_history(
@@ -59,15 +59,12 @@ class ScriptableLSTM(Scriptable):
         lengths: Lengths = None,
         resets: Tensor | None = None,
     ) -> tuple[Tensor, Triple]:
-        state = _of_triple(hx)
-        output, h, c, history = self._call_operator(input, None, state, as_tensor(lengths), resets)
+        output, h, c, history = self._run((input, as_tensor(lengths), resets, None), _of_triple(hx))
         return output, (h, c, history)
 
     def _forward_packed_with_history(
         self, input: PackedSequence, hx: GivenTriple | None = None
     ) -> tuple[PackedSequence, Triple]:
-        state = _of_triple(hx)
-        output, h, c, history = self._call_operator(
-            input.data, packing_of(input), state, None, None
-        )
+        sequences = (input.data, None, None, packing_of(input))
+        output, h, c, history = self._run(sequences, _of_triple(hx))
         return with_data(input, output), (h, c, history)

@@ -1,7 +1,7 @@
 """One call of DataParallel, run in a given division of its batch."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,6 @@ from ..layer import QRNNLayer
 from ..lstm import DropInLSTM
 from ..qrnn import QRNN
 from ._shards import Shards
-
-if TYPE_CHECKING:
-    from .data_parallel import DataParallel
 
 _KNOWN_KINDS = (QRNN, QRNNLayer, DropInLSTM, QRNNDecoder, nn.LSTM, nn.GRU, nn.RNN)
 
@@ -41,9 +38,7 @@ class Run(NamedTuple):
 
 
 class Call:
-    def __init__(
-        self, wrapper: "DataParallel", args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
+    def __init__(self, wrapper: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.wrapper, module = wrapper, wrapper.module
         self.dim = 0 if wrapper.batch_first else 1
         self.is_bare = (

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from .._arguments import Lengths, check_sizes
 from .._native import extension
-from .._packing import moved
+from .._packing import Batch, moved
 from .._placement import Placement, call_placed
 from ..lstm import DropInLSTM
-from ..qrnn import QRNN, Batch
+from ..qrnn import QRNN
 
 
 def _spread_qrnn(qrnn: QRNN, layer_devices: list[torch.device]) -> None:

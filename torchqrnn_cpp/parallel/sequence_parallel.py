@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import nn
 from torch._compile import _disable_dynamo
 
-from .._loop import parameters_for_one_call
+from .._loop import suit_one_call
 from .._native import extension
-from .._plain import plain_parameters
+from .._plain import are_products
 from ..layer import QRNNLayer
 from ..lstm import DropInLSTM
 from ..qrnn import QRNN
@@ -17,12 +17,12 @@ from ..qrnn import QRNN
 
 def _check_runs_in_one_call(module: nn.Module) -> None:
     """A layer that ran by itself would see only this rank's piece."""
-    if (
-        isinstance(module, QRNN) and parameters_for_one_call(module, module.all_layers()) is None
-    ) or (isinstance(module, QRNNLayer) and plain_parameters([module.linear]) is None):
+    if (isinstance(module, QRNN) and not suit_one_call(module, module.all_layers())) or (
+        isinstance(module, QRNNLayer) and not are_products([module.linear])
+    ):
         raise TypeError(
             "SequenceParallel needs plain QRNNLayers in the stack's mode, each with a plain "
-            "nn.Linear, but one is replaced, hooked or parametrized"
+            "nn.Linear, but one is replaced or hooked"
         )
 
 

@@ -42,14 +42,13 @@ int stage_count(const LayerSizes& layer) {
 }
 
 Stage stage_of(const LayerSizes& layer, int index) {
-  return index == 0 ? Stage{layer.batch.units}
-                    : Stage{layer.second_units, {static_cast<int>(layer.batch.units), kCellTaps}};
+  return index == 0 ? Stage{layer.units}
+                    : Stage{layer.second_units, {static_cast<int>(layer.units), kCellTaps}};
 }
 
 sm90::Tiling tile_stage(const LayerSizes& layer, const Stage& stage) {
-  Sequences batch = layer.batch;
-  batch.units = stage.units;
-  return sm90::tile_layer(batch, layer.gates, layer.window + stage.cells.taps, layer.directions);
+  return sm90::tile_layer(layer.batch, stage.units, layer.gates, layer.window + stage.cells.taps,
+                          layer.directions);
 }
 
 /// The host runs ahead of the GPU, so the slower of them counts.
@@ -92,8 +91,8 @@ double window_time(std::int64_t features, std::int64_t taps, double gates_writte
 }
 
 double portable_time(const LayerSizes& layer, int multiprocessors) {
-  const double rows = real(layer.batch.steps * layer.batch.batch) * layer.directions;
-  const double units = real(layer.batch.units + layer.second_units);
+  const double rows = real(layer.batch.tokens()) * layer.directions;
+  const double units = real(layer.units + layer.second_units);
   const int scan_passes = layer.gates + 1 + (layer.training ? 2 * layer.gates + 1 : 0);
   double per_byte =
       units * scan_passes / kMemoryBytes +
@@ -102,7 +101,7 @@ double portable_time(const LayerSizes& layer, int multiprocessors) {
   int launches = 3 + stage_count(layer) * layer.directions * (layer.training ? 4 : 2);
   if (layer.second_units > 0) {
     const double gates = real(layer.second_units * layer.gates);
-    per_byte += window_time(layer.batch.units, kCellTaps, 2 * gates, gates);
+    per_byte += window_time(layer.units, kCellTaps, 2 * gates, gates);
     launches += 4 * layer.directions;
   }
   return call_time(layer, launches, rows * layer.element_bytes / multiprocessors * per_byte);
@@ -128,9 +127,10 @@ bool step_is_faster(const LayerSizes& layer) {
   constexpr std::int64_t kMostSequences = 32;
   constexpr std::int64_t kMostWeightsRead = 1 << 24;
   const std::int64_t weights =
-      layer.gates * ((layer.batch.units + layer.second_units) * layer.window * layer.features +
-                     layer.second_units * kCellTaps * layer.batch.units);
-  return layer.batch.batch <= kMostSequences && layer.batch.batch * weights <= kMostWeightsRead;
+      layer.gates * ((layer.units + layer.second_units) * layer.window * layer.features +
+                     layer.second_units * kCellTaps * layer.units);
+  return layer.batch.sequences <= kMostSequences &&
+         layer.batch.sequences * weights <= kMostWeightsRead;
 }
 
 }  // namespace torchqrnn::kernels::cuda

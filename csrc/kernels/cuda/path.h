@@ -12,7 +12,7 @@ enum class Path : std::uint8_t {
 };
 
 struct LayerSizes {
-  Sequences batch;
+  sm90::BatchSizes batch;
   std::int64_t longest = 0;  ///< The steps of the longest sequence.
   std::int64_t features = 0;
   std::int64_t window = 1;
@@ -20,6 +20,7 @@ struct LayerSizes {
   int directions = 1;
   int element_bytes = 0;
   bool training = false;
+  std::int64_t units = 0;
   std::int64_t second_units = 0;  ///< Of a second stage, which also reads two taps of the cells.
 };
 

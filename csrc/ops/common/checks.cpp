@@ -59,11 +59,14 @@ void check_probability(const char* name, double value) {
                     value);
 }
 
+void check_floating(const char* name, at::ScalarType dtype) {
+  TORCH_CHECK(is_half(dtype) || dtype == at::kFloat || dtype == at::kDouble, name,
+              " must have dtype float32, float64, float16 or bfloat16, got ", dtype_name(dtype));
+}
+
 void check_floating(const char* name, const at::Tensor& tensor) {
   TORCH_CHECK(tensor.defined(), name, " must be a tensor, got an undefined one");
-  TORCH_CHECK(is_half_or_float(tensor) || tensor.scalar_type() == at::kDouble, name,
-              " must have dtype float32, float64, float16 or bfloat16, got ",
-              dtype_name(tensor.scalar_type()));
+  check_floating(name, tensor.scalar_type());
 }
 
 void check_shape(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape) {
@@ -87,6 +90,15 @@ void check_tensor(const char* name, const at::Tensor& tensor, c10::SymIntArrayRe
   check_shape(name, tensor, shape);
   check_dtype(name, tensor, dtype);
   check_device(name, tensor, input);
+}
+
+void check_operand(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape,
+                   const at::Tensor& input) {
+  if (tensor.defined()) {
+    check_floating(name, tensor);
+    check_shape(name, tensor, shape);
+    check_device(name, tensor, input);
+  }
 }
 
 void check_sequence(const char* name, const at::Tensor& tensor) {

@@ -34,6 +34,7 @@ at::ScalarType product_type(const at::Tensor& tensor);
 
 void check_positive(const char* name, std::int64_t value);
 void check_probability(const char* name, double value);
+void check_floating(const char* name, at::ScalarType dtype);
 void check_floating(const char* name, const at::Tensor& tensor);
 void check_shape(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape);
 void check_dtype(const char* name, const at::Tensor& tensor, at::ScalarType dtype);
@@ -42,6 +43,10 @@ void check_device(const char* name, const at::Tensor& tensor, const at::Tensor& 
 /// Shape, dtype and device at once.
 void check_tensor(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape,
                   at::ScalarType dtype, const at::Tensor& input);
+
+/// The same in any floating dtype, for a tensor that is cast. It may be undefined.
+void check_operand(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape,
+                   const at::Tensor& input);
 
 /// Floating, with time, batch and features.
 void check_sequence(const char* name, const at::Tensor& tensor);

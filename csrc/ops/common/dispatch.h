@@ -20,4 +20,12 @@ void implement_composite(torch::Library& library, const char* name, Function fun
   }
 }
 
+/// Implements an operator for each device by one function, which asks its tensors where they are.
+template <typename Function>
+void implement_kernel(torch::Library& library, const char* name, Function function) {
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
+    library.impl(name, torch::dispatch(key, function));
+  }
+}
+
 }  // namespace torchqrnn::ops

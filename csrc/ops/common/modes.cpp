@@ -10,31 +10,34 @@
 
 namespace torchqrnn::ops {
 
-bool is_concrete(const at::Tensor& tensor) {
-  // A mode that only watches, such as a counter of flops, sees the work that runs without it.
+bool is_being_traced() {
   using c10::impl::TorchDispatchModeKey;
   for (const auto tracer : {TorchDispatchModeKey::FAKE, TorchDispatchModeKey::PROXY,
                             TorchDispatchModeKey::FUNCTIONAL}) {
     if (c10::impl::TorchDispatchModeTLS::get_mode(tracer).has_value()) {
-      return false;
+      return true;
     }
   }
-  return !tensor.is_meta() && (tensor.key_set() & at::kTensorSubclassLike).empty() &&
-         !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch);
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch);
+}
+
+std::int64_t (*read_size_hint)(const c10::SymInt& size) = nullptr;
+
+std::int64_t example_size(const c10::SymInt& size) {
+  constexpr std::int64_t kTypical = 128;
+  if (const std::optional<std::int64_t> known = size.maybe_as_int()) {
+    return *known;
+  }
+  return read_size_hint != nullptr && size.has_hint() ? read_size_hint(size) : kTypical;
+}
+
+bool is_concrete(const at::Tensor& tensor) {
+  return !is_being_traced() && !tensor.is_meta() &&
+         (tensor.key_set() & at::kTensorSubclassLike).empty();
 }
 
 bool is_unobserved() {
   return (c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set).empty();
-}
-
-bool is_plain(const at::Tensor& tensor) {
-  if (!tensor.defined()) {
-    return true;
-  }
-  constexpr auto kUsual =
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
-  const c10::DispatchKeySet own(tensor.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
-  return tensor.key_set() - kUsual == own && !tensor._fw_grad(/*level=*/0).defined();
 }
 
 bool is_capturing([[maybe_unused]] const at::Tensor& tensor) {

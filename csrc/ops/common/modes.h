@@ -27,14 +27,20 @@ inline bool is_transformed(std::initializer_list<OptionalTensor> tensors) {
   });
 }
 
+/// By the compiler or an export. A mode that only watches, such as a counter of flops, is none.
+bool is_being_traced();
+
+/// The size's value, or a symbolic one's in the example that is traced. It adds no guard.
+std::int64_t example_size(const c10::SymInt& size);
+
+/// Only Python can read that value, and only Python makes symbolic sizes.
+extern std::int64_t (*read_size_hint)(const c10::SymInt& size);
+
 /// Whether the tensor holds real values, and no tracer would bake in what is decided from them.
 bool is_concrete(const at::Tensor& tensor);
 
 /// Whether no mode, tracer or transform is watching this thread's operators.
 bool is_unobserved();
-
-/// Whether the tensor is undefined, or no more than its memory and its backward graph.
-bool is_plain(const at::Tensor& tensor);
 
 /// Whether a CUDA graph is being captured on the tensor's device.
 bool is_capturing(const at::Tensor& tensor);

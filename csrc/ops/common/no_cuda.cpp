@@ -1,11 +1,11 @@
 // Stands in for the CUDA kernels in a CPU-only build.
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
+#include "ops/levels/backend.h"
+#include "ops/window/window.h"
 
-namespace torchqrnn::ops::cuda {
+namespace torchqrnn::ops {
 namespace {
 
-void explain_rebuild(const c10::OperatorHandle& /*op*/, torch::jit::Stack* /*stack*/) {
+[[noreturn]] void explain_rebuild() {
   TORCH_CHECK(false,
               "torchqrnn was built without CUDA but got a CUDA tensor. Install the CUDA toolkit "
               "that matches torch.version.cuda, put nvcc on PATH, and rebuild from the source "
@@ -15,11 +15,16 @@ void explain_rebuild(const c10::OperatorHandle& /*op*/, torch::jit::Stack* /*sta
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torchqrnn, CUDA, library) {
-  for (const char* name : {"_sequence_scan", "_sequence_scan_backward", "_sequence_window",
-                           "_sequence_window_backward", "_linear"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<explain_rebuild>());
-  }
+at::Tensor scan_on_cuda(const kernels::ScanArgs&, const Rule&, ScanPass, const at::Tensor&) {
+  explain_rebuild();
 }
 
-}  // namespace torchqrnn::ops::cuda
+void window_on_cuda(const kernels::WindowArgs&, bool, const at::Tensor&) {
+  explain_rebuild();
+}
+
+const levels::Backend& levels::cuda_backend() {
+  explain_rebuild();
+}
+
+}  // namespace torchqrnn::ops

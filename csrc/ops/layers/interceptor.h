@@ -3,31 +3,29 @@
 
 #include <utility>
 
-#include "ops/layers/stack.h"
+#include "ops/layers/loop.h"
 
 namespace torchqrnn::ops {
 
 /// While it lives, it gets this thread's calls of `stack`.
 class Interceptor {
  public:
-  Interceptor() : outer_(std::exchange(slot(), this)) {}
+  Interceptor() : outer_(std::exchange(current(), this)) {}
   Interceptor(const Interceptor&) = delete;
   Interceptor& operator=(const Interceptor&) = delete;
-  virtual ~Interceptor() { slot() = outer_; }
+  virtual ~Interceptor() { current() = outer_; }
 
-  /// Stands in for `run_stack`.
-  virtual std::vector<at::Tensor> run(const Batch& batch, Layers layers, const StackState& state,
-                                      const StackOptions& options) = 0;
+  /// Called before the checks. Returns whether later layers may lie on other devices.
+  virtual bool begin() = 0;
 
-  /// Whether later layers may lie on other devices than the input.
-  virtual bool spans_devices() const { return false; }
+  /// Stands in for `run_layers`.
+  virtual Result run(const Batch& batch, Layers layers, const State& state,
+                     const LoopOptions& options) = 0;
 
   /// Null without one.
-  static Interceptor* current() { return slot(); }
+  static Interceptor*& current();
 
  private:
-  static Interceptor*& slot();
-
   Interceptor* outer_;
 };
 

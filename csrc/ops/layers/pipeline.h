@@ -12,9 +12,9 @@ class Pipelining : public Interceptor {
  public:
   explicit Pipelining(std::int64_t chunks) : chunks_(chunks) {}
 
-  std::vector<at::Tensor> run(const Batch& batch, Layers layers, const StackState& state,
-                              const StackOptions& options) override;
-  bool spans_devices() const override { return true; }
+  bool begin() override { return true; }
+  Result run(const Batch& batch, Layers layers, const State& state,
+             const LoopOptions& options) override;
 
  private:
   std::int64_t chunks_;

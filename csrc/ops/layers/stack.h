@@ -1,59 +1,40 @@
-// The loop over layers. Every module of both languages runs its layers through it.
+// A module's call of its layers, in either language: checks it, turns the caller's state into the
+// loop's and back, and lets a wrapper take the call in between.
 #pragma once
 
-#include <vector>
-
-#include "ops/layers/layer.h"
-#include "ops/layers/relay.h"
-#include "ops/sequence/arrangement.h"
+#include "ops/layers/loop.h"
 
 namespace torchqrnn::ops {
 
-/// The state that a caller passes and gets back after the output. Each part has a row per layer.
+/// The state that a caller passes and gets back. An LSTM's also has its last outputs.
 enum class StateForm : std::uint8_t {
-  Layer,            ///< As `Cells`, but the given cell may also be (B, H).
-  Cells,            ///< The cells, in the output's dtype; then the next saved inputs.
-  Stream,           ///< A QRNNState: the cells, in float32 at least, and the history.
-  Lstm,             ///< The last outputs and the cells. The input may be unbatched.
-  LstmWithHistory,  ///< Those, and the history.
+  Layer,        ///< As `Cells`, but the given cell may also be (B, H).
+  Cells,        ///< The cells in the output's dtype, and each layer's history if any is given.
+  WithHistory,  ///< The cells, a QRNN's in float32 at least, and the histories as one tensor.
 };
 
-/// Each part is optional, and stands for zeros if it is missing.
-struct StackState {
-  OptionalTensor cell{};
-  /// An LSTM's h_0: the cell of a second stage. Otherwise only a sequence without steps returns it.
-  OptionalTensor last_output{};
-  OptionalTensor history{};  ///< (L, B, n)
-  /// In place of `history`, each layer's (window − 1, B, I) or nothing. Unless this is empty, the
-  /// next ones are returned for each layer with a window above 1.
-  std::vector<OptionalTensor> saved_inputs{};
+struct StackState : State {
+  OptionalTensor history{};  ///< (layers, B, n), for `WithHistory`.
 };
 
-struct StackOptions {
-  StateForm form = StateForm::Cells;
-  bool bidirectional = false;  ///< The layers come in pairs, whose outputs are joined.
-  bool dense = false;
-  double dropout = 0;
-  bool training = false;
-  /// More layers follow elsewhere, so return their input: with dropout, and dense if asked.
-  bool feeds_more = false;
-  /// Its state goes on to another part of the same call, so the cells are not rounded.
-  bool is_part = false;
-  Relay* relay = nullptr;  ///< For a piece of time, whose batch is not ragged and has steps.
-
-  bool is_lstm() const { return form == StateForm::Lstm || form == StateForm::LstmWithHistory; }
-  bool returns_history() const {
-    return form == StateForm::Stream || form == StateForm::LstmWithHistory;
-  }
-  std::size_t directions() const { return bidirectional ? 2 : 1; }
+struct StackResult {
+  at::Tensor output;
+  StackState state;
 };
 
-/// Returns the output, then the state. It checks everything before the first layer runs.
-std::vector<at::Tensor> stack(const Batch& batch, Layers layers, const StackState& state,
-                              const StackOptions& options);
+/// It checks everything before the first layer runs. An LSTM's input may be unbatched.
+StackResult stack(const Batch& batch, Layers layers, const StackState& state, StateForm form,
+                  LoopOptions options);
 
-/// The same for layers that were checked against a batched input.
-std::vector<at::Tensor> run_stack(const Batch& batch, Layers layers, const StackState& state,
-                                  const StackOptions& options);
+/// The layers against each other, and against the input's features, dtype and device.
+void check_layers(const Batch& batch, Layers layers, const LoopOptions& options,
+                  bool spans_devices = false);
+
+/// An unbatched state has no `sequences`, and no batch dimension.
+void check_stack_state(const at::Tensor& input, const std::optional<c10::SymInt>& sequences,
+                       Layers layers, const StackState& state, StateForm form);
+
+/// The output, and then each part of the state that there is.
+std::vector<at::Tensor> as_list(StackResult result);
 
 }  // namespace torchqrnn::ops

@@ -1,5 +1,4 @@
 // The backward of `_linear` is two more of it, so it keeps the same precision.
-#include <ATen/ops/linear.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
@@ -21,7 +20,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     context->save_for_backward({weight.requires_grad() ? input : at::Tensor(),
                                 input.requires_grad() ? weight : at::Tensor()});
     context->saved_data["has_bias"] = is_given(bias);
-    return float_linear(input, weight, bias);
+    return own_linear(input, weight, bias);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -29,10 +28,10 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     const at::Tensor rows = as_rows(grads[0]);
     variable_list results(3);
     if (context->needs_input_grad(0)) {
-      results[0] = float_linear(grads[0], saved[1].t(), std::nullopt);
+      results[0] = own_linear(grads[0], saved[1].t(), std::nullopt);
     }
     if (context->needs_input_grad(1)) {
-      results[1] = float_linear(rows.t(), as_rows(saved[0]).t(), std::nullopt);
+      results[1] = own_linear(rows.t(), as_rows(saved[0]).t(), std::nullopt);
     }
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) {
       results[2] = rows.sum(0);
@@ -44,14 +43,13 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
 at::Tensor autograd_linear(const at::Tensor& input, const at::Tensor& weight,
                            const OptionalTensor& bias) {
   if (is_transformed({input, weight, bias})) {
-    check_linear(input, weight, bias);
-    return at::linear(input, weight, bias);
+    return decomposed_linear(input, weight, bias);
   }
   if (needs_grad({input, weight, bias})) {
     return LinearFunction::apply(input, weight, bias);
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return float_linear(input, weight, bias);
+  return own_linear(input, weight, bias);
 }
 
 }  // namespace

@@ -33,7 +33,8 @@ at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
   check_linear(input, weight, bias);
   const double multiplications =
       static_cast<double>(input.numel()) * static_cast<double>(weight.size(0));
-  if (kIsX86 && multiplications >= kMultiplicationsWorthOneDnn && input.is_contiguous() &&
+  if (kIsX86 && input.scalar_type() == at::kFloat &&
+      multiplications >= kMultiplicationsWorthOneDnn && input.is_contiguous() &&
       (weight.is_contiguous() || input.numel() >= kRowsWorthTransposing * input.size(-1)) &&
       at::globalContext().userEnabledMkldnn() && onednn_linear().has_value()) {
     torch::jit::Stack stack{input,

@@ -15,9 +15,6 @@ namespace {
 /// What cuBLAS asks for on Hopper. With less, it cannot split a weight gradient's long sum.
 constexpr std::size_t kMostWorkspace = 32 << 20;
 
-/// A sum of whole blocks is safe from `may_drop_terms`.
-constexpr std::int64_t kSplitBlock = 64;
-
 cudaDataType data_type(const at::Tensor& tensor) {
   return at::cuda::ScalarTypeToCudaDataType(tensor.scalar_type());
 }
@@ -93,7 +90,7 @@ at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
   if (output.numel() == 0 || input.size(-1) == 0) {
     return is_given(bias) ? output.copy_(*bias) : output.zero_();
   }
-  const bool tf32 = uses_tf32(Precision::OfLstm);
+  const bool tf32 = input.scalar_type() == at::kFloat && uses_tf32(Precision::OfLstm);
   const at::Tensor rows = input.reshape({-1, input.size(-1)});
   // The fastest TF32 kernels want both operands contiguous along the sum. The weight is small
   // enough to copy once there are many more rows than it has.

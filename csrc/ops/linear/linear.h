@@ -1,7 +1,7 @@
-// A layer's linear map, and `_linear`: the float32 product done the way nn.LSTM does it.
+// A layer's linear map, and `_linear`: a product as the kernels do it, in nn.LSTM's precision.
 #pragma once
 
-#include <c10/core/SymInt.h>
+#include <ATen/core/ivalue.h>
 
 #include "ops/common/checks.h"
 
@@ -9,6 +9,10 @@ namespace torchqrnn::ops {
 
 /// Whose TF32 switch a float32 product on CUDA follows.
 enum class Precision : std::uint8_t { OfLinear, OfLstm };
+
+/// Some of cuBLASLt's split-K kernels drop the end of a sum, but never of whole blocks of this
+/// size.
+inline constexpr std::int64_t kSplitBlock = 64;
 
 /// left · rightᵀ + bias, for matrices of one dtype.
 struct Product {
@@ -23,8 +27,15 @@ at::Tensor linear_map(const at::Tensor& input, const at::Tensor& weight, const O
                       Precision precision);
 
 /// Calls the operator.
-at::Tensor float_linear(const at::Tensor& input, const at::Tensor& weight,
-                        const OptionalTensor& bias);
+at::Tensor own_linear(const at::Tensor& input, const at::Tensor& weight,
+                      const OptionalTensor& bias);
+
+/// By ATen's operators alone.
+at::Tensor decomposed_linear(const at::Tensor& input, const at::Tensor& weight,
+                             const OptionalTensor& bias);
+
+/// `packed` is the weight and the bias of a dynamically quantized Linear.
+at::Tensor quantized_linear(const at::Tensor& input, const c10::IValue& packed);
 
 void check_linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias);
 

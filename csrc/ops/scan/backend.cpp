@@ -3,6 +3,9 @@
 #include <ATen/OpMathType.h>
 #include <ATen/ops/empty.h>
 
+#include "kernels/cpu/kernels.h"
+#include "ops/common/dispatch.h"
+
 namespace torchqrnn::ops {
 namespace {
 
@@ -28,7 +31,80 @@ void merge_batch(ScanArgs& args) {
   }
 }
 
+ScanOutputs run_scan_forward(const SequenceLayout& layout, const ScanInputs& inputs,
+                             const ScanOptions& options, bool keep_checkpoints) {
+  const c10::SymInt units = check_scan(layout, inputs, options);
+  const at::Tensor& x = inputs.x;
+  const at::ScalarType cell_type = at::toOpMathType(x.scalar_type());
+  const std::array<c10::SymInt, 3> state_shape{options.rule.is_pooling ? 1 : 0, layout.sequences(x),
+                                               units};
+  at::Tensor output = empty_as(x, {x.sym_size(0), x.sym_size(1), units}, x.scalar_type());
+  at::Tensor last_cell = empty_as(x, state_shape, cell_type);
+  at::Tensor last_output = empty_as(x, state_shape, x.scalar_type());
+  at::Tensor checkpoints =
+      empty_as(x, {keep_checkpoints ? checkpoint_size(layout, x, units) : 0}, cell_type);
+  if (!x.is_meta()) {
+    const at::Tensor cell = contiguous_if_given(inputs.cell);
+    ScanArgs args;
+    args.carry_in = args.first_cells = address(cell);
+    args.carry_out = address(last_cell);
+    args.last_output = address(last_output);
+    args.checkpoints = address(checkpoints);
+    launch_scan(run_scan_kernel, args, layout, inputs, output, options, ScanPass::Forward);
+  }
+  return {std::move(output), std::move(last_cell), std::move(last_output), std::move(checkpoints)};
+}
+
+ScanGrads run_scan_backward(const SequenceLayout& layout, const ScanOutputGrads& grads,
+                            const ScanInputs& inputs, const at::Tensor& checkpoints,
+                            const ScanOptions& options) {
+  const c10::SymInt units = check_scan(layout, inputs, options);
+  TORCH_CHECK(options.rule.has_backward, "the ", options.rule.name, " rule has no fused backward");
+  const at::Tensor& x = inputs.x;
+  const at::ScalarType dtype = x.scalar_type();
+  const at::ScalarType cell_type = at::toOpMathType(dtype);
+  const std::array<c10::SymInt, 3> state_shape{1, layout.sequences(x), units};
+  check_tensor("grad_output", grads.output, {x.sym_size(0), x.sym_size(1), units}, dtype, x);
+  check_tensor("checkpoints", checkpoints, {checkpoint_size(layout, x, units)}, cell_type, x);
+  if (is_given(grads.last_cell)) {
+    check_tensor("grad_last_cell", *grads.last_cell, state_shape, cell_type, x);
+  }
+  if (is_given(grads.last_output)) {
+    TORCH_CHECK(options.rule.is_pooling, "only pooling has a last output");
+    check_tensor("grad_last_output", *grads.last_output, state_shape, dtype, x);
+  }
+
+  at::Tensor grad_x = empty_as(x, x.sym_sizes(), dtype);
+  at::Tensor grad_f =
+      options.rule.is_pooling ? empty_as(x, {0}, dtype) : empty_as(x, x.sym_sizes(), dtype);
+  at::Tensor grad_cell = empty_as(x, state_shape, cell_type);
+  if (!x.is_meta()) {
+    const at::Tensor cell = contiguous_if_given(inputs.cell);
+    const at::Tensor grad_last_cell = contiguous_if_given(grads.last_cell);
+    const at::Tensor grad_last_output = contiguous_if_given(grads.last_output);
+    const at::Tensor dense_checkpoints = checkpoints.contiguous();
+    ScanArgs args;
+    describe_gates(args.gate_grads, layout, grad_x, grad_f, options.rule);
+    args.first_cells = address(cell);
+    args.carry_in = address(grad_last_cell);
+    args.carry_out = address(grad_cell);
+    args.last_output = address(grad_last_output);
+    args.checkpoints = address(dense_checkpoints);
+    launch_scan(run_scan_kernel, args, layout, inputs, grads.output, options, ScanPass::Backward);
+  }
+  return {std::move(grad_x), std::move(grad_f), std::move(grad_cell)};
+}
+
 }  // namespace
+
+at::Tensor run_scan_kernel(const ScanArgs& args, const Rule& rule, ScanPass pass,
+                           const at::Tensor& like) {
+  if (like.is_cuda()) {
+    return scan_on_cuda(args, rule, pass, like);
+  }
+  kernels::cpu::instruction_set().scan(args, rule, element_of(like), pass != ScanPass::Forward);
+  return {};
+}
 
 void describe_gates(Strided (&gates)[kMaxGates], const SequenceLayout& layout, const at::Tensor& x,
                     const OptionalTensor& f, const Rule& rule) {
@@ -56,73 +132,10 @@ at::Tensor launch_scan(ScanKernel kernel, ScanArgs& args, const SequenceLayout& 
   return kernel(args, options.rule, pass, inputs.x);
 }
 
-ScanOutputs run_scan_forward(ScanKernel kernel, const SequenceLayout& layout,
-                             const ScanInputs& inputs, const ScanOptions& options,
-                             bool keep_checkpoints) {
-  const c10::SymInt units = check_scan(layout, inputs, options);
-  const at::Tensor& x = inputs.x;
-  const at::ScalarType cell_type = at::toOpMathType(x.scalar_type());
-  const std::array<c10::SymInt, 3> state_shape{options.rule.is_pooling ? 1 : 0, layout.sequences(x),
-                                               units};
-  at::Tensor output = empty_as(x, {x.sym_size(0), x.sym_size(1), units}, x.scalar_type());
-  at::Tensor last_cell = empty_as(x, state_shape, cell_type);
-  at::Tensor last_output = empty_as(x, state_shape, x.scalar_type());
-  at::Tensor checkpoints =
-      empty_as(x, {keep_checkpoints ? checkpoint_size(layout, x, units) : 0}, cell_type);
-  if (kernel != nullptr) {
-    const at::Tensor cell = contiguous_if_given(inputs.cell);
-    ScanArgs args;
-    args.carry_in = args.first_cells = address(cell);
-    args.carry_out = address(last_cell);
-    args.last_output = address(last_output);
-    args.checkpoints = address(checkpoints);
-    launch_scan(kernel, args, layout, inputs, output, options, ScanPass::Forward);
-  }
-  return {std::move(output), std::move(last_cell), std::move(last_output), std::move(checkpoints)};
-}
-
-ScanGrads run_scan_backward(ScanKernel kernel, const SequenceLayout& layout,
-                            const ScanOutputGrads& grads, const ScanInputs& inputs,
-                            const at::Tensor& checkpoints, const ScanOptions& options) {
-  const c10::SymInt units = check_scan(layout, inputs, options);
-  TORCH_CHECK(options.rule.has_backward, "the ", options.rule.name, " rule has no fused backward");
-  const at::Tensor& x = inputs.x;
-  const at::ScalarType dtype = x.scalar_type();
-  const at::ScalarType cell_type = at::toOpMathType(dtype);
-  const std::array<c10::SymInt, 3> state_shape{1, layout.sequences(x), units};
-  check_tensor("grad_output", grads.output, {x.sym_size(0), x.sym_size(1), units}, dtype, x);
-  check_tensor("checkpoints", checkpoints, {checkpoint_size(layout, x, units)}, cell_type, x);
-  if (is_given(grads.last_cell)) {
-    check_tensor("grad_last_cell", *grads.last_cell, state_shape, cell_type, x);
-  }
-  if (is_given(grads.last_output)) {
-    TORCH_CHECK(options.rule.is_pooling, "only pooling has a last output");
-    check_tensor("grad_last_output", *grads.last_output, state_shape, dtype, x);
-  }
-
-  at::Tensor grad_x = empty_as(x, x.sym_sizes(), dtype);
-  at::Tensor grad_f =
-      options.rule.is_pooling ? empty_as(x, {0}, dtype) : empty_as(x, x.sym_sizes(), dtype);
-  at::Tensor grad_cell = empty_as(x, state_shape, cell_type);
-  if (kernel != nullptr) {
-    const at::Tensor cell = contiguous_if_given(inputs.cell);
-    const at::Tensor grad_last_cell = contiguous_if_given(grads.last_cell);
-    const at::Tensor grad_last_output = contiguous_if_given(grads.last_output);
-    const at::Tensor dense_checkpoints = checkpoints.contiguous();
-    ScanArgs args;
-    describe_gates(args.gate_grads, layout, grad_x, grad_f, options.rule);
-    args.first_cells = address(cell);
-    args.carry_in = address(grad_last_cell);
-    args.carry_out = address(grad_cell);
-    args.last_output = address(grad_last_output);
-    args.checkpoints = address(dense_checkpoints);
-    launch_scan(kernel, args, layout, inputs, grads.output, options, ScanPass::Backward);
-  }
-  return {std::move(grad_x), std::move(grad_f), std::move(grad_cell)};
-}
-
-TORCH_LIBRARY_IMPL(torchqrnn, Meta, library) {
-  ScanBackend<nullptr>::implement(library);
+TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
+  implement_kernel(library, "_sequence_scan", TORCH_FN(ScanOperator<run_scan_forward>::kernel));
+  implement_kernel(library, "_sequence_scan_backward",
+                   TORCH_FN(ScanBackwardOperator<run_scan_backward>::kernel));
 }
 
 }  // namespace torchqrnn::ops

@@ -5,7 +5,6 @@
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
-#include <torch/library.h>
 
 #include <limits>
 
@@ -42,10 +41,6 @@ at::Tensor scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, ScanPas
                                                                     plan, stream);
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return sums;
-}
-
-TORCH_LIBRARY_IMPL(torchqrnn, CUDA, library) {
-  ScanBackend<scan_on_cuda>::implement(library);
 }
 
 }  // namespace torchqrnn::ops

@@ -71,9 +71,9 @@ at::Tensor forget_mult_kernel(const at::Tensor& f, const at::Tensor& x,
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
+  implement_kernel(library, "forget_mult", TORCH_FN(forget_mult_kernel<false>));
   for (const auto key :
-       {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta,
-        c10::DispatchKey::Autograd, c10::DispatchKey::FuncTorchBatchedDecomposition}) {
+       {c10::DispatchKey::Autograd, c10::DispatchKey::FuncTorchBatchedDecomposition}) {
     library.impl("forget_mult", torch::dispatch(key, TORCH_FN(forget_mult_kernel<false>)));
   }
   // Export looks through a composite, but not through an operator with kernels of its own.

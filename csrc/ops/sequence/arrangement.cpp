@@ -22,7 +22,7 @@ bool repays_gathering(std::int64_t padded, std::int64_t real, std::int64_t gate_
 
 }  // namespace
 
-Arrangement::Arrangement(const Batch& batch, const c10::SymInt& gate_features) : batch_(batch) {
+Arrangement::Arrangement(const Batch& batch, std::int64_t gate_features) : batch_(batch) {
   if (batch.packing) {
     arrange_packed();
     return;
@@ -70,7 +70,7 @@ void Arrangement::arrange_packed() {
   });
 }
 
-void Arrangement::arrange_lengths(const c10::SymInt& gate_features) {
+void Arrangement::arrange_lengths(std::int64_t gate_features) {
   const at::Tensor& data = batch_.data;
   const at::Tensor lengths =
       inspected_lengths(*batch_.lengths, data, batch_.batch_first, "lengths");
@@ -81,7 +81,7 @@ void Arrangement::arrange_lengths(const c10::SymInt& gate_features) {
     if (real == padded) {
       return;
     }
-    if (repays_gathering(padded, real, gate_features.expect_int(), data.is_cpu())) {
+    if (repays_gathering(padded, real, gate_features, data.is_cpu())) {
       return gather_real_steps(values, real);
     }
   }
@@ -143,8 +143,8 @@ at::Tensor Arrangement::restore_output(const at::Tensor& output) const {
   return at::_unsafe_view(padded, {shape[0], shape[1], output.size(2)});
 }
 
-OptionalTensor Arrangement::arrange_state(const OptionalTensor& state) const {
-  return is_given(state) && order_.defined() ? state->index_select(1, order_) : state;
+at::Tensor Arrangement::arrange_state(const at::Tensor& state) const {
+  return order_.defined() ? state.index_select(1, order_) : state;
 }
 
 at::Tensor Arrangement::restore_state(const at::Tensor& state, const OptionalTensor& given) const {

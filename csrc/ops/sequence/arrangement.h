@@ -12,6 +12,12 @@ struct Batch {
   std::optional<Packing> packing{};
   bool batch_first = false;
   bool lengths_are_checked = false;  ///< By `checked_lengths`.
+
+  /// Of a batched input.
+  c10::SymInt sequences() const {
+    return packing ? read_batch_sizes(packing->batch_sizes).front()
+                   : data.sym_size(batch_first ? 0 : 1);
+  }
 };
 
 /// A packed batch is worked on where it lies. A padded one is too, unless its lengths can be read
@@ -20,7 +26,7 @@ struct Batch {
 class Arrangement {
  public:
   /// Checks the batch. `gate_features` is how many gates the layers compute for a step.
-  Arrangement(const Batch& batch, const c10::SymInt& gate_features);
+  Arrangement(const Batch& batch, std::int64_t gate_features);
 
   const SequenceLayout& layout() const { return layout_; }
 
@@ -33,12 +39,12 @@ class Arrangement {
 
   /// States have their batch in dimension 1. A sequence that was left out keeps what it was
   /// `given`, or zeros.
-  OptionalTensor arrange_state(const OptionalTensor& state) const;
+  at::Tensor arrange_state(const at::Tensor& state) const;
   at::Tensor restore_state(const at::Tensor& state, const OptionalTensor& given) const;
 
  private:
   void arrange_packed();
-  void arrange_lengths(const c10::SymInt& gate_features);
+  void arrange_lengths(std::int64_t gate_features);
   void gather_real_steps(at::IntArrayRef lengths, std::int64_t total);
 
   const Batch& batch_;

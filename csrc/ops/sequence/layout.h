@@ -23,7 +23,7 @@ struct SequenceLayout {
   OptionalTensor bounds{};   ///< (sequences + 1) int32.
   bool batch_first = false;
   bool reverse = false;
-  /// The steps of a ragged batch's longest sequence: a hint, which operators do not pass on.
+  /// The steps of a ragged batch's longest sequence: a hint, for choosing a path.
   std::optional<std::int64_t> longest{};
 
   bool has_padding() const { return is_given(lengths); }

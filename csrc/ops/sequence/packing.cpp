@@ -27,22 +27,6 @@ std::vector<std::int64_t> read_vector(const at::Tensor& tensor) {
   return values;
 }
 
-std::vector<std::int64_t> read_batch_sizes(const at::Tensor& batch_sizes) {
-  TORCH_CHECK(batch_sizes.dim() == 1 && batch_sizes.scalar_type() == at::kLong &&
-                  batch_sizes.is_cpu() && batch_sizes.sym_size(0) > 0,
-              "batch_sizes must be a non-empty int64 vector on the CPU");
-  std::vector<std::int64_t> sizes = read_vector(batch_sizes);
-  // A loop without an exit is vectorised. The sign of any size or any drop shows a fault.
-  auto signs = static_cast<std::uint64_t>(sizes.front());
-  for (std::size_t t = 1; t < sizes.size(); ++t) {
-    const auto size = static_cast<std::uint64_t>(sizes[t]);
-    signs |= size | (static_cast<std::uint64_t>(sizes[t - 1]) - size);
-  }
-  TORCH_CHECK(sizes.back() > 0 && static_cast<std::int64_t>(signs) >= 0,
-              "batch_sizes must be positive and must not grow");
-  return sizes;
-}
-
 bool are_inverse(const std::vector<std::int64_t>& sorted,
                  const std::vector<std::int64_t>& unsorted) {
   std::int64_t rank = 0;
@@ -97,6 +81,31 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> unpack(const at::Tensor& data,
 }
 
 }  // namespace
+
+std::optional<Packing> as_packing(OptionalTensors parts) {
+  if (!parts) {
+    return std::nullopt;
+  }
+  TORCH_CHECK(parts->size() == 1 || parts->size() == 3, "packing must hold 1 tensor or 3, got ",
+              parts->size());
+  return parts->size() == 1 ? Packing{(*parts)[0]} : Packing{(*parts)[0], (*parts)[1], (*parts)[2]};
+}
+
+std::vector<std::int64_t> read_batch_sizes(const at::Tensor& batch_sizes) {
+  TORCH_CHECK(batch_sizes.dim() == 1 && batch_sizes.scalar_type() == at::kLong &&
+                  batch_sizes.is_cpu() && batch_sizes.sym_size(0) > 0,
+              "batch_sizes must be a non-empty int64 vector on the CPU");
+  std::vector<std::int64_t> sizes = read_vector(batch_sizes);
+  // A loop without an exit is vectorised. The sign of any size or any drop shows a fault.
+  auto signs = static_cast<std::uint64_t>(sizes.front());
+  for (std::size_t t = 1; t < sizes.size(); ++t) {
+    const auto size = static_cast<std::uint64_t>(sizes[t]);
+    signs |= size | (static_cast<std::uint64_t>(sizes[t - 1]) - size);
+  }
+  TORCH_CHECK(sizes.back() > 0 && static_cast<std::int64_t>(signs) >= 0,
+              "batch_sizes must be positive and must not grow");
+  return sizes;
+}
 
 std::vector<std::int64_t> checked_batch_sizes(const Packing& packing, const at::Tensor& data) {
   std::vector<std::int64_t> sizes = read_batch_sizes(packing.batch_sizes);

@@ -15,6 +15,13 @@ struct Packing {
   OptionalTensor unsorted_indices{};
 };
 
+using OptionalTensors = std::optional<at::TensorList>;
+
+/// From a PackedSequence's batch_sizes, alone or with both of its orders.
+std::optional<Packing> as_packing(OptionalTensors parts);
+
+std::vector<std::int64_t> read_batch_sizes(const at::Tensor& batch_sizes);
+
 /// Checks the packing against the data. As nn.LSTM does, it trusts the values of indices on a GPU,
 /// rather than wait for them.
 std::vector<std::int64_t> checked_batch_sizes(const Packing& packing, const at::Tensor& data);

@@ -11,67 +11,43 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-struct WindowSettings {
-  SequenceLayout layout;
-  std::int64_t width;
-  bool with_history;
-
-  void save(AutogradContext* context) const {
-    variable_list saved;
-    layout.append_to(saved);
-    context->save_for_backward(std::move(saved));
-    context->saved_data["settings"] =
-        std::make_tuple(layout.batch_first, layout.reverse, width, with_history);
-  }
-
-  static WindowSettings load(AutogradContext* context) {
-    const auto& stored = context->saved_data["settings"].toTupleRef().elements();
-    return {SequenceLayout::from_end_of(context->get_saved_variables(), stored[0].toBool(),
-                                        stored[1].toBool()),
-            stored[2].toInt(), stored[3].toBool()};
-  }
-
-  at::Tensor apply(const at::Tensor& input, const OptionalTensor& history) const {
-    return window(layout, input, history, width);
-  }
-
-  variable_list transpose(const at::Tensor& grad) const {
-    auto [input, history] = window_backward(layout, grad, with_history, width);
-    return {input, history};
-  }
-};
-
+/// Of the window, `first` and `second` are the input and the history. Of its transpose, `first` is
+/// the windows' gradient.
 struct WindowFunction : torch::autograd::Function<WindowFunction> {
   static constexpr bool is_traceable = true;
 
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
-                            const OptionalTensor& history, const WindowSettings& settings) {
+  static variable_list forward(AutogradContext* context, const at::Tensor& first,
+                               const OptionalTensor& second, const SequenceLayout& layout,
+                               std::int64_t width, bool with_history, bool transposes) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    settings.save(context);
-    return settings.apply(input, history);
+    variable_list saved;
+    layout.append_to(saved);
+    context->save_for_backward(std::move(saved));
+    context->saved_data["width"] = width;
+    context->saved_data["flags"] =
+        std::vector<bool>{layout.batch_first, layout.reverse, with_history, transposes};
+    if (!transposes) {
+      return {window(layout, first, second, width)};
+    }
+    auto [input, history] = window_backward(layout, first, with_history, width);
+    return {input, history};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const WindowSettings settings = WindowSettings::load(context);
-    const variable_list results = settings.transpose(grads[0]);
-    return {results[0], settings.with_history ? results[1] : at::Tensor(), at::Tensor()};
-  }
-};
-
-struct WindowBackwardFunction : torch::autograd::Function<WindowBackwardFunction> {
-  static constexpr bool is_traceable = true;
-
-  static variable_list forward(AutogradContext* context, const at::Tensor& grad,
-                               const WindowSettings& settings) {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    settings.save(context);
-    return settings.transpose(grad);
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const WindowSettings settings = WindowSettings::load(context);
-    return {settings.apply(grads[0], settings.with_history ? grads[1] : OptionalTensor()),
-            at::Tensor()};
+    const std::int64_t width = context->saved_data["width"].toInt();
+    const auto [batch_first, reverse, with_history, transposes] =
+        context->saved_data["flags"].to<std::array<bool, 4>>();
+    const auto layout =
+        SequenceLayout::from_end_of(context->get_saved_variables(), batch_first, reverse);
+    variable_list results(6);
+    if (transposes) {
+      results[0] = window(layout, grads[0], with_history ? grads[1] : OptionalTensor(), width);
+    } else {
+      auto [input, history] = window_backward(layout, grads[0], with_history, width);
+      results[0] = input;
+      results[1] = with_history ? history : at::Tensor();
+    }
+    return results;
   }
 };
 
@@ -81,7 +57,7 @@ at::Tensor autograd_window(const SequenceLayout& layout, const at::Tensor& input
     return decomposed_window(layout, input, history, width);
   }
   if (needs_grad({input, history})) {
-    return WindowFunction::apply(input, history, WindowSettings{layout, width, is_given(history)});
+    return WindowFunction::apply(input, history, layout, width, is_given(history), false)[0];
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   return window(layout, input, history, width);
@@ -92,7 +68,7 @@ std::tuple<at::Tensor, at::Tensor> autograd_window_backward(const SequenceLayout
                                                             bool with_history, std::int64_t width) {
   if (needs_grad({grad}) || grad._fw_grad(/*level=*/0).defined()) {
     const variable_list results =
-        WindowBackwardFunction::apply(grad, WindowSettings{layout, width, with_history});
+        WindowFunction::apply(grad, OptionalTensor(), layout, width, with_history, true);
     return {results[0], results[1]};
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;

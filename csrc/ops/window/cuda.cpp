@@ -3,7 +3,8 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "kernels/cuda/launch.h"
-#include "ops/window/backend.h"
+#include "ops/sequence/strided.h"
+#include "ops/window/window.h"
 
 namespace torchqrnn::ops {
 
@@ -11,10 +12,6 @@ void window_on_cuda(const kernels::WindowArgs& args, bool backward, const at::Te
   const c10::cuda::CUDAGuard guard(like.device());
   kernels::cuda::launch_window(args, element_of(like), backward, c10::cuda::getCurrentCUDAStream());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
-}
-
-TORCH_LIBRARY_IMPL(torchqrnn, CUDA, library) {
-  WindowBackend<window_on_cuda>::implement(library);
 }
 
 }  // namespace torchqrnn::ops

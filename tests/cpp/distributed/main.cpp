@@ -1,4 +1,4 @@
-// One rank of tests/python/test_distributed.py.
+// One rank of tests/python/parallel/test_distributed.py.
 #include <iostream>
 
 #include "checks.h"

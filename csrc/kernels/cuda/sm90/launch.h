@@ -51,7 +51,7 @@ struct LayerArgs {
   float inverse_gate_scale = 1;
   float forget_sign = 1;
   int multiprocessors = 0;
-  float* checkpoints = nullptr;  ///< Optional in forward. `Tiling::checkpoints()` long.
+  float* checkpoints = nullptr;  ///< Optional in forward. See `count_checkpoints`.
   void* workspace = nullptr;     ///< `Tiling::workspace_bytes()` long.
   Tiling tiling;
   Direction directions[kMaxDirections];

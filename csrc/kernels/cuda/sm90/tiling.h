@@ -108,9 +108,6 @@ struct Tiling {
             static_cast<int>(first_column + within % width)};
   }
 
-  /// One cell for each segment and unit.
-  std::int64_t checkpoints() const { return std::int64_t{segments()} * columns() * kColumnUnits; }
-
   // The workspace, in words: the next ticket, the mailbox, the segments, and the tables of rows.
   static constexpr int kMailbox = 4;
   TORCHQRNN_INLINE int segments_word() const {
@@ -122,14 +119,38 @@ struct Tiling {
   }
 };
 
+struct BatchSizes {
+  std::int64_t steps;  ///< Of a ragged batch, those of all its sequences.
+  std::int64_t sequences;
+  bool is_ragged = false;
+
+  std::int64_t tokens() const { return is_ragged ? steps : steps * sequences; }
+};
+
+/// `Size` may be symbolic.
+template <typename Size>
+Size count_segments(const Size& steps, const Size& sequences, bool is_ragged, int gates) {
+  const int length = segment_steps(gates);
+  return is_ragged ? steps / length + sequences : (steps + (length - 1)) / length * sequences;
+}
+
+/// Of one direction: a cell for each unit and segment of whole clusters.
+template <typename Size>
+Size count_checkpoints(const Size& steps, const Size& sequences, bool is_ragged, int gates,
+                       std::int64_t units) {
+  constexpr int kSegments = kClusterBlocks * kTileSegments;
+  return (count_segments(steps, sequences, is_ragged, gates) + (kSegments - 1)) / kSegments *
+         (kSegments * ceil_div(units, kColumnUnits) * kColumnUnits);
+}
+
 /// Its `tiles` is 0 if the batch is empty, or too large for 32-bit indices.
-inline Tiling tile_layer(const Sequences& batch, int gates, std::int64_t taps, int directions) {
+inline Tiling tile_layer(const BatchSizes& batch, std::int64_t units, int gates, std::int64_t taps,
+                         int directions) {
   Tiling tiling{.steps = segment_steps(gates), .directions = directions};
-  const std::int64_t per_sequence = batch.is_ragged() ? 0 : ceil_div(batch.steps, tiling.steps);
-  const std::int64_t segments = batch.is_ragged() ? tiling.first_segment(batch.steps, batch.count())
-                                                  : per_sequence * batch.batch;
-  const std::int64_t tiles = ceil_div(segments, kTileSegments);
-  const std::int64_t columns = ceil_div(batch.units, kColumnUnits);
+  const std::int64_t per_sequence = batch.is_ragged ? 0 : ceil_div(batch.steps, tiling.steps);
+  const std::int64_t tiles =
+      ceil_div(count_segments(batch.steps, batch.sequences, batch.is_ragged, gates), kTileSegments);
+  const std::int64_t columns = ceil_div(units, kColumnUnits);
   const std::int64_t tile_words =
       directions * (columns * kColumnUnits + kTileSegments * (2 + (taps + 1) * tiling.steps));
   if (tiles * columns == 0 || tiles + 2 > std::numeric_limits<int>::max() / tile_words) {
@@ -138,7 +159,7 @@ inline Tiling tile_layer(const Sequences& batch, int gates, std::int64_t taps, i
   tiling.sequence_segments = static_cast<int>(per_sequence);
   tiling.tiles = static_cast<int>(tiles);
   tiling.stream_tiles = static_cast<int>(
-      batch.is_ragged() ? tiles : per_sequence / std::gcd(per_sequence, kTileSegments));
+      batch.is_ragged ? tiles : per_sequence / std::gcd(per_sequence, kTileSegments));
   tiling.taps = static_cast<int>(taps);
   tiling.direction_columns = static_cast<int>(columns);
   return tiling;

@@ -1,0 +1,278 @@
+#include "ops/layers/loop.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/core/functional.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
+
+#include "ops/common/modes.h"
+#include "ops/layers/pool.h"
+#include "ops/levels/call.h"
+#include "ops/sequence/history.h"
+#include "ops/sequence/steps.h"
+
+namespace torchqrnn::ops {
+namespace {
+
+using levels::joined;
+using levels::Tensors;
+
+bool share_a_call(const Layer& first, const Layer& other) {
+  return first.kind == other.kind && first.zoneout == other.zoneout &&
+         first.training == other.training && first.bias.dim() == other.bias.dim() &&
+         first.bias.defined() == other.bias.defined() && !other.projection.defined();
+}
+
+/// Whole levels, or one direction alone.
+std::size_t rows_of_next_call(Layers layers, std::size_t row, const LoopOptions& options) {
+  const std::size_t directions = options.directions();
+  const auto fits = [&](std::size_t first) {
+    const Layer& last = layers[first + directions - 1];
+    return share_a_call(layers[row], layers[first]) && share_a_call(layers[row], last) &&
+           last.window == layers[first].window;
+  };
+  std::size_t end = row;
+  while (row % directions == 0 && end < layers.size() && fits(end) &&
+         (end == row || !options.dense)) {
+    end += directions;
+  }
+  return std::max<std::size_t>(end - row, 1);
+}
+
+class Loop {
+ public:
+  Loop(const SequenceLayout& layout, Layers layers, State first, const LoopOptions& options)
+      : layout_(layout), layers_(layers), first_(std::move(first)), options_(options) {}
+
+  Result run(at::Tensor features) {
+    const at::Tensor input = features;
+    Tensors outputs;
+    for (std::size_t row = 0; row < layers_.size();) {
+      const std::size_t count = rows_of_next_call(layers_, row, options_);
+      outputs.push_back(call_pair(row, count, features));
+      row += count;
+      if (row % options_.directions() == 0) {
+        at::Tensor output = joined(std::exchange(outputs, {}), 2);
+        const bool feeds = row < layers_.size() || options_.feeds_more;
+        if (feeds && dropout() > 0) {
+          output = levels::dropped(
+              output, draw_mask(output, output, output.sym_size(2), 1 - dropout()), dropout());
+        }
+        features = feeds && options_.dense ? at::cat({features, output}, 2) : output;
+      }
+    }
+    return {features, {joined(last_cells_, 0), last_outputs(input), std::move(histories_)}};
+  }
+
+ private:
+  double dropout() const { return options_.training ? options_.dropout : 0; }
+
+  /// The lists behind a call.
+  struct Lists {
+    Tensors cells, histories, weights, biases, zoneout_masks, dropout_masks;
+    at::DimVector windows, reversed;
+  };
+
+  void add_state(Lists& lists, std::size_t row, std::size_t count, const at::Tensor& input) const {
+    const State own = count == layers_.size() ? first_ : first_.rows(row, count);
+    const at::ScalarType type = at::toOpMathType(product_type(input));
+    for (int stage = 0; is_given(own.cell) && stage < layers_[row].kind->stages; ++stage) {
+      const at::Tensor& cell = stage == 0 ? *own.cell : *own.last_output;
+      lists.cells.push_back(cell.scalar_type() == type ? cell : cell.to(type));
+    }
+    for (std::size_t index = 0; index < count && std::ranges::any_of(own.histories, is_given);
+         ++index) {
+      if (const Layer& layer = layers_[row + index]; layer.window > 1) {
+        lists.histories.push_back(
+            is_given(own.histories[index])
+                ? *own.histories[index]
+                : input.new_zeros_symint(
+                      {layer.window - 1, layout_.sequences(input), layer.input_size()}));
+      }
+    }
+  }
+
+  /// Draws the masks in the order in which the layers would, one by one.
+  void add_layer(Lists& lists, const Layer& layer, bool opens_level,
+                 const at::Tensor& input) const {
+    const auto draw = [&](std::int64_t units, double stopped) {
+      // vmap may batch the weights alone, and draw for each of them.
+      const at::Tensor& weight = layer.weights[0];
+      return draw_mask(
+          is_transformed({weight}) ? input.new_zeros({}) + weight.new_zeros({}) : input, input,
+          units, 1 - stopped);
+    };
+    if (opens_level && !lists.windows.empty() && dropout() > 0) {
+      lists.dropout_masks.push_back(draw(layer.input_size(), dropout()));
+    }
+    if (opens_level) {
+      lists.windows.push_back(layer.window);
+    }
+    lists.reversed.push_back(layer.reverse ? 1 : 0);
+    if (layer.bias.defined()) {
+      lists.biases.push_back(layer.bias);
+    }
+    for (int stage = 0; stage < layer.kind->stages; ++stage) {
+      lists.weights.push_back(layer.weights[stage]);
+      if (layer.training && layer.zoneout > 0) {
+        lists.zoneout_masks.push_back(draw(layer.units()[stage], layer.zoneout));
+      }
+    }
+  }
+
+  at::Tensor call_pair(std::size_t row, std::size_t count, const at::Tensor& input) {
+    const Layers own = layers_.slice(row, count);
+    const Layer& first = own[0];
+    const std::size_t directions = std::min(count, options_.directions());
+    Lists lists;
+    add_state(lists, row, count, input);
+    for (std::size_t index = 0; index < count; ++index) {
+      add_layer(lists, own[index], index % directions == 0, input);
+    }
+    const bool returns_inputs = !first_.histories.empty() &&
+                                std::ranges::any_of(own.slice(directions), &Layer::history_size);
+    const levels::Call call{input,
+                            lists.cells,
+                            lists.histories,
+                            lists.weights,
+                            lists.biases,
+                            lists.zoneout_masks,
+                            lists.dropout_masks,
+                            first.kind->name,
+                            lists.windows,
+                            lists.reversed,
+                            first.training ? 1 : 1 - first.zoneout,
+                            dropout(),
+                            product_type(input),
+                            options_.rounds_cells,
+                            returns_inputs,
+                            {},
+                            layout_};
+    const auto int8_product = [&](const at::Tensor& taps, std::size_t index, int stage) {
+      return quantized_linear(taps, own[index].quantized[stage]);
+    };
+    std::vector<at::Tensor> results =
+        first.quantized == nullptr ? levels::forward(call) : levels::composed(call, int8_product);
+    for (std::size_t index = 0; index < count && !first_.histories.empty(); ++index) {
+      const Layer& layer = own[index];
+      histories_.emplace_back();
+      if (layer.window > 1) {
+        const std::size_t depth = index / directions;
+        histories_.back() =
+            latest_inputs(layout_.directed(layer.reverse),
+                          depth == 0 ? input : results[levels::kLaterInputs + depth - 1],
+                          first_.histories[row + index], layer.window);
+      }
+    }
+    if (first.projection.defined()) {
+      project(first, results[levels::kOutput], results[levels::kLastOutputs]);
+    }
+    last_cells_.push_back(std::move(results[levels::kLastCells]));
+    last_outputs_.push_back(std::move(results[levels::kLastOutputs]));
+    return std::move(results[levels::kOutput]);
+  }
+
+  void project(const Layer& layer, at::Tensor& output, at::Tensor& last_output) const {
+    output = layer.quantized != nullptr
+                 ? quantized_linear(output, layer.quantized[1])
+                 : linear_map(output, layer.projection, {}, layer.kind->precision());
+    last_output =
+        last_step(layout_.directed(layer.reverse), layout_.swap(output),
+                  output.new_zeros_symint({1, last_output.sym_size(1), layer.output_size()}));
+  }
+
+  /// A sequence without steps returns the ones that it was given.
+  OptionalTensor last_outputs(const at::Tensor& input) const {
+    if (!layers_[0].kind->is_lstm) {
+      return std::nullopt;
+    }
+    const at::Tensor last = joined(last_outputs_, 0);
+    const OptionalTensor& given = first_.last_output;
+    const c10::SymInt steps = layout_.steps(input);
+    if (!is_given(given) || layout_.is_ragged() || layout_.has_padding() ||
+        steps.maybe_as_int().value_or(0) > 0) {
+      return is_given(given) ? unless_empty(layout_, last, *given) : last;
+    }
+    return last.where(at::full({}, steps, input.options().dtype(at::kLong)) > 0,
+                      given->to(last.scalar_type()));
+  }
+
+  const SequenceLayout& layout_;
+  Layers layers_;
+  State first_;
+  const LoopOptions& options_;
+  Tensors last_cells_;
+  Tensors last_outputs_;
+  c10::SmallVector<OptionalTensor, 4> histories_;
+};
+
+/// Calls `function(part, other)` with each tensor that `state` has, and its like in `other`.
+template <typename Function>
+void for_each_part(State& state, const State& other, const Function& function) {
+  const auto apply = [&](OptionalTensor& part, const OptionalTensor& like) {
+    if (is_given(part)) {
+      part = function(*part, like);
+    }
+  };
+  apply(state.cell, other.cell);
+  apply(state.last_output, other.last_output);
+  for (std::size_t row = 0; row < state.histories.size(); ++row) {
+    apply(state.histories[row], other.histories[row]);
+  }
+}
+
+}  // namespace
+
+State State::map(const std::function<at::Tensor(const at::Tensor&)>& function) const {
+  State mapped = *this;
+  for_each_part(mapped, *this,
+                [&](const at::Tensor& part, const OptionalTensor&) { return function(part); });
+  return mapped;
+}
+
+State State::rows(std::size_t first, std::size_t count) const {
+  State own = State{cell, last_output}.map(
+      [&](const at::Tensor& all) { return all.narrow(0, first, count); });
+  if (!histories.empty()) {
+    own.histories.assign(histories.begin() + first, histories.begin() + first + count);
+  }
+  return own;
+}
+
+State join_states(c10::ArrayRef<State> states, int dim, at::Device device) {
+  const auto join = [&](const auto& pick) -> OptionalTensor {
+    const auto moved = [&](const State& state) { return std::invoke(pick, state)->to(device); };
+    return is_given(std::invoke(pick, states[0]))
+               ? OptionalTensor(at::cat(c10::fmap(states, moved), dim))
+               : std::nullopt;
+  };
+  State all{join(&State::cell), join(&State::last_output)};
+  for (std::size_t row = 0; dim == 1 && row < states[0].histories.size(); ++row) {
+    all.histories.push_back(
+        join([&](const State& state) -> auto& { return state.histories[row]; }));
+  }
+  for (const State& state : dim == 0 ? states : states.slice(0, 0)) {
+    all.histories.append(state.histories);
+  }
+  return all;
+}
+
+Result run_layers(const Batch& batch, Layers layers, const State& state,
+                  const LoopOptions& options) {
+  std::int64_t gate_features = 0;
+  for (const Layer& layer : layers) {
+    gate_features += fixed_size(layer.weights[0], 0);
+  }
+  const Arrangement arranged(batch, gate_features);
+  const State first =
+      state.map([&](const at::Tensor& part) { return arranged.arrange_state(part); });
+  Result result = Loop(arranged.layout(), layers, first, options).run(arranged.input());
+  result.output = arranged.restore_output(result.output);
+  for_each_part(result.state, state, [&](const at::Tensor& part, const OptionalTensor& given) {
+    return arranged.restore_state(part, given);
+  });
+  return result;
+}
+
+}  // namespace torchqrnn::ops

@@ -1,0 +1,59 @@
+#include "ops/levels/call.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/native_dropout_backward.h>
+
+#include "ops/common/dispatch.h"
+
+namespace torchqrnn::ops::levels {
+
+bool Call::is_empty() const {
+  const auto has_nothing = [](const at::Tensor& tensor) {
+    return TORCH_GUARD_OR_FALSE(tensor.sym_numel().sym_eq(0));
+  };
+  return has_nothing(input) || std::ranges::any_of(weights, has_nothing);
+}
+
+at::Tensor Call::history(std::size_t row) const {
+  const std::size_t depth = row / directions();
+  if (histories.empty() || windows[depth] == 1) {
+    return {};
+  }
+  return histories[row - directions() * std::ranges::count(windows.slice(0, depth), 1)];
+}
+
+std::vector<at::Tensor> Call::sources() const {
+  std::vector<at::Tensor> all{input};
+  for (const at::TensorList list : {cells, histories, weights, biases}) {
+    all.insert(all.end(), list.begin(), list.end());
+  }
+  return all;
+}
+
+Call Call::with_sources(at::TensorList sources) const {
+  Call call = *this;
+  call.input = sources[0];
+  const at::Tensor* next = sources.begin() + 1;
+  for (at::TensorList* list : {&call.cells, &call.histories, &call.weights, &call.biases}) {
+    *list = {next, list->size()};
+    next = list->end();
+  }
+  return call;
+}
+
+std::vector<at::Tensor> forward(Call call) {
+  static const auto op = find_operator<Flat<>::ForwardSignature>("torchqrnn::_levels");
+  return std::apply([](const auto&... fields) { return op.call(fields...); }, call.fields());
+}
+
+at::Tensor joined(at::TensorList parts, int dim) {
+  return parts.size() == 1 ? parts[0] : at::cat(parts, dim);
+}
+
+at::Tensor dropped(const at::Tensor& tensor, const at::Tensor& mask, double dropout) {
+  return mask.defined()
+             ? at::native_dropout_backward(tensor, mask, dropout < 1 ? 1 / (1 - dropout) : 0)
+             : tensor;
+}
+
+}  // namespace torchqrnn::ops::levels

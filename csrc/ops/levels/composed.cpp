@@ -1,0 +1,94 @@
+// The pair's decomposition: a layer is a window, a linear map and a scan.
+#include <ATen/TensorOperators.h>
+#include <ATen/record_function.h>
+
+#include "ops/common/dispatch.h"
+#include "ops/levels/level.h"
+#include "ops/window/window.h"
+
+namespace torchqrnn::ops::levels {
+namespace {
+
+at::Tensor own_product(const Call& call, const Kind& kind, const at::Tensor& taps, std::size_t row,
+                       int stage) {
+  const at::Tensor bias = stage == 0 ? entry(call.biases, row) : at::Tensor();
+  const at::Tensor gates = linear_map(
+      taps, call.weights[row * kind.stages + stage].to(call.dtype),
+      bias.dim() == 1 ? cast_if_given(bias, call.dtype) : std::nullopt, kind.precision());
+  return bias.dim() == 2 ? gates + bias.unsqueeze(call.layout.time_dim()).to(call.dtype) : gates;
+}
+
+/// Returns the output, the last cell and the last output.
+std::array<at::Tensor, 3> run_layer(const Call& call, const Level& level, int direction,
+                                    const at::Tensor& input, const OtherProduct& other) {
+  const std::size_t row = level.row + direction;
+  const SequenceLayout layout = level.layout_of(direction);
+  const auto product = [&](int stage, const at::Tensor& steps, const at::Tensor& history) {
+    const at::Tensor taps =
+        taps_of(layout, steps, if_defined(history), stage == 0 ? level.window : kCellTaps);
+    return other ? other(taps, row, stage) : own_product(call, *level.kind, taps, row, stage);
+  };
+  const auto first_cell = [&](int stage) {
+    return call.cells.empty() ? at::Tensor() : call.cells[stage].narrow(0, row, 1);
+  };
+  const auto pool = [&](int stage, const at::Tensor& gates) {
+    return scan(layout,
+                {.x = gates,
+                 .cell = if_defined(first_cell(stage)),
+                 .mask = if_defined(level.stages[stage].masks[direction])},
+                level.scan_options(stage));
+  };
+  const at::Tensor gates = product(0, input.to(call.dtype), call.history(row));
+  if (!level.has_two_stages()) {
+    const auto [output, last_cell, last_output, checkpoints] = pool(0, gates);
+    return {output, last_cell, last_output};
+  }
+  const std::vector<at::Tensor> parts = gates.split({level.rows_of(0), level.rows_of(1)}, 2);
+  const ScanOutputs first = pool(0, parts[0]);
+  const ScanOutputs second = pool(1, parts[1] + product(1, std::get<0>(first), first_cell(0)));
+  return {std::get<0>(second), std::get<1>(first), std::get<2>(second)};
+}
+
+std::vector<at::Tensor> composed_kernel(const Call& call) {
+  return composed(call);
+}
+
+}  // namespace
+
+std::vector<at::Tensor> composed(const Call& call, const OtherProduct& product) {
+  TORCH_CHECK(!call.trains(), "the composed form keeps nothing, so it takes no plan");
+  TORCH_CHECK(Relaying::current() == nullptr,
+              "SequenceParallel takes plain tensors, and has no transform or second derivatives");
+  const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
+  std::vector<at::Tensor> results(kLaterInputs);
+  Tensors last_cells;
+  Tensors last_outputs;
+  at::Tensor features = call.input;
+  for (const Level& level : checked_levels(call)) {
+    RECORD_FUNCTION("torchqrnn::composed_forward", c10::ArrayRef<const c10::IValue>());
+    features = dropped(features, level.dropout_mask, call.dropout);
+    if (level.row > 0 && call.returns_inputs) {
+      results.push_back(features);
+    }
+    Tensors outputs;
+    for (int direction = 0; direction < level.directions; ++direction) {
+      const auto [output, cell, last_output] = run_layer(call, level, direction, features, product);
+      outputs.push_back(output);
+      last_cells.push_back(call.rounds_cells ? cell.to(call.dtype) : cell);
+      last_outputs.push_back(last_output);
+    }
+    features = joined(outputs, 2);
+  }
+  results[kOutput] = features;
+  results[kLastCells] = joined(last_cells, 0);
+  results[kLastOutputs] = joined(last_outputs, 0);
+  return results;
+}
+
+TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
+  library.impl("_levels", c10::DispatchKey::FuncTorchBatchedDecomposition,
+               TORCH_FN(Flat<>::forward<composed_kernel>));
+  implement_composite(library, "_decomposed_levels", TORCH_FN(Flat<>::forward<composed_kernel>));
+}
+
+}  // namespace torchqrnn::ops::levels

@@ -1,0 +1,44 @@
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/linear.h>
+
+#include "ops/levels/backend.h"
+
+namespace torchqrnn::ops::levels {
+namespace {
+
+at::Tensor allocate_on_cpu(at::IntArrayRef sizes, at::ScalarType dtype, at::Device /*device*/) {
+  return at::detail::empty_cpu(sizes, dtype);
+}
+
+at::Tensor sum_rows_on_cpu(const at::Tensor& matrix) {
+  return matrix.sum(0);
+}
+
+void copy_on_cpu(c10::ArrayRef<Copy> copies) {
+  for (const auto& [source, target] : copies) {
+    target.copy_(source);
+  }
+}
+
+void multiply_on_cpu(const Product& product, at::Tensor& output, at::ScalarType dtype) {
+  const at::Tensor result = product.left.scalar_type() == at::kFloat
+                                ? own_linear(product.left, product.right, if_defined(product.bias))
+                                : at::linear(product.left, product.right, product.bias);
+  if (!output.defined()) {
+    output = result.to(dtype);
+  } else if (product.accumulates) {
+    output.add_(result);
+  } else {
+    output.copy_(result);
+  }
+}
+
+}  // namespace
+
+const Backend& cpu_backend() {
+  static constexpr Backend kBackend{1, allocate_on_cpu, sum_rows_on_cpu, copy_on_cpu,
+                                    multiply_on_cpu};
+  return kBackend;
+}
+
+}  // namespace torchqrnn::ops::levels

@@ -1,0 +1,305 @@
+// The pair below autograd, on every device. On the meta device it only allocates.
+#include <ATen/OpMathType.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "ops/common/dispatch.h"
+#include "ops/levels/operands.h"
+
+namespace torchqrnn::ops::levels {
+namespace {
+
+struct BelowAutograd {
+  explicit BelowAutograd(const at::Tensor& input) : device(input.device()) {}
+
+  c10::DeviceGuard device;
+  c10::impl::ExcludeDispatchKeyGuard keys{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                          c10::autocast_dispatch_keyset};
+};
+
+at::Tensor room(const Call& call, c10::SymIntArrayRef shape, at::ScalarType dtype) {
+  return call.input.is_meta() ? call.input.new_empty_symint(shape, at::dtype(dtype))
+                              : allocate(C10_AS_INTARRAYREF_SLOW(shape), call.input, dtype);
+}
+
+at::Tensor room_for_steps(const Call& call, std::int64_t features, at::ScalarType dtype) {
+  return room(call, {call.input.sym_size(0), call.input.sym_size(1), features}, dtype);
+}
+
+at::Tensor room_for_states(const Call& call, std::int64_t units, at::ScalarType dtype) {
+  return room(call, {std::ssize(call.reversed), call.layout.sequences(call.input), units}, dtype);
+}
+
+at::Tensor dense_as(const at::Tensor& tensor, at::ScalarType dtype) {
+  return tensor.defined() ? (tensor.scalar_type() == dtype ? tensor : tensor.to(dtype)).contiguous()
+                          : tensor;
+}
+
+/// In inference each level takes its fastest path. In training the plan has chosen.
+Levels planned_levels(const Call& call) {
+  Levels levels = checked_levels(call);
+  const Backend& backend = backend_of(call.input);
+  const std::int64_t alignment = call.trains() ? call.plan[kAlignment] : backend.alignment;
+  TORCH_CHECK(alignment == backend.alignment || call.input.is_meta(),
+              "the plan was made for another device");
+  for (Level& level : levels) {
+    if (backend.plan != nullptr) {
+      backend.plan(level, call.input, call.trains());
+    }
+    if (call.trains()) {
+      level.path = !level.keeps_gates && level.may_fuse() ? Path::Fused : Path::Portable;
+    }
+    pad_sizes(level, alignment, call.trains());
+  }
+  return levels;
+}
+
+void attach_relay(States& states) {
+  states.relay = Relaying::current();
+  if (states.relay != nullptr) {
+    states.entering = states.entering.defined() ? states.entering.clone()
+                                                : states.leaving.new_zeros(states.leaving.sizes());
+  }
+}
+
+/// Only the first stage's last cells and the last stage's last outputs are returned.
+StageStates forward_states(const Call& call, const Level& level) {
+  const at::ScalarType cell_type = at::toOpMathType(call.dtype);
+  StageStates states;
+  for (int stage = 0; stage < level.kind->stages; ++stage) {
+    const at::Tensor first = dense_as(entry(call.cells, stage), cell_type);
+    const std::int64_t units = level.stages[stage].units;
+    states[stage] = {first, room_for_states(call, units, cell_type),
+                     room_for_states(call, units, call.dtype), first};
+    attach_relay(states[stage]);
+  }
+  if (call.rounds_cells && cell_type != call.dtype) {
+    states[0].rounded_cells = room_for_states(call, level.stages[0].units, call.dtype);
+  }
+  return states;
+}
+
+/// A graph may have planned the fused kernel and now run without it, as when TF32 was switched off
+/// since. It then keeps no gates, and backward may find the switch either way.
+bool has_lost_its_path(const Call& call, const Level& level) {
+  return call.trains() && !level.keeps_gates && level.path == Path::Portable;
+}
+
+at::Tensor run_level(const Call& call, Level& level, at::Tensor input, StageStates& states) {
+  stage_operands(level, call, input);
+  input.reset();
+  states[0].row = states[1].row = static_cast<std::int64_t>(level.row);
+  if (!has_lost_its_path(call, level)) {
+    return forward(level, states, call.trains());
+  }
+  Level portable = level;
+  if (level.can_fuse) {
+    level.path = Path::Fused;
+    forward(level, states, /*training=*/true);
+    level.path = Path::Portable;
+  }
+  return forward(portable, states, /*training=*/false);
+}
+
+std::vector<at::Tensor> forward_kernel(const Call& call) {
+  if (call.is_empty()) {
+    return composed(call);
+  }
+  const BelowAutograd guard(call.input);
+  Levels levels = planned_levels(call);
+  StageStates states = forward_states(call, levels[0]);
+  const at::Tensor& rounded_cells = states[0].rounded_cells;
+  std::vector<at::Tensor> results{call.input,
+                                  rounded_cells.defined() ? rounded_cells : states[0].leaving,
+                                  states[levels[0].last_stage()].last_outputs};
+  bool has_rounded = true;
+  for (Level& level : levels) {
+    at::Tensor input = std::move(results[kOutput]);
+    input = call.input.is_meta() ? input : dropped(input, level.dropout_mask, call.dropout);
+    if (level.row > 0 && call.returns_inputs && !call.trains()) {
+      results.push_back(input);
+    }
+    results[kOutput] =
+        call.input.is_meta()
+            ? room_for_steps(call, level.directions * level.output_units(), call.dtype)
+            : run_level(call, level, std::move(input), states);
+    has_rounded = has_rounded && (level.path == Path::Fused || call.input.is_meta());
+    if (!call.trains()) {
+      level = {};
+    }
+  }
+  if (rounded_cells.defined() && !has_rounded) {
+    backend_of(rounded_cells).copy(Copy{states[0].leaving, rounded_cells});
+  }
+  if (call.trains()) {
+    visit_kept(call, levels, [&](at::Tensor& kept, c10::SymIntArrayRef shape, at::ScalarType type) {
+      results.push_back(kept.defined() ? kept
+                                       : at::zeros_symint(shape, call.input.options().dtype(type)));
+    });
+  }
+  return results;
+}
+
+/// One of `Call::sources`, and where its gradient comes from.
+struct Source {
+  enum Role : std::uint8_t { Input, Cell, History, Weight, Bias } role;
+  std::size_t row = 0;
+  int stage = 0;
+};
+
+c10::SmallVector<Source, 16> list_sources(const Call& call, const Levels& levels) {
+  const int stages = levels[0].kind->stages;
+  c10::SmallVector<Source, 16> all{Source{Source::Input}};
+  for (int stage = 0; stage < std::ssize(call.cells); ++stage) {
+    all.push_back({Source::Cell, 0, stage});
+  }
+  for (std::size_t row = 0; row < call.reversed.size(); ++row) {
+    if (call.history(row).defined()) {
+      all.push_back({Source::History, row});
+    }
+  }
+  for (std::size_t index = 0; index < call.weights.size(); ++index) {
+    all.push_back({Source::Weight, index / stages, static_cast<int>(index % stages)});
+  }
+  for (std::size_t row = 0; row < call.biases.size(); ++row) {
+    all.push_back({Source::Bias, row});
+  }
+  return all;
+}
+
+void restore_kept(const Call& call, Levels& levels, at::TensorList kept) {
+  TORCH_CHECK(call.trains() && !call.is_empty(), "backward needs steps, and its forward's plan");
+  const at::Tensor* next = kept.begin();
+  visit_kept(call, levels, [&](at::Tensor& own, c10::SymIntArrayRef shape, at::ScalarType dtype) {
+    TORCH_CHECK(next != kept.end(), "kept must hold all that forward kept, got ", kept.size());
+    check_tensor("a kept tensor", *next, shape, dtype, call.input);
+    own = next->is_meta() ? *next : aligned_again(*next);
+    ++next;
+  });
+}
+
+Tensors checked_grads(const Call& call, const Level& level,
+                      const c10::List<OptionalTensor>& given) {
+  const at::Tensor& input = call.input;
+  Tensors grads(kLaterInputs + call.windows.size() - 1);
+  TORCH_CHECK(given.size() <= grads.size(), "grads must have at most ", grads.size(), " entries");
+  for (std::size_t index = 0; index < given.size(); ++index) {
+    grads[index] = given.get(index).value_or(at::Tensor());
+    const std::int64_t units = index == kLastCells ? level.stages[0].units : level.output_units();
+    if (grads[index].defined() && (index == kLastCells || index == kLastOutputs)) {
+      check_operand("a state's gradient", grads[index],
+                    {std::ssize(call.reversed), call.layout.sequences(input), units}, input);
+    } else if (grads[index].defined()) {
+      check_tensor("a gradient", grads[index],
+                   {input.sym_size(0), input.sym_size(1), level.directions * units}, call.dtype,
+                   input);
+    }
+  }
+  return grads;
+}
+
+/// From the last level down to `lowest`. Returns the gradients of each stage's first cells.
+PerStage<at::Tensor> run_backward(const Call& call, Levels& levels, const Tensors& result_grads,
+                                  c10::ArrayRef<Wanted> wanted, std::size_t lowest,
+                                  c10::SmallVectorImpl<Grads>& grads) {
+  const at::ScalarType cell_type = at::toOpMathType(call.dtype);
+  StageStates states{States{.entering = dense_as(result_grads[kLastCells], cell_type)}};
+  for (int stage = 0; stage < levels[0].kind->stages; ++stage) {
+    states[stage].first_cells = dense_as(entry(call.cells, stage), cell_type);
+    states[stage].leaving = room_for_states(call, levels[0].stages[stage].units, cell_type);
+    attach_relay(states[stage]);
+  }
+  states[levels[0].last_stage()].last_outputs = dense_as(result_grads[kLastOutputs], call.dtype);
+  at::Tensor grad = result_grads[kOutput];
+  if (!grad.defined()) {
+    grad = call.input.new_zeros({}, call.dtype)
+               .expand({call.input.size(0), call.input.size(1),
+                        levels[0].directions * levels[0].output_units()});
+  }
+  for (std::size_t depth = levels.size(); depth-- > lowest;) {
+    Level level = std::move(levels[depth]);
+    stage_operands(level, call, call.input);
+    states[0].row = states[1].row = static_cast<std::int64_t>(level.row);
+    if (has_lost_its_path(call, level)) {
+      StageStates again = forward_states(call, level);
+      again[0].row = again[1].row = states[0].row;
+      level.keeps_gates = true;
+      forward(level, again, /*training=*/true);
+    }
+    backward(level, grad, states, wanted[depth], grads[depth]);
+    for (int direction = 0; direction < level.directions; ++direction) {
+      if (const at::Tensor& tap = grads[depth].first_cells[direction];
+          tap.defined() && wanted[0].cells) {
+        states[0].row_of(states[0].leaving, direction).add_(tap);
+      }
+    }
+    if (depth > lowest) {
+      grad = without_padding(level, steps_of(std::exchange(grads[depth].input, {}), level.input));
+      const at::Tensor& returned = result_grads[kLaterInputs + depth - 1];
+      grad = dropped(returned.defined() ? grad.add_(returned) : grad, level.dropout_mask,
+                     call.dropout);
+    }
+  }
+  return {states[0].leaving, states[1].leaving};
+}
+
+std::vector<at::Tensor> backward_kernel(const Backward& given, const Call& call) {
+  const BelowAutograd guard(call.input);
+  Levels levels = planned_levels(call);
+  restore_kept(call, levels, given.kept);
+  const Tensors result_grads = checked_grads(call, levels[0], given.grads);
+  const at::ScalarType cell_type = at::toOpMathType(call.dtype);
+  check_floating("the input's gradient", given.input_type);
+  const auto sources = list_sources(call, levels);
+  c10::SmallVector<Wanted, 4> wanted(levels.size());
+  std::size_t lowest = levels.size();
+  for (const std::int64_t position : given.wanted) {
+    TORCH_CHECK_INDEX(position >= 0 && position < std::ssize(sources), "no source ", position);
+    const auto [role, row, stage] = sources[position];
+    Wanted& own = wanted[row / call.directions()];
+    own.input = own.input || role == Source::Input || role == Source::History;
+    own.weights[stage] = own.weights[stage] || role == Source::Weight;
+    own.biases = own.biases || role == Source::Bias;
+    own.cells = own.cells || role == Source::Cell;
+    lowest = std::min(lowest, row / call.directions());
+  }
+  c10::SmallVector<Grads, 4> grads(levels.size(), {call.dtype});
+  grads[0].input_type = given.input_type == cell_type ? cell_type : call.dtype;
+  for (std::size_t depth = lowest + 1; depth < levels.size(); ++depth) {
+    wanted[depth].input = true;
+  }
+  const std::int64_t features = levels[0].padded_features;
+  const PerStage<at::Tensor> cell_grads =
+      call.input.is_meta() ? PerStage<at::Tensor>()
+                           : run_backward(call, levels, result_grads, wanted, lowest, grads);
+
+  const std::vector<at::Tensor> tensors = call.sources();
+  std::vector<at::Tensor> results;
+  for (const std::int64_t position : given.wanted) {
+    const auto [role, row, stage] = sources[position];
+    const at::Tensor& source = tensors[position];
+    const at::ScalarType dtype = role == Source::Input ? given.input_type : source.scalar_type();
+    if (call.input.is_meta()) {
+      results.push_back(role == Source::Input ? room_for_steps(call, features, dtype)
+                                              : room(call, source.sym_sizes(), dtype));
+      continue;
+    }
+    const Grads& own = grads[row / call.directions()];
+    const std::size_t direction = row % call.directions();
+    const std::array by_role{&own.input, &cell_grads[stage], &own.histories[direction],
+                             &own.weights[stage][direction], &own.biases[direction]};
+    const at::Tensor grad =
+        dense_as(role == Source::Input ? steps_of(own.input, call.input) : *by_role[role], dtype);
+    results.push_back(grad.storage_offset() > 0 && !given.may_share ? grad.clone() : grad);
+  }
+  return results;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
+  implement_kernel(library, "_levels", TORCH_FN(Flat<>::forward<forward_kernel>));
+  implement_kernel(library, "_levels_backward", TORCH_FN(Flat<>::backward<backward_kernel>));
+}
+
+}  // namespace torchqrnn::ops::levels

@@ -1,0 +1,80 @@
+#include "ops/levels/scans.h"
+
+namespace torchqrnn::ops::levels {
+namespace {
+
+/// One stage of one direction. In backward, `output` is its gradient.
+struct StageScan {
+  const Level& level;
+  int stage;
+  int direction;
+  const States& states;
+  const at::Tensor& gates;
+  const at::Tensor& output;
+
+  at::Tensor launch(ScanKernel kernel, kernels::ScanArgs args, ScanPass pass,
+                    const at::Tensor& entering) const {
+    const at::Tensor& checkpoints = level.stages[stage].checkpoints;
+    args.checkpoints = address(checkpoints, checkpoints.numel() / level.directions * direction);
+    args.first_cells = states.of(states.first_cells, direction);
+    args.carry_in = states.of(entering, direction);
+    args.carry_out = states.of(states.leaving, direction);
+    args.last_output = states.of(states.last_outputs, direction);
+    return launch_scan(kernel, args, level.layout_of(direction),
+                       {.x = gates_of(level, stage, direction, gates),
+                        .mask = if_defined(level.stages[stage].masks[direction])},
+                       output, level.scan_options(stage), pass);
+  }
+
+  /// A relay's `decay` and `leaving`.
+  std::pair<at::Tensor, at::Tensor> summary(const kernels::ScanArgs& args, ScanPass pass) const {
+    const Backend& backend = backend_of(gates);
+    const at::Tensor result = states.row_of(states.leaving, direction);
+    if (backend.summarize != nullptr) {
+      const at::Tensor rows = launch(backend.summarize, args, pass, states.entering);
+      return {rows[0].view_as(result), rows[1].view_as(result)};
+    }
+    // Beside so large a start, the rounding of the rest does not show in the decay.
+    constexpr double kLarge = 0x1p60;
+    launch(run_scan_kernel, args, pass, states.entering);
+    const at::Tensor leaving = result.clone();
+    launch(run_scan_kernel, args, pass, result.new_full(states.entering.sizes(), kLarge));
+    return {result.sub(leaving).div_(kLarge).clamp_(0, 1), leaving};
+  }
+
+  at::Tensor run(const kernels::ScanArgs& args, ScanPass pass, const at::Tensor& tap_grad) const {
+    if (states.relay != nullptr) {
+      const auto [decay, leaving] = summary(args, pass);
+      states.row_of(states.entering, direction)
+          .add_(states.relay->incoming(decay, tap_grad.defined() ? leaving.add(tap_grad) : leaving,
+                                       level.reverse[direction], pass != ScanPass::Forward));
+    }
+    return launch(run_scan_kernel, args, pass, states.entering);
+  }
+};
+
+}  // namespace
+
+void scan_forward(const Level& level, int stage, int direction, const States& states,
+                  const at::Tensor& gates, const at::Tensor& output) {
+  StageScan{level, stage, direction, states, gates, output}.run({}, ScanPass::Forward, {});
+}
+
+at::Tensor scan_backward(const Level& level, int stage, int direction, const States& states,
+                         const at::Tensor& output_grad, const at::Tensor& gate_grads,
+                         bool with_bias, const at::Tensor& tap_grad) {
+  const at::Tensor own = gates_of(level, stage, direction, gate_grads);
+  kernels::ScanArgs args;
+  describe_gates(args.gate_grads, level.layout_of(direction), own, std::nullopt,
+                 level.kind->rules[stage]);
+  const at::Tensor& gates = level.gates[level.group_of(direction)];
+  const bool sums_all = with_bias && !level.conditions[direction].defined();
+  const at::Tensor sums = StageScan{level, stage, direction, states, gates, output_grad}.run(
+      args, sums_all ? ScanPass::BackwardWithBias : ScanPass::Backward, tap_grad);
+  if (sums_all) {
+    return backend_of(own).sum_rows(sums.defined() ? sums : as_rows(own));
+  }
+  return with_bias ? own.sum(level.layout.time_dim()) : at::Tensor();
+}
+
+}  // namespace torchqrnn::ops::levels
