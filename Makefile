@@ -18,7 +18,7 @@ export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export TORCHQRNN_BUILD_DIR := $(abspath $(BUILD))
 # The demo and the CPU tests compile no CUDA for a machine without a GPU, unless that is built already.
-ifeq ($(filter-out demo test,$(or $(MAKECMDGOALS),build)),)
+ifeq ($(filter-out demo test test-slow,$(or $(MAKECMDGOALS),build)),)
 TORCHQRNN_CUDA ?= $(shell { nvidia-smi -L || grep '"cuda": "[0-9]' torchqrnn_cpp/_build.json; } \
     > /dev/null 2>&1 && echo AUTO || echo OFF)
 endif
@@ -31,8 +31,8 @@ PYTEST = env OMP_NUM_THREADS=1 $(PYTHON) -m pytest \
 # Runs a command with two devices: the real ones, or one card shown as two.
 TWO_GPUS = $$(test $$($(PYTHON) -c 'import torch; print(torch.cuda.device_count())') -ge 2 || echo tests/two_gpus/run)
 
-.PHONY: build examples test-programs demo test test-gpu test-sanitize test-gpu-sanitize test-install
-.PHONY: fuzz bench bench-accuracy lint format clean
+.PHONY: build examples test-programs demo test test-slow test-gpu test-sanitize test-gpu-sanitize
+.PHONY: test-install fuzz bench bench-accuracy lint format clean
 .NOTPARALLEL:
 
 build: $(ENVIRONMENT)
@@ -59,7 +59,10 @@ demo: build
 
 test: test-programs
 	$(BUILD)/bin/torchqrnn_tests --gtest_brief=1 --gtest_filter='-cuda/*:two_gpus/*'
-	$(PYTEST) -m 'not cuda and not two_gpus and not install'
+	$(PYTEST) -m 'not cuda and not two_gpus and not install and not slow'
+
+test-slow: test-programs
+	$(PYTEST) -m 'not cuda and not two_gpus and not install and slow'
 
 test-gpu: export TORCHQRNN_NO_SKIPS = 1
 test-gpu: test-programs

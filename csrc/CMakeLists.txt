@@ -4,6 +4,10 @@ target_include_directories(torchqrnn PRIVATE .
   PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
 target_link_libraries(torchqrnn PUBLIC torchqrnn::torch)
 
+# Small calls are bound by the host, where each call through the linker's table shows.
+set_target_properties(torchqrnn PROPERTIES VISIBILITY_INLINES_HIDDEN ON)
+target_compile_options(torchqrnn PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition;-fno-plt>")
+
 # Torch's headers take most of the compile time, so each group is compiled as one unit.
 set_target_properties(torchqrnn PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 function(add_source_group name)

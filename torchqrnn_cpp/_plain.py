@@ -42,9 +42,15 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     )
 
 
+def parameter_of(module: nn.Module, name: str) -> Any:
+    """As getattr, which on a module is slow enough for a small stack to feel it."""
+    own = module._parameters
+    return own[name] if name in own and name not in module.__dict__ else getattr(module, name)
+
+
 def _is_product(linear: Any) -> bool:
     if is_plain(linear, nn.Linear):
-        return _is_ordinary(linear.weight)
+        return _is_ordinary(parameter_of(linear, "weight"))
     global_hooks = (
         *torch_module._global_forward_pre_hooks.values(),
         *torch_module._global_forward_hooks.values(),
@@ -73,7 +79,7 @@ def parameters_of(linear: Any) -> list[Tensor]:
     """Return a product's weight and any bias. Like a call, this computes a derived one once."""
     for hook in linear._forward_pre_hooks.values():
         hook(linear, ())
-    weight, bias = linear.weight, linear.bias
+    weight, bias = parameter_of(linear, "weight"), parameter_of(linear, "bias")
     return [weight] if bias is None else [weight, bias]
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import has_torch_function
 
@@ -56,7 +57,7 @@ class StackCall(NamedTuple):
 
 def call_stack(call: StackCall) -> list[Tensor]:
     """Return the output and the parts of the state. It is TorchScript."""
-    if not torch.jit.is_scripting():
+    if not is_scripting():
         # Only torch.ops, which is slower, shows a call to the compiler and to __torch_function__.
         arguments = (*call, *call.parameters, *(call.saved_inputs or ()))
         if not (torch.compiler.is_compiling() or has_torch_function(arguments)):

@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from ._arguments import check_probabilities, check_sizes, warn_unless_flags
 from ._lstm_interface import LSTMInterface
 from ._native import extension
 from ._placement import chunks_of
+from ._plain import parameter_of
 from ._replacing import carry_over, nothing_to_replace
 from ._scripting.lstm import StackState
 from ._stack import Sequences, StackCall, call_stack
@@ -131,12 +133,7 @@ class DropInLSTM(LSTMInterface):
 
     @property
     def _flat_weights(self) -> list[Tensor]:
-        # A module's getattr is slow enough for a small stack to feel it.
-        own: dict[str, Any] = self._parameters
-        return [
-            own[name] if name in own and name not in self.__dict__ else getattr(self, name)
-            for name in self._flat_weights_names
-        ]
+        return [parameter_of(self, name) for name in self._flat_weights_names]
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.hidden_size)
@@ -165,7 +162,7 @@ class DropInLSTM(LSTMInterface):
             [float(self.zoneout)], self.training, bool(self.batch_first),
             "with_history" if self.carry_history else "cells", *state,
             bidirectional=bool(self.bidirectional), dropout=self.dropout,
-            chunks=0 if torch.jit.is_scripting() else chunks_of(self),
+            chunks=0 if is_scripting() else chunks_of(self),
         )  # fmt: skip
         return call_stack(call)
 

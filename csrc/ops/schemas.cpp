@@ -72,10 +72,11 @@ TORCH_LIBRARY(torchqrnn, library) {
 
   // levels/
   const std::string call =
-      "Tensor input, Tensor[] cells, Tensor[] histories, Tensor[] weights, Tensor[] biases, "
-      "Tensor[] zoneout_masks, Tensor[] dropout_masks, str kind, int[] windows, int[] reversed, "
-      "float gate_scale, float dropout, ScalarType dtype, bool rounds_cells, bool returns_inputs, "
-      "int[] plan, Tensor? lengths, Tensor? resets, Tensor? tokens, Tensor? bounds, "
+      "Tensor input, Tensor[]? cells, Tensor[]? histories, Tensor[]? weights, Tensor[]? biases, "
+      "Tensor[]? zoneout_masks, Tensor[]? dropout_masks, str kind, int[]? windows, int[]? "
+      "reversed, "
+      "float gate_scale, float dropout, int dtype, bool rounds_cells, bool returns_inputs, "
+      "int[]? plan, Tensor? lengths, Tensor? resets, Tensor? tokens, Tensor? bounds, "
       "bool batch_first, int? longest) -> Tensor[]";
   define("_levels(" + call);
   define("_decomposed_levels(" + call);

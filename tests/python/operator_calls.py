@@ -10,6 +10,7 @@ NAMES = sorted(
     # Its weights are no tensors; test_quantized.py has it.
     if name.startswith("torchqrnn::") and name != "torchqrnn::_quantized_stack"
 )
+FLOAT32 = 6  # Its number in c10.
 
 
 def valid_arguments(name, device):
@@ -33,7 +34,7 @@ def valid_arguments(name, device):
     weights = [real(16, 8), real(8, 8), real(16, 4), real(8, 8)]
     levels = (
         x, [real(2, 2, 4), real(2, 2, 4)], [history], weights, [real(16), real(16)], [mask] * 4,
-        [mask], "two_stages", [2, 1], [1, 0], 1.0, 0.25, torch.float32, False, False,
+        [mask], "two_stages", [2, 1], [1, 0], 1.0, 0.25, FLOAT32, False, False,
     )  # fmt: skip
     if name == "_levels_backward":
         planned = (*levels, [16 if device == "cuda" else 1, 1, 1, 1], *layout[:5], None)

@@ -232,7 +232,7 @@ def sequence_disagreements(device):
         torch.autograd.grad(wrapper(x)[0].sum(), list(wrapper.parameters()), create_graph=True)
     if is_odd:
         wrapper.module.layers[1].linear.register_forward_hook(lambda *_: None)
-    with pytest.raises((RuntimeError, TypeError), match="replaced, hooked"):
+    with pytest.raises((RuntimeError, TypeError), match="replaced or hooked"):
         wrapper(x)
     with pytest.raises(RuntimeError, match="same model on every rank"):
         SequenceParallel(QRNN(3, 4 + is_odd).to(device))

@@ -95,7 +95,8 @@ class ScriptableQRNN(Scriptable):
         resets: Tensor | None,
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return the output, the cells, and the histories if it `streams`."""
-        given, output, cells, histories = as_tensor(lengths), input, [], []
+        cells: list[Tensor] = []
+        given, output, histories = as_tensor(lengths), input, []
         for depth, layer in enumerate(self.layers):
             if depth > 0:
                 output = dropped(output, float(self.dropout), self.training)

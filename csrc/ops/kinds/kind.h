@@ -51,7 +51,8 @@ const Kind& kind_with_gates(std::int64_t gate_count);
 
 /// A weight's sizes are never left free, even in a graph whose other sizes are.
 inline std::int64_t fixed_size(const at::Tensor& weight, int dim) {
-  return weight.sym_size(dim).guard_int(__FILE__, __LINE__);
+  const c10::SymInt size = weight.sym_size(dim);
+  return size.is_heap_allocated() ? size.guard_int(__FILE__, __LINE__) : size.as_int_unchecked();
 }
 
 }  // namespace torchqrnn::ops

@@ -199,11 +199,7 @@ struct LevelsFunction : torch::autograd::Function<LevelsFunction> {
     }
     const c10::List<OptionalTensor> given(c10::fmap(grads, if_defined));
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    variable_list found = std::apply(
-        [&](const auto&... fields) {
-          return op.call(given, kept, wanted, input_type, is_unobserved(), fields...);
-        },
-        call.fields());
+    variable_list found = Flat<>::call(op, call, given, kept, wanted, input_type, is_unobserved());
     for (std::size_t index = 0; index < wanted.size(); ++index) {
       results[wanted[index]] = std::move(found[index]);
     }

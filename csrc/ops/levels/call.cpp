@@ -43,7 +43,7 @@ Call Call::with_sources(at::TensorList sources) const {
 
 std::vector<at::Tensor> forward(Call call) {
   static const auto op = find_operator<Flat<>::ForwardSignature>("torchqrnn::_levels");
-  return std::apply([](const auto&... fields) { return op.call(fields...); }, call.fields());
+  return Flat<>::call(op, call);
 }
 
 at::Tensor joined(at::TensorList parts, int dim) {

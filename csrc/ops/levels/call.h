@@ -93,6 +93,31 @@ struct Backward {
   bool may_share;  ///< Whether two gradients may be views of one tensor, which no compiler expects.
 };
 
+/// A field as the dispatcher passes it. Lists are optional, as AOTInductor drops an empty one.
+template <typename Field>
+struct Passing {
+  using type = std::conditional_t<std::is_trivially_copyable_v<Field>, Field, const Field&>;
+  static type received(type value) { return value; }
+};
+
+template <typename Entry>
+struct Passing<c10::ArrayRef<Entry>> {
+  using type = std::conditional_t<std::is_integral_v<Entry>, c10::OptionalArrayRef<Entry>,
+                                  std::optional<c10::ArrayRef<Entry>>>;
+  static c10::ArrayRef<Entry> received(type list) { return list.value_or(c10::ArrayRef<Entry>()); }
+};
+
+/// AOTInductor misreads a ScalarType too, so that goes as its number in c10.
+template <>
+struct Passing<at::ScalarType> {
+  using type = std::int64_t;
+  static at::ScalarType received(type number) {
+    TORCH_CHECK_VALUE(number >= 0 && number < c10::NumScalarTypes, "no dtype has the number ",
+                      number);
+    return static_cast<at::ScalarType>(number);
+  }
+};
+
 /// Between those structs and the dispatcher's flat arguments.
 template <typename Fields = decltype(std::declval<Call>().fields())>
 struct Flat;
@@ -100,16 +125,25 @@ struct Flat;
 template <typename... Field>
 struct Flat<std::tuple<Field&...>> {
   template <typename Value>
-  using Passed = std::conditional_t<std::is_trivially_copyable_v<Value>, Value, const Value&>;
+  using Passed = typename Passing<Value>::type;
 
   using ForwardSignature = std::vector<at::Tensor>(Passed<Field>...);
   using BackwardSignature = std::vector<at::Tensor>(const c10::List<OptionalTensor>&,
                                                     at::TensorList, at::IntArrayRef, at::ScalarType,
                                                     bool, Passed<Field>...);
 
+  template <typename Operator, typename... Leading>
+  static std::vector<at::Tensor> call(const Operator& op, Call& call, const Leading&... leading) {
+    return std::apply(
+        [&](const Field&... fields) {
+          return op.call(leading..., static_cast<Passed<Field>>(fields)...);
+        },
+        call.fields());
+  }
+
   static Call gathered(Passed<Field>... fields) {
     Call call;
-    call.fields() = std::tie(fields...);
+    call.fields() = std::forward_as_tuple(Passing<Field>::received(fields)...);
     return call;
   }
 

@@ -134,6 +134,7 @@ def test_the_cpp_program_and_its_archives(release, tmp_path):
 
 
 @each("examples/resumed.pt")
+@pytest.mark.slow
 def test_examples_resume_their_checkpoints(folder, name, record, tmp_path):
     translations, weights = cases.resume_example(name, folder / "examples", tmp_path)
     assert translations == record[0]

@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 import torchqrnn_cpp
-from helpers import BIN, assert_close, assert_same_with_gradients, run
+from helpers import BIN, assert_close, assert_same_with_gradients, on_path, run
 from models import MODELS, example
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState
 
@@ -33,7 +33,9 @@ def assert_like_eager(compiled, model, arguments):
     assert_same_with_gradients(compiled(*arguments), model(*arguments), sources)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in MAIN)) for name in MODELS]
+)
 def test_one_graph_serves_every_size(device, name):
     model = MODELS[name]().to(device)
     backend = "inductor" if name in MAIN else "aot_eager"
@@ -68,6 +70,7 @@ def test_compiled_saved_history_zoneout_and_a_list_of_lengths(device):
 
 
 @pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.slow
 def test_resets_as_an_input_of_the_graph(device, hooked, tmp_path):
     import onnxruntime
 
@@ -165,6 +168,7 @@ class AllMain(torch.nn.Module):
         return tuple(result for model in self.models for result in model(x, lengths))
 
 
+@pytest.mark.slow
 def test_an_aotinductor_package_runs_without_python(device, tmp_path):
     model = AllMain().to(device).eval()
     with torch.no_grad():
@@ -174,6 +178,8 @@ def test_an_aotinductor_package_runs_without_python(device, tmp_path):
         )
         x, lengths = example(19, 5, device)
         expected = model(x, lengths)
+        with on_path("portable"):
+            assert_close(torch._inductor.aoti_load_package(package)(x, lengths), expected)
     torch.save({"x": x, "lengths": lengths}, tmp_path / "in.pt")
     assert "libpython" not in run("ldd", BIN / "run_package").stdout
     files = [tmp_path / "in.pt", tmp_path / "out.pt"]
@@ -182,6 +188,7 @@ def test_an_aotinductor_package_runs_without_python(device, tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_onnx(device, name, tmp_path):
     import onnx
     import onnxruntime

@@ -37,6 +37,7 @@ def run_onnx(model, *arguments):
     [({"dynamo": True}, (7, 3)), ({"dynamo": False, "opset_version": 13}, (1, 1))],
 )
 @pytest.mark.parametrize("module", ["QRNN stream", "two stages"])
+@pytest.mark.slow
 def test_onnx_streams_step_by_step(module, options, size):
     model = HOLDERS[module]("state")
     step = through_onnx(model, model.example(*size), **options)
@@ -51,6 +52,7 @@ def test_onnx_streams_step_by_step(module, options, size):
 
 
 @pytest.mark.parametrize("opset", [13, 17])
+@pytest.mark.slow
 def test_older_opsets_and_an_example_of_one_step(opset):
     model = HOLDERS["QRNN"]("all")
     shipped = through_onnx(model, model.example(1, 1), dynamo=False, opset_version=opset)
@@ -113,6 +115,7 @@ EXPORTERS = {
     ("options", "lengths", "message"),
     [({}, [5, 2], "lengths is a list"), ({"save_prev_x": True}, None, "Pass a QRNNState")],
 )
+@pytest.mark.slow
 def test_what_is_baked_in_is_named(exporter, options, lengths, message):
     model = Calls(QRNN(4, 3, window=2, **options), lambda rnn, x, _: rnn(x, lengths=lengths))
     with pytest.warns(UserWarning, match=message):

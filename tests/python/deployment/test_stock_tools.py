@@ -11,6 +11,7 @@ OPTIONS = ["nothing", "state", "lengths", "resets", "all"]
 
 def cell(tool, module, option, device):
     marks = [needs_torchscript] * (tool in ("script", "trace", "freeze"))
+    marks += [pytest.mark.slow] * (tool.startswith(("onnx", "aten")))
     return pytest.param(
         tool, module, option, device, marks=marks + [pytest.mark.cuda] * (device == "cuda")
     )
@@ -37,6 +38,7 @@ def test_other_sizes_give_the_eager_results(tool, module, option, device):
 
 
 @pytest.mark.parametrize("tool", ["onnx", "onnx without dynamo", "aten"])
+@pytest.mark.slow
 def test_a_nan_stays_in_its_piece(tool):
     model = HOLDERS["QRNN"]("resets")
     shipped = TOOLS[tool](model, model.example(7, 3))

@@ -52,6 +52,7 @@ def train(tmp_path, device):
     return train
 
 
+@pytest.mark.slow
 def test_it_averages_fine_tunes_keeps_the_best_and_resumes(train):
     result, whole = train("whole.pt", "--epochs", 12, "--fine-tune", 3)
     events = re.findall("averaging|fine-tuning|test perplexity", result.stdout)

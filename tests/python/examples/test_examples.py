@@ -62,6 +62,7 @@ def example(request, tmp_path):
     return Example(request.param, tmp_path)
 
 
+@pytest.mark.slow
 def test_learns_and_a_resumed_run_equals_an_unbroken_one(example, device):
     example.device = device
     options = ["--dropout", 0.1, "--layers", 1] if example.language == "python" else []
@@ -137,6 +138,7 @@ def test_a_flipped_byte_is_refused_or_changes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("rate", ["50", "inf"])
+@pytest.mark.slow
 def test_a_diverged_run_keeps_the_checkpoint(tmp_path, rate):
     example = Example("python", tmp_path)
     example.run("a.pt", "--epochs", 1)
@@ -174,6 +176,7 @@ def test_what_a_kill_left_is_removed(example, tmp_path):
 
 @pytest.mark.parametrize("place", ["/proc/a.pt", "train.txt/a.pt"])
 @pytest.mark.parametrize("program", ["python", "c++", "seq2seq"])
+@pytest.mark.slow
 def test_a_bad_path_fails_before_training(tmp_path, program, place):
     example, path = Example(program, tmp_path), tmp_path / place
     if program == "seq2seq":
@@ -191,6 +194,7 @@ def test_int8_keeps_the_perplexity(tmp_path):
     assert float(scores["int8"]) == pytest.approx(float(scores["float32"]), rel=0.01)
 
 
+@pytest.mark.slow
 def test_two_python_ranks_equal_one_with_the_joined_batch(tmp_path):
     example = Example("python", tmp_path)
     exact = ["--dropout", 0, "--zoneout", 0, "--lr", 0.05, "--tied"]
@@ -203,6 +207,7 @@ def test_two_python_ranks_equal_one_with_the_joined_batch(tmp_path):
 @pytest.mark.parametrize(
     ("device", "ranks"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.cuda)]
 )
+@pytest.mark.slow
 def test_cpp_ranks_share_the_data_and_resume(tmp_path, device, ranks):
     example = Example("c++", tmp_path, device)
     example.run("parts.pt", "--epochs", 1, "--steps", 50, ranks=ranks)
@@ -226,6 +231,19 @@ def test_demo(device):
     assert all(float(loss) < 3.6 for loss in losses.values())
 
 
+@pytest.mark.slow
+def test_a_compiled_model_learns_on_the_same_paths(tmp_path):
+    example = Example("python", tmp_path)
+    options = ["--profile", "--dropout", 0, "--zoneout", 0, "--epochs", 1]
+    for name, flags in (("eager.pt", []), ("compiled.pt", ["--compile"])):
+        output = example.run(name, *options, "--lr", 0.1, *flags).stdout
+        assert re.findall(r"torchqrnn::(\w+): 2 levels", output) == [
+            "portable_forward",
+            "portable_backward",
+        ]
+    assert_close(example.weights("compiled.pt"), example.weights("eager.pt"))
+
+
 @pytest.mark.parametrize("devices", ["cpu,cpu", pytest.param("1,0", marks=pytest.mark.two_gpus)])
 def test_seq2seq_learns_from_parallel_files(tmp_path, devices):
     draw = random.Random(0)
@@ -243,6 +261,7 @@ def test_seq2seq_learns_from_parallel_files(tmp_path, devices):
 @pytest.mark.parametrize(
     ("flags", "lowest", "highest"), [([], 0.9, 1), (["--memoryless"], 0.15, 0.35)]
 )
+@pytest.mark.slow
 def test_only_a_policy_with_memory_beats_chance(device, flags, lowest, highest):
     command = [EXAMPLES / "policy.py", "--updates", 120, "--device", device, *flags]
     returns = re.findall(r"return (\S+) over", run(sys.executable, *command).stdout)
@@ -250,6 +269,7 @@ def test_only_a_policy_with_memory_beats_chance(device, flags, lowest, highest):
     assert lowest <= float(returns[-1]) <= highest
 
 
+@pytest.mark.slow
 def test_one_sequence_over_three_ranks_trains_as_over_one(device):
     command = [EXAMPLES / "long_sequence.py", "--steps=20000", "--updates=30"]
     env = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else None

@@ -223,6 +223,7 @@ def lesser_instruction_sets():
 
 
 @pytest.mark.parametrize("name", lesser_instruction_sets())
+@pytest.mark.slow
 def test_other_instruction_sets(name):
     chosen = {"ATEN_CPU_CAPABILITY": name.lower()}
     assert f'"{name}"' in run(sys.executable, "-m", "torchqrnn_cpp", env=chosen).stdout

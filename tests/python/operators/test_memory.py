@@ -58,7 +58,10 @@ def test_one_long_sequence_does_not_pad_the_others(device, name):
         batch.data.requires_grad_()
         return peak_bytes(lambda: module(batch)[0].data.sum().backward(), torch.device(device))
 
-    assert peak(packed) <= 1.2 * peak(pack_sequence([sequence.detach() for sequence in even]))
+    # Padding would take 90 times as much. A pipeline has nearly all tokens in one of its pieces.
+    assert peak(packed) <= (1.5 if name == "Pipeline" else 1.2) * peak(
+        pack_sequence([sequence.detach() for sequence in even])
+    )
 
     padded, lengths = pad_sequence(skewed), [len(sequence) for sequence in skewed]
     assert bytes_kept(lambda: module(padded, lengths=lengths)) <= allowed

@@ -56,6 +56,7 @@ def test_two_ranks_over_gloo(language, devices):
     assert_scenarios_pass(language, "gloo", devices, scenarios)
 
 
+@pytest.mark.slow
 def test_four_ranks_over_gloo(language, device):
     scenarios = [*SEQUENCES[language], "ddp_over_sequences", "ddp_with_unused_sparse_and_uneven"]
     devices = ",".join(["cuda:0" if device == "cuda" else device] * 4)
@@ -63,6 +64,7 @@ def test_four_ranks_over_gloo(language, device):
 
 
 @pytest.mark.parametrize("scenario", ["rank_1_dies", "sequence_rank_1_dies"])
+@pytest.mark.slow
 def test_a_dead_rank_fails_the_other(language, scenario):
     assert_scenarios_pass(language, "gloo", "cpu,cpu", [scenario], survivors=1)
 

@@ -21,6 +21,7 @@ def python_samples(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if python_samples(page)], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_python_samples(device, page, tmp_path):
     """A page's samples run in order, as one program."""
     samples = [

@@ -31,6 +31,7 @@ def assert_forecasts(prefix, folder):
     assert float(words[1]) == pytest.approx(float(words[3]), abs=0.05)
 
 
+@pytest.mark.slow
 def test_find_package_through_the_python_package(tmp_path):
     assert_trains(sys.executable, tmp_path)
     assert_forecasts(torchqrnn_cpp.cmake_prefix_path, tmp_path)
