@@ -35,8 +35,8 @@ add_source_group(autograd
   ops/scan/recurrence_autograd.cpp ops/window/autograd.cpp)
 add_source_group(cpu kernels/cpu/instruction_set.cpp kernels/cpu/window.cpp ops/linear/cpu.cpp)
 add_source_group(nn
-  nn/arguments.cpp nn/decoder.cpp nn/drop_in_lstm.cpp nn/forget_mult.cpp nn/module.cpp nn/qrnn.cpp
-  nn/qrnn_layer.cpp)
+  nn/arguments.cpp nn/decoder.cpp nn/forget_mult.cpp nn/module.cpp nn/qrnn.cpp
+  nn/qrnn_layer.cpp nn/rnn_base.cpp)
 add_source_group(parallel
   parallel/exchange.cpp parallel/pieces.cpp parallel/pipeline.cpp parallel/replicas.cpp
   parallel/rule.cpp parallel/sequence_parallel.cpp parallel/shards.cpp parallel/time_split.cpp)

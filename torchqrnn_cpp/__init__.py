@@ -7,11 +7,13 @@ from . import _flops, _vmap, onnx, parallel  # noqa: F401
 from ._exporting import onnx_dynamo as _onnx_dynamo  # noqa: F401
 from ._exporting.aten import decompositions
 from ._native import build_info
+from .converting import convert
 from .decoder import QRNNDecoder
 from .functional import ForgetMult, forget_mult
 from .layer import QRNNLayer
 from .lstm import DropInLSTM, replace_lstm
 from .qrnn import QRNN
+from .quasi import QuasiGRU, QuasiLSTM
 from .state import QRNNState
 
 # Torch is retiring what these two plug into.
@@ -32,8 +34,11 @@ __all__ = [
     "QRNNDecoder",
     "QRNNLayer",
     "QRNNState",
+    "QuasiGRU",
+    "QuasiLSTM",
     "build_info",
     "cmake_prefix_path",
+    "convert",
     "decompositions",
     "forget_mult",
     "onnx",

@@ -27,14 +27,14 @@ def check_probabilities(**probabilities: object) -> None:
             raise ValueError(f"{name} must be a probability in [0, 1], got {value!r}")
 
 
-def warn_unless_flags(**flags: object) -> None:
+def warn_unless_flags(stacklevel: int = 3, /, **flags: object) -> None:
     """A number here is mostly an argument that was meant for another place."""
     for name, value in flags.items():
         if value not in (True, False, None):
             warnings.warn(
                 f"{name} should be True or False, got {value!r}, which counts as {bool(value)}. "
                 "Check the order of the arguments.",
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
 
 

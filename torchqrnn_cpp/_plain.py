@@ -12,7 +12,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 #: These hooks only compute a weight, so they need no input.
-_WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
+WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 
 #: The hooks of these only note which module is running, as for a count of flops.
 _TRACKERS = ("torch.utils.module_tracker", "torch.distributed._tools.mod_tracker")
@@ -58,7 +58,7 @@ def _is_product(linear: Any) -> bool:
     return (
         parametrize.type_before_parametrizations(linear) is nn.Linear
         and _only_runs_forward(linear)
-        and all(isinstance(hook, _WEIGHT_HOOKS) for hook in linear._forward_pre_hooks.values())
+        and all(isinstance(hook, WEIGHT_HOOKS) for hook in linear._forward_pre_hooks.values())
         and all(getattr(hook, "__module__", None) in _TRACKERS for hook in global_hooks)
         and all(_is_ordinary(parameter) for parameter in linear.parameters())
     )

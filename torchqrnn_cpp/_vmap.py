@@ -19,6 +19,7 @@ def _fold_into_batch(
     first: Tensor,
     resets: Tensor | None,
     reverse: bool,
+    turns: bool = False,
 ) -> tuple[Tensor, int]:
     def spread(tensor: Tensor, dim: int | None) -> Tensor:
         if dim is not None:
@@ -28,7 +29,7 @@ def _fold_into_batch(
     f, x, first = (spread(tensor, dim) for tensor, dim in zip((f, x, first), dims, strict=False))
     flags = None if resets is None else spread(resets, dims[3]).flatten(1, 2)
     cells = ops._reset_recurrence.default(
-        f.flatten(1, 2), x.flatten(1, 2), first.flatten(1, 2), flags, reverse
+        f.flatten(1, 2), x.flatten(1, 2), first.flatten(1, 2), flags, reverse, turns
     )
     return cells.view(x.shape), 1
 

@@ -1,21 +1,16 @@
 """A QRNN with the interface of `nn.LSTM`."""
 
-import math
 import warnings
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.jit import is_scripting  # type: ignore[attr-defined]
 
-from ._arguments import check_probabilities, check_sizes, warn_unless_flags
-from ._lstm_interface import LSTMInterface
-from ._native import extension
-from ._placement import chunks_of
-from ._plain import parameter_of
+from ._arguments import check_sizes
+from ._marker import owner_of
 from ._replacing import carry_over, nothing_to_replace
-from ._scripting.lstm import StackState
-from ._stack import Sequences, StackCall, call_stack
+from ._rnn_base import RNNBase
+from ._rnn_interface import LSTMInterface
 
 _RECURRENT_PREFIXES = ("weight_hh_l", "bias_hh_l")
 
@@ -37,7 +32,24 @@ def _add_to_rows(bias: Any, first: int, values: Tensor) -> None:
     bias += addend
 
 
-class DropInLSTM(LSTMInterface):
+class DropInInterface(LSTMInterface):
+    """What DropInLSTM shares with its quantized form."""
+
+    # Modules pickled by version 0.1 lack this.
+    stages = 1
+
+    @property
+    def _kind(self) -> str:  # type: ignore[override]
+        return "two_stages" if self.stages == 2 else "lstm"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        has_own_state = type(self).get_extra_state is not nn.Module.get_extra_state
+        if not has_own_state and (owner := owner_of(state_dict, prefix)):
+            raise RuntimeError(f"The checkpoint holds a {owner}, and this is a DropInLSTM.")
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class DropInLSTM(RNNBase, DropInInterface):
     """Takes and returns what `nn.LSTM` does, and computes a QRNN.
 
     With one stage, the rows of `weight_ih_l0` are the gates Z, F and O of fo-pooling. With two,
@@ -52,10 +64,7 @@ class DropInLSTM(LSTMInterface):
         carry_history: Make the state ``(h, c, history)``, so that a window reaches across calls.
     """
 
-    __jit_unused_properties__ = ["all_weights", "_flat_weights"]  # noqa: RUF012
-
-    # Modules pickled by version 0.1 lack this.
-    stages = 1
+    __jit_unused_properties__ = [*RNNBase.__jit_unused_properties__, "_kind"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -77,68 +86,20 @@ class DropInLSTM(LSTMInterface):
         carry_history: bool = False,
     ) -> None:
         super().__init__()
-        check_sizes(input_size=input_size, hidden_size=hidden_size)
-        check_sizes(num_layers=num_layers, window=window, stages=stages)
+        check_sizes(stages=stages)
         if stages > 2:
             raise ValueError(f"stages must be 1 or 2, got {stages}")
-        warn_unless_flags(bias=bias, batch_first=batch_first, bidirectional=bidirectional)
-        check_probabilities(dropout=dropout, zoneout=zoneout)
-        if not 0 <= proj_size < hidden_size:
-            raise ValueError(f"proj_size must be in [0, {hidden_size}), got {proj_size}")
         if forget_bias and not bias:
             raise ValueError(f"forget_bias={forget_bias} needs bias=True, got False")
-        if carry_history and bidirectional:
-            raise ValueError("carry_history=True needs bidirectional=False, got True")
-        if dropout > 0 and num_layers == 1:
-            warnings.warn(
-                f"dropout acts between layers, so dropout={dropout} does nothing with num_layers=1",
-                stacklevel=2,
-            )
-        self.input_size = int(input_size)
-        self.hidden_size = int(hidden_size)
-        self.num_layers = int(num_layers)
-        self.bias = bias
-        self.batch_first = batch_first
-        self.dropout = float(dropout)
-        self.bidirectional = bidirectional
-        self.proj_size = int(proj_size)
         self.stages = int(stages)
-        self.window = int(window)
-        self.zoneout = float(zoneout)
         self.forget_bias = forget_bias
-        self.carry_history = carry_history
-        # A set, so that DataParallel's shallow replicas share it.
-        self._warned: set[str] = set()
-
-        directions = ["", "_reverse"] if bidirectional else [""]
-        self._all_weights: list[list[str]] = []
-        for layer in range(num_layers):
-            features = (proj_size or hidden_size) * len(directions) if layer else input_size
-            shapes = extension.parameter_shapes(
-                self._kind, window * features, hidden_size, proj_size, bool(bias)
-            )
-            for direction in directions:
-                names = [f"{name}_l{layer}{direction}" for name, _ in shapes]
-                for name, (_, shape) in zip(names, shapes, strict=True):
-                    setattr(
-                        self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-                    )
-                self._all_weights.append(names)
-        self._flat_weights_names = [name for names in self._all_weights for name in names]
-        self.reset_parameters()
-
-    @property
-    def all_weights(self) -> list[list[Tensor]]:
-        return [[getattr(self, name) for name in names] for names in self._all_weights]
-
-    @property
-    def _flat_weights(self) -> list[Tensor]:
-        return [parameter_of(self, name) for name in self._flat_weights_names]
+        self._build(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional,
+            proj_size, device, dtype, window, zoneout, carry_history,
+        )  # fmt: skip
 
     def reset_parameters(self) -> None:
-        bound = 1 / math.sqrt(self.hidden_size)
-        for parameter in self.parameters():
-            nn.init.uniform_(parameter, -bound, bound)
+        super().reset_parameters()
         if not self.bias or (self.stages == 1 and not self.forget_bias):
             return
         units = self.hidden_size
@@ -154,23 +115,6 @@ class DropInLSTM(LSTMInterface):
                     torch.full((units,), self.forget_bias, device=bias.device, dtype=bias.dtype),
                 )
 
-    def _run(self, sequences: Sequences, state: StackState) -> list[Tensor]:
-        # The weights are looked up at each call: weight drop and parametrizations replace them.
-        call = StackCall(
-            *sequences, self._flat_weights, " ".join(self._all_weights[0]), self._kind,
-            [self.window], [0, 1] * self.num_layers if bool(self.bidirectional) else [0],
-            [float(self.zoneout)], self.training, bool(self.batch_first),
-            "with_history" if self.carry_history else "cells", *state,
-            bidirectional=bool(self.bidirectional), dropout=self.dropout,
-            chunks=0 if is_scripting() else chunks_of(self),
-        )  # fmt: skip
-        return call_stack(call)
-
-    def __prepare_scriptable__(self) -> nn.Module:
-        # TorchScript takes an attribute's type from here, and its value from the property.
-        self.__dict__["_flat_weights"] = [torch.empty(0)]
-        return super().__prepare_scriptable__()
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith(_RECURRENT_PREFIXES) and self.stages == 1:
             raise AttributeError(_no_recurrent_weights(name))
@@ -179,12 +123,6 @@ class DropInLSTM(LSTMInterface):
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith(_RECURRENT_PREFIXES) and self.stages == 1:
             raise AttributeError(_no_recurrent_weights(name))
-        if name == "qconfig" and value is None:
-            warnings.warn(
-                "Quantization leaves this DropInLSTM as it is. To include it, name its class: "
-                "quantize_dynamic(model, {DropInLSTM, nn.Linear}).",
-                stacklevel=2,
-            )
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -1,4 +1,4 @@
-"""What `torch.ao.quantization.quantize_dynamic` makes of a `DropInLSTM`.
+"""What `torch.ao.quantization.quantize_dynamic` makes of the layers with an LSTM's interface.
 
 A `QRNN` needs nothing here, since torch replaces each layer's `linear`.
 """
@@ -10,49 +10,60 @@ from torch import Tensor, nn
 from torch.ao.nn.quantized import dynamic
 from torch.ao.quantization.quantization_mappings import DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS
 
-from ._lstm_interface import LSTMInterface
-from ._native import ops
-from ._scripting.lstm import StackState
+from ._adapters import QuasiGRUAdapter, QuasiLSTMAdapter
+from ._marker import Marked
+from ._native import extension, ops
+from ._rnn_base import RNNBase
+from ._rnn_interface import GRUInterface, LSTMInterface, RNNInterface
+from ._scripting.rnn import StackState
 from ._stack import Sequences
-from .lstm import DropInLSTM
+from .lstm import DropInInterface, DropInLSTM
+from .quasi import QuasiGRU, QuasiLSTM
 
 _OPTIONS = (
     "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional",
-    "proj_size", "stages", "window", "zoneout", "forget_bias", "carry_history",
+    "proj_size", "window", "zoneout", "carry_history",
 )  # fmt: skip
 
 
-def _quantized_product(weight: Tensor, biases: list[Tensor], qconfig: Any) -> nn.Module:
+def _quantized_product(weight: Tensor, bias: Tensor | None, qconfig: Any) -> nn.Module:
     linear: Any = nn.Linear(weight.size(1), weight.size(0), bias=False, device="meta")
     linear.weight = nn.Parameter(weight.detach().float().cpu())
-    if biases:
-        linear.bias = nn.Parameter(torch.stack(biases).detach().float().sum(0).cpu())
+    if bias is not None:
+        linear.bias = nn.Parameter(bias.detach().cpu())
     linear.qconfig = qconfig
     quantized: nn.Module = dynamic.Linear.from_float(linear)
     return quantized
 
 
-class QuantizedDropInLSTM(LSTMInterface):
-    """A `DropInLSTM` for inference on the CPU, with quantized products and float32 cells."""
+class _Quantized(RNNInterface):
+    """For inference on the CPU, with quantized products and float32 cells."""
 
-    def __init__(self, lstm: DropInLSTM, qconfig: Any) -> None:
+    def __init__(self, lstm: RNNBase, qconfig: Any) -> None:
         super().__init__()
-        for name in _OPTIONS:
+        for name in (
+            *_OPTIONS,
+            *(["stages", "forget_bias"] if isinstance(lstm, DropInLSTM) else []),
+        ):
             setattr(self, name, getattr(lstm, name))
         self._warned: set[str] = set()
         products = {}
         for names in lstm._all_weights:
-            biases = [getattr(lstm, name) for name in names if name.startswith("bias")]
-            for name in names:
-                if name.startswith("weight"):
-                    own = biases if name.startswith("weight_ih") else []
-                    products[name] = _quantized_product(getattr(lstm, name), own, qconfig)
+            weights = {name: getattr(lstm, name) for name in names if name.startswith("weight")}
+            biases = [getattr(lstm, name).float() for name in names if name.startswith("bias")]
+            bias = torch.stack(biases).sum(0) if biases else None
+            if bias is not None and isinstance(self, Marked):
+                bias = bias * extension.bias_factors(self._kind, *weights.values())
+            for name, weight in weights.items():
+                products[name] = _quantized_product(
+                    weight, bias if name == names[0] else None, qconfig
+                )
         self.products: Any = nn.ModuleDict(products)
         self._shapes = [size for name in products for size in getattr(lstm, name).shape]
         self.train(lstm.training)
 
     @classmethod
-    def from_float(cls, lstm: DropInLSTM) -> "QuantizedDropInLSTM":
+    def from_float(cls, lstm: RNNBase) -> "_Quantized":
         return cls(lstm, lstm.qconfig)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -73,11 +84,35 @@ class QuantizedDropInLSTM(LSTMInterface):
         packed = [product._packed_params._packed_params for product in self.products.values()]
         results: list[Tensor] = ops._quantized_stack(
             data, packed, self._shapes, False, self.proj_size > 0, self.window,
-            float(self.zoneout), self.dropout, self.training, bool(self.batch_first),
+            float(self.zoneout), float(self.dropout), self.training, bool(self.batch_first),
             bool(self.bidirectional), bool(self.carry_history), *state, lengths, resets, packing,
             self._kind,
         )  # fmt: skip
         return results
 
 
-DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS[DropInLSTM] = QuantizedDropInLSTM
+class QuantizedDropInLSTM(_Quantized, DropInInterface):
+    """A quantized `DropInLSTM`."""
+
+    __jit_unused_properties__ = ["_kind"]  # noqa: RUF012
+
+
+class QuantizedQuasiLSTM(Marked, _Quantized, LSTMInterface):
+    """A quantized `QuasiLSTM`."""
+
+    _kind = "quasi_lstm"
+
+
+class QuantizedQuasiGRU(Marked, _Quantized, GRUInterface):
+    """A quantized `QuasiGRU`."""
+
+    _kind = "quasi_gru"
+
+
+DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS.update(
+    {
+        DropInLSTM: QuantizedDropInLSTM,
+        **dict.fromkeys((QuasiLSTM, QuasiLSTMAdapter), QuantizedQuasiLSTM),
+        **dict.fromkeys((QuasiGRU, QuasiGRUAdapter), QuantizedQuasiGRU),
+    }
+)

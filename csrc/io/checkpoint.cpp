@@ -11,6 +11,7 @@
 #include <random>
 #include <system_error>
 
+#include "io/kind_marker.h"
 #include "io/state_dict_reader.h"
 
 namespace torchqrnn {
@@ -70,6 +71,24 @@ const char* advice(const std::string& key, const at::Tensor& tensor, bool is_exp
   return is_expected ? "" : ": it belongs to a DropInLSTM with two stages";
 }
 
+/// Weights of the right shapes may still be another kind of layer's.
+void check_kind(const StateDict& expected, const StateDict& found, const std::string& key,
+                std::ostream& problems) {
+  constexpr std::string_view kFirstWeight = "weight_ih_l0";
+  if (!key.ends_with(kFirstWeight)) {
+    return;
+  }
+  const std::string prefix = key.substr(0, key.size() - kFirstWeight.size());
+  const std::string marker = prefix + std::string(detail::kKindMarker);
+  if (found.contains(marker) && !expected.contains(marker)) {
+    problems << "\n  '" << key << "' belongs to a QuasiLSTM or a QuasiGRU";
+  } else if (expected.contains(marker) && !found.contains(marker)) {
+    problems << "\n  '" << key << "' has no '" << marker
+             << "', so it belongs to a DropInLSTM, an LSTM or a GRU. "
+             << "Their weights cannot be converted, so the layer must be retrained";
+  }
+}
+
 /// Returns the names that only one side has. Any other mismatch is an error, and those if `strict`.
 IncompatibleKeys check_fit(const StateDict& expected, const StateDict& found, bool strict,
                            const std::string& source) {
@@ -77,6 +96,9 @@ IncompatibleKeys check_fit(const StateDict& expected, const StateDict& found, bo
   std::ostringstream problems;
   for (const auto& entry : found) {
     const at::Tensor* target = expected.find(entry.key());
+    if (target != nullptr) {
+      check_kind(expected, found, entry.key(), problems);
+    }
     if (target == nullptr) {
       keys.unexpected_keys.push_back(entry.key());
       if (strict) {
@@ -154,13 +176,18 @@ void collect(torch::serialize::InputArchive& archive, const std::string& prefix,
 
 void detail::check_archive(const torch::nn::Module& module,
                            torch::serialize::InputArchive& archive) {
-  const StateDict parameters = module.named_parameters();
+  StateDict parameters = module.named_parameters();
+  const std::string marker(kKindMarker);
+  if (const StateDict buffers = module.named_buffers(); buffers.contains(marker)) {
+    parameters.insert(marker, buffers[marker]);
+  }
   StateDict stored;
   collect(archive, "", stored);
   // An archive may hold more than the module, such as an epoch.
   StateDict found;
   for (const auto& entry : stored) {
-    if (parameters.contains(entry.key()) || entry.key() == "weight_hh_l0") {
+    if (parameters.contains(entry.key()) || entry.key() == "weight_hh_l0" ||
+        entry.key() == marker) {
       found.insert(entry.key(), entry.value());
     }
   }

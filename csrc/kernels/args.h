@@ -17,15 +17,26 @@ struct ScanArgs : Sequences {
   Strided gates[kMaxGates];           ///< Z (or x), F and so on. A pooling's share their strides.
   Strided gate_grads[kMaxGates];      ///< Backward only. All share their strides.
   Strided output;                     ///< Written by forward; in backward, its gradient.
-  Strided mask;                       ///< Optional bytes; zero stops a unit for a step.
+  Strided mask;                       ///< Optional bytes; zero stops a cell for a step.
+  const void* bias = nullptr;         ///< Optional: what the gates hold of one. See `constants_of`.
   const void* first_cells = nullptr;  ///< Optional. Only a ragged batch reads them here.
   const void* carry_in = nullptr;     ///< Optional: the first cell, or the last one's gradient.
   void* carry_out = nullptr;          ///< Optional: the last cell, or the first one's gradient.
   void* last_output = nullptr;        ///< Pooling only; in backward, its optional gradient.
-  void* checkpoints = nullptr;        ///< Optional in forward. (checkpoints, batch, units).
+  void* checkpoints = nullptr;        ///< Optional in forward. (checkpoints, channels).
   double gate_scale = 1;              ///< Multiplies f and i.
   double inverse_gate_scale = 1;      ///< 0 where gate_scale is 0.
   double forget_sign = 1;             ///< f = σ(forget_sign · F)
+
+  /// Of the cell that starts at this unit.
+  template <typename R, typename T, typename Value>
+  TORCHQRNN_INLINE Constants<Value> constants(std::int64_t unit) const {
+    const bool has_turn = R::kTurns && bias != nullptr && unit + 1 < units;
+    return constants_of<R>(
+        static_cast<int>(unit / 2), units,
+        has_turn ? static_cast<Value>(static_cast<const T*>(bias)[gate_row<R>(1, unit + 1, units)])
+                 : 0);
+  }
 };
 
 /// The window and its transpose, which swaps what is read with what is written. Both work on one

@@ -30,12 +30,13 @@ struct Sequences {
   std::int64_t steps = 0;
   std::int64_t batch = 0;  ///< Rows: 1 if the batch is ragged.
   std::int64_t units = 0;
+  std::int64_t spare = 0;  ///< 1 if a row's last pair lacks a unit. That is a channel all the same.
   const std::int64_t* lengths = nullptr;
   std::int64_t reverse = 0;
   Strided resets;  ///< Optional bytes, stored as the steps are: a new piece begins here in time.
   Tokens tokens;   ///< Only for a ragged batch.
 
-  TORCHQRNN_INLINE std::int64_t channels() const { return batch * units; }
+  TORCHQRNN_INLINE std::int64_t channels() const { return batch * (units + spare); }
   TORCHQRNN_INLINE bool is_ragged() const { return tokens.bounds != nullptr; }
   TORCHQRNN_INLINE std::int64_t count() const { return is_ragged() ? tokens.sequences : batch; }
 

@@ -36,7 +36,7 @@ ScanGrads scan_backward(const at::Tensor& grad_output, const OptionalTensor& gra
 
 at::Tensor recurrence(const at::Tensor& f, const at::Tensor& x, const at::Tensor& first,
                       bool reverse) {
-  return ops::recurrence(f, x, first, std::nullopt, reverse);
+  return ops::recurrence(f, x, first, std::nullopt, reverse, /*turns=*/false);
 }
 
 template <decltype(&window) Function>

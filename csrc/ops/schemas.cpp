@@ -53,8 +53,8 @@ TORCH_LIBRARY(torchqrnn, library) {
   define("_decomposed_sequence_scan" + forward);
   define("_sequence_scan_backward" + grads + scan + layout + " -> (Tensor, Tensor, Tensor)");
   define(
-      "_reset_recurrence(Tensor f, Tensor x, Tensor first, Tensor? resets, bool reverse) -> "
-      "Tensor");
+      "_reset_recurrence(Tensor f, Tensor x, Tensor first, Tensor? resets, bool reverse, "
+      "bool turns=False) -> Tensor");
 
   // window/
   const std::string padded_window =

@@ -112,26 +112,30 @@ at::Tensor Pieces::history(const at::Tensor& input, const ops::OptionalTensor& g
 }
 
 at::Tensor Pieces::incoming(const at::Tensor& decay, const at::Tensor& leaving, bool reverse,
-                            bool backward) const {
+                            bool backward, bool turns) const {
   const auto across_start = [&](const at::Tensor& value, bool crosses) {
     return reverse && crosses && starts_anew_.defined() ? value.masked_fill(starts_anew_, 0)
                                                         : value;
   };
   const bool descending = reverse != backward;
-  const at::Tensor maps =
-      before(gather(group_, at::cat({1 - decay, across_start(leaving, !backward)})), descending);
-  at::Tensor nothing = at::zeros_like(leaving);
-  if (maps.size(0) == 0) {
-    return nothing;
+  const std::int64_t units = leaving.size(2);
+  at::Tensor own = at::cat({turns ? decay : 1 - decay, across_start(leaving, !backward)});
+  if (turns && units % 2 != 0) {
+    own = at::constant_pad_nd(own, {0, 1});
   }
-  at::Tensor forgotten = maps.select(1, 0);
+  const at::Tensor maps = before(gather(group_, own), descending);
+  if (maps.size(0) == 0) {
+    return at::zeros_like(leaving);
+  }
+  at::Tensor f = maps.select(1, 0);
   ops::OptionalTensor cuts;
   if (direction(reverse).cuts.defined()) {
     cuts = before(direction(reverse).cuts, descending);
-    forgotten = forgotten.masked_fill(cuts->unsqueeze(2), 1);
+    f = f.masked_fill(cuts->unsqueeze(2), turns ? 0 : 1);
   }
-  return across_start(
-      ops::recurrence(forgotten, maps.select(1, 1), nothing, cuts, false).slice(0, -1), backward);
+  const at::Tensor all = ops::recurrence(
+      f, maps.select(1, 1), own.new_zeros({1, own.size(1), own.size(2)}), cuts, false, turns);
+  return across_start(all.slice(0, -1).slice(2, 0, units), backward);
 }
 
 }  // namespace torchqrnn::parallel::detail

@@ -30,7 +30,7 @@ class Pieces : public ops::Relay {
                      bool reverse) const;
 
   at::Tensor incoming(const at::Tensor& decay, const at::Tensor& leaving, bool reverse,
-                      bool backward) const override;
+                      bool backward, bool turns) const override;
 
  private:
   struct Direction {

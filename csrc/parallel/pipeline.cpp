@@ -34,9 +34,9 @@ void spread_layers(QRNNImpl& qrnn, const std::vector<at::Device>& devices) {
   }
 }
 
-void spread_layers(DropInLSTMImpl& lstm, const std::vector<at::Device>& devices) {
-  const std::int64_t layers = lstm.options.num_layers();
-  for (const auto& parameter : lstm.named_parameters(/*recurse=*/false)) {
+void spread_parameters(torch::nn::Module& rnn, std::int64_t layers,
+                       const std::vector<at::Device>& devices) {
+  for (const auto& parameter : rnn.named_parameters(/*recurse=*/false)) {
     for (std::int64_t layer = 0; layer < layers; ++layer) {
       const std::string suffix = c10::str("_l", layer);
       if (parameter.key().ends_with(suffix) || parameter.key().ends_with(suffix + "_reverse")) {

@@ -3,6 +3,7 @@
 #include <torchqrnn/nn/decoder.h>
 #include <torchqrnn/nn/drop_in_lstm.h>
 #include <torchqrnn/nn/qrnn.h>
+#include <torchqrnn/nn/quasi.h>
 #include <torchqrnn/parallel/shards.h>
 
 #include <map>
@@ -64,7 +65,8 @@ struct Kinds {
   }
 };
 
-using Recurrent = Kinds<QRNN, QRNNLayer, DropInLSTM, QRNNDecoder, LSTM, GRU, RNN>;
+using Recurrent =
+    Kinds<QRNN, QRNNLayer, DropInLSTM, QuasiLSTM, QuasiGRU, QRNNDecoder, LSTM, GRU, RNN>;
 
 bool first_batch_first(const torch::nn::Module& root) {
   for (const ModulePointer& module : root.modules()) {
@@ -96,7 +98,8 @@ Shards::Shards(ModulePointer module, const DataParallelOptions& options)
 
 Shards::Shards(ModulePointer module, const DataParallelOptions& options, const at::Tensor& input)
     : Shards(std::move(module), options) {
-  const bool takes_unbatched = Kinds<DropInLSTM, LSTM, GRU, RNN>::batch_first(*module_).has_value();
+  const bool takes_unbatched =
+      Kinds<DropInLSTM, QuasiLSTM, QuasiGRU, LSTM, GRU, RNN>::batch_first(*module_).has_value();
   is_batched_ = input.dim() >= (takes_unbatched ? 3 : 2);
   batch_ = is_batched_ ? input.size(batch_first_ ? 0 : 1) : 1;
 }

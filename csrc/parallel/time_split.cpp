@@ -102,7 +102,7 @@ ops::Result run_level(Pieces& pieces, const at::Tensor& input, Layers level, con
   };
   State first{or_zeros(given.cell, level[0].units()[0])};
   if (level[0].kind->is_lstm) {
-    first.last_output = or_zeros(given.last_output, level[0].output_size());
+    first.last_output = or_zeros(given.last_output, level[0].last_output_size());
   }
   first = masked(first, level, [&](const ops::Layer& layer) {
     return at::full({1, 1, 1}, pieces.is_first(layer.reverse), input.options().dtype(at::kBool));

@@ -57,6 +57,11 @@ PYBIND11_MODULE(_C, module) {
                                     std::int64_t hidden_size, std::int64_t proj_size, bool bias) {
     return ops::kind_named(kind).parameter_shapes(inputs, hidden_size, proj_size, bias);
   });
+  module.def("bias_factors",
+             [](std::string_view kind, const at::Tensor& first, const at::Tensor& second) {
+               const ops::Kind& own = ops::kind_named(kind);
+               return own.bias_factors(own.units({first, second}, 1), first);
+             });
   ops::read_size_hint = size_hint;
   torchqrnn::python::bind_parallel(module);
 }

@@ -16,7 +16,8 @@ add_compile_options(-O0)
 
 add_executable(torchqrnn_tests
   checkpoint_test.cpp data_parallel_test.cpp launch_plan_test.cpp lstm_interface_test.cpp
-  modules_test.cpp operators_test.cpp options_test.cpp paths_test.cpp pipeline_test.cpp)
+  modules_test.cpp operators_test.cpp options_test.cpp paths_test.cpp pipeline_test.cpp
+  quasi_test.cpp)
 set_target_properties(torchqrnn_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(torchqrnn_tests PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
 target_link_libraries(torchqrnn_tests PRIVATE torchqrnn GTest::gtest_main)

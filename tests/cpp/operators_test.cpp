@@ -92,7 +92,7 @@ TEST_P(Operators, KernelsRefuseOrStayInBounds) {
     const std::int64_t units = draw.below(20);
     const std::int64_t width = 1 + draw.below(4);
     const at::ScalarType dtype = draw.flip() ? torch::kFloat : torch::kBFloat16;
-    const ops::ScanOptions options{ops::rule_numbered(draw.below(5))};
+    const ops::ScanOptions options{ops::rule_numbered(draw.below(8))};
     const bool pooling = options.rule.is_pooling;
     ops::SequenceLayout layout{.batch_first = !ragged && draw.flip(), .reverse = draw.flip()};
     const auto sequence = [&](std::int64_t features) {

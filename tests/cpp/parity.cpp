@@ -93,6 +93,25 @@ void run_cases(const std::filesystem::path& folder, at::Device device, bool trai
   run("two_stages_history",
       DropInLSTM(DropInLSTMOptions(4, 4).num_layers(4).bias(false).stages(2).window(2)),
       [&](DropInLSTM& m) { return m->forward_with_history(x, std::tuple(h, c, h)); });
+  run("quasi_lstm",
+      QuasiLSTM(QuasiLSTMOptions(4, 4)
+                    .num_layers(2)
+                    .dropout(0.25)
+                    .bidirectional(true)
+                    .proj_size(3)
+                    .zoneout(0.25)),
+      [&](QuasiLSTM& m) {
+        return std::tuple{m(x, std::tuple(h.slice(2, 0, 3), c), lengths - 1, resets),
+                          m->forward_with_packed_input(packed)};
+      });
+  run("quasi_gru",
+      QuasiGRU(QuasiGRUOptions(4, 3).num_layers(2).dropout(0.25).bidirectional(true).zoneout(0.25)),
+      [&](QuasiGRU& m) {
+        return std::tuple{m(x, h.slice(2, 0, 3), at::Tensor(), resets),
+                          m->forward_with_packed_input(packed)};
+      });
+  run("quasi_gru_history", QuasiGRU(QuasiGRUOptions(4, 4).num_layers(4).window(2)),
+      [&](QuasiGRU& m) { return m->forward_with_history(x, std::tuple(c, h)); });
   run("deep_decoder",
       QRNNDecoder(QRNNDecoderOptions(4, 4, 4).num_layers(4).dropout(0.25).zoneout(0.25)),
       [&](QRNNDecoder& m) { return m(x, x, c, QRNNState{c, h}); });

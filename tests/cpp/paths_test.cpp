@@ -148,25 +148,34 @@ class Paths : public OnDevices {
 
   static void expect_two_stages_equal_float64(const char* path, std::int64_t steps) {
     const OnPath forced(path, device());
-    for (const std::int64_t units : {72, 37}) {
-      DropInLSTM lstm(DropInLSTMOptions(13, units).bidirectional(true).stages(2));
-      lstm->to(torch::kHalf);
-      DropInLSTM exact(std::dynamic_pointer_cast<DropInLSTMImpl>(lstm->clone()));
-      exact->to(torch::kDouble);
-      lstm->to(device());
-      const at::Tensor x = torch::randn({steps, 3, 13}, torch::kHalf).requires_grad_();
-      const at::Tensor state = torch::randn({2, 2, 3, units}, torch::kHalf).requires_grad_();
-      const at::Tensor resets = steps > 1 ? torch::rand({steps, 3}) < 0.02 : at::Tensor();
-      const auto run = [&](DropInLSTM& module, auto place) {
-        return module(x.to(place), std::tuple(state[0].to(place), state[1].to(place)), at::Tensor(),
-                      resets);
-      };
-      const auto actual = run(lstm, device());
-      const auto expected = run(exact, torch::kDouble);
-      expect_close(actual, expected, 0x1p-9);
-      if (at::GradMode::is_enabled()) {
-        expect_close(gradients(actual, {x, state}), gradients(expected, {x, state}), 0x1p-9);
-      }
+    for (const std::int64_t units : {80, 37}) {
+      expect_lstm_equals_float64(
+          DropInLSTM(DropInLSTMOptions(13, units).bidirectional(true).stages(2)), steps, 0x1p-9);
+      // A turn's error adds up over the steps that a cell remembers.
+      expect_lstm_equals_float64(QuasiLSTM(QuasiLSTMOptions(13, units).bidirectional(true)), steps,
+                                 0x1p-7);
+    }
+  }
+
+  template <typename Layer>
+  static void expect_lstm_equals_float64(Layer lstm, std::int64_t steps, double tolerance) {
+    const std::int64_t units = lstm->options.hidden_size();
+    lstm->to(torch::kHalf);
+    Layer exact(std::dynamic_pointer_cast<typename Layer::Impl>(lstm->clone()));
+    exact->to(torch::kDouble);
+    lstm->to(device());
+    const at::Tensor x = torch::randn({steps, 3, 13}, torch::kHalf).requires_grad_();
+    const at::Tensor state = torch::randn({2, 2, 3, units}, torch::kHalf).requires_grad_();
+    const at::Tensor resets = steps > 1 ? torch::rand({steps, 3}) < 0.02 : at::Tensor();
+    const auto run = [&](Layer& module, auto place) {
+      return module(x.to(place), std::tuple(state[0].to(place), state[1].to(place)), at::Tensor(),
+                    resets);
+    };
+    const auto actual = run(lstm, device());
+    const auto expected = run(exact, torch::kDouble);
+    expect_close(actual, expected, tolerance);
+    if (at::GradMode::is_enabled()) {
+      expect_close(gradients(actual, {x, state}), gradients(expected, {x, state}), tolerance);
     }
   }
 };

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from helpers import leaf, with_nan_padding
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNState, forget_mult
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNState, QuasiGRU, QuasiLSTM, forget_mult
 
 
 class Scan(nn.Module):
@@ -36,12 +36,22 @@ class Stream(Stack):
 
 
 class Lstm(nn.Module):
-    def __init__(self, **options):
+    def __init__(self, kind=DropInLSTM, **options):
         super().__init__()
-        self.lstm = DropInLSTM(4, 4, **options)
+        self.lstm = kind(4, 4, **options)
 
     def forward(self, x, lengths):
         output, state = self.lstm(x, self.lstm(x)[1])
+        return output, *state
+
+
+class Gru(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = QuasiGRU(4, 5, window=2, carry_history=True)
+
+    def forward(self, x, lengths):
+        output, state = self.gru(x, self.gru(x)[1], lengths=lengths, resets=x[..., 0] > 0.5)
         return output, *state
 
 
@@ -88,6 +98,8 @@ MODELS = {
     "resets": Episodes,
     "two stages": lambda: Lstm(stages=2, bidirectional=True, proj_size=3, batch_first=True),
     "two stages with resets": lambda: Episodes(stages=2),
+    "QuasiLSTM": lambda: Lstm(QuasiLSTM, bidirectional=True, proj_size=3, batch_first=True),
+    "QuasiGRU": Gru,
 }
 
 
@@ -119,3 +131,30 @@ def random_input(module, steps, lengths, device):
     shape = (len(lengths), steps) if module.batch_first else (steps, len(lengths))
     x = leaf(*shape, module.input_size, device=device)
     return with_nan_padding(x, lengths, module.batch_first)
+
+
+def quasi_state(module, batch, **like):
+    """Returns a random `hx`, and its parts by the names that the reference gives them."""
+    outputs, rows = module.proj_size or module.hidden_size, len(module.all_weights)
+    sizes = {"h": outputs} if module.mode == "LSTM" else {}
+    sizes["cell"] = module.hidden_size
+    if module.carry_history:
+        sizes["history"] = (module.window - 1) * max(
+            [module.input_size, outputs][: module.num_layers]
+        )
+    parts = {name: leaf(rows, batch, size, **like) for name, size in sizes.items()}
+    return tuple(parts.values()) if len(parts) > 1 else parts["cell"], parts
+
+
+def never_forgetting(device):
+    """Returns a layer with a = 1 and many angles, 200,000 steps, and cells of length 1."""
+    module = QuasiLSTM(4, 128, proj_size=2, device=device).requires_grad_(False)
+    module.weight_ih_l0.zero_()
+    module.bias_ih_l0[128:192] = 200
+    module.bias_ih_l0[192:256] = torch.linspace(-3, 3, 64)
+    cell = torch.tensor([0.6, 0.8], device=device).repeat(1, 1, 64)
+    return module, torch.zeros(200_000, 1, 4, device=device), (cell[..., :2], cell)
+
+
+def assert_keeps_its_length(cell):
+    assert (cell.view(-1, 2).norm(dim=1) - 1).abs().max() < 0.02

@@ -1,6 +1,8 @@
 """The mathematics as plain float64 loops on the CPU, sharing no code with the package."""
 
 import itertools
+import math
+from functools import partial
 
 import torch
 
@@ -77,6 +79,50 @@ def two_stages(x, weight_ih, weight_hh, bias, state, history, reverse, scales):
         gates = gates[rows:] + weight_hh @ torch.cat([c, before])
         h = outputs[t] = pool_step(gates, h, 2, scales(t)[1], lstm_sign=True)[1]
     output = torch.stack([outputs[t] for t in range(len(x))]) if outputs else x.new_zeros(0, len(h))
+    kept = seen[len(seen) - window + 1 :]
+    return output, (h, c), torch.stack(kept) if kept else x[:0]
+
+
+def quasi(x, weight_ih, weight_hh, bias, state, history, reverse, scales, is_gru=False):
+    """QuasiLSTM's cell, with the arguments and results of `two_stages`. A scale is per pair."""
+    cells, outputs = weight_hh.size(1) // 2, len(weight_hh) // 2
+    window = weight_ih.size(1) // x.size(1)
+    h, c = state or (x.new_zeros(outputs), x.new_zeros(cells))
+    seen = list(x.new_zeros(window - 1, x.size(1)) if history is None else history)
+    j = torch.arange((cells + 1) // 2, dtype=torch.float64)
+    damping = x.new_ones(len(weight_ih))
+    damping[cells + len(j) : 2 * cells] = 4 ** -(j[: cells // 2] % 4)
+
+    def padded(values, size):
+        return torch.cat([values, values.new_zeros(size - len(values))])
+
+    def split(gates):
+        units = len(gates) // 2
+        z, first, second = gates.split([units, (units + 1) // 2, units // 2])
+        return z.tanh(), first, second
+
+    def as_complex(units):
+        return torch.complex(*padded(units, 2 * len(j)).view(-1, 2).T)
+
+    steps = {}
+    for t in reversed(range(len(x))) if reverse else range(len(x)):
+        seen.append(x[t])
+        gates = damping * (weight_ih @ torch.cat(seen[::-1][:window])) + bias
+        z, keep, turn = split(gates[: 2 * cells])
+        keep = keep + 3 * j % 7 - 2
+        a, old = keep.sigmoid(), as_complex(c)
+        angle = math.pi * ((turn + (7 * j[: len(turn)] % 17 - 8) / 4) / 2).tanh()
+        gain = (torch.nn.functional.logsigmoid(-keep) / 2).exp() * (1 + a).sqrt() / 2
+        new = a * (1j * padded(angle, len(j))).exp() * old + gain * as_complex(z)
+        before, c = c, torch.view_as_real(old + scales(t)[0] * (new - old)).flatten()[:cells]
+
+        z, keep, out = split(gates[2 * cells :] + weight_hh @ torch.cat([c, before]))
+        share, out = (-keep).sigmoid() * scales(t)[1], padded(out, len(keep)).sigmoid()
+        share, out = (gate.repeat_interleave(2)[:outputs] for gate in (share, out))
+        h = h + share * (out * z - h)
+        steps[t] = torch.cat([h, c]) if is_gru else h
+    width = outputs + cells * is_gru
+    output = torch.stack([steps[t] for t in range(len(x))]) if steps else x.new_zeros(0, width)
     kept = seen[len(seen) - window + 1 :]
     return output, (h, c), torch.stack(kept) if kept else x[:0]
 
@@ -165,7 +211,15 @@ def qrnn(module, x, cell=None, history=None, lengths=None, resets=None):
 
 
 def drop_in_lstm(module, x, cell=None, lengths=None, resets=None, h=None, history=None):
-    """Returns the output, h_n and c_n, and the history if the module carries one."""
+    """Returns the output, h_n and c_n, and the history if the module carries one.
+
+    It serves QuasiLSTM too. QuasiGRU's state is its `cell`, and it returns no c_n.
+    """
+    is_gru, units = module.mode == "GRU", module.hidden_size
+    sizes = (units - units // 2, units // 2) if is_gru else (module.proj_size or units, units)
+    cell_of = two_stages if hasattr(module, "forget_bias") else partial(quasi, is_gru=is_gru)
+    if is_gru and cell is not None:
+        h, cell = cell.split(sizes, 2)
     named = {name: exact(parameter) for name, parameter in module.named_parameters()}
 
     def one_stage(name, own_resets, features, state, history, reverse):
@@ -181,7 +235,7 @@ def drop_in_lstm(module, x, cell=None, lengths=None, resets=None, h=None, histor
         bias = named["bias_ih" + name] + named["bias_hh" + name] if module.bias else 0
 
         def run(piece, *start):
-            return two_stages(
+            return cell_of(
                 piece, *weights, bias, *start, reverse, lambda t: [1 - module.zoneout] * 2
             )
 
@@ -189,7 +243,6 @@ def drop_in_lstm(module, x, cell=None, lengths=None, resets=None, h=None, histor
 
     def run(features, b):
         lasts, cells, histories = [], [], []
-        sizes = module.proj_size or module.hidden_size, module.hidden_size
         for depth in range(module.num_layers):
             outputs = []
             for suffix in ["", "_reverse"][: 1 + module.bidirectional]:
@@ -208,7 +261,8 @@ def drop_in_lstm(module, x, cell=None, lengths=None, resets=None, h=None, histor
                 histories.append(kept)
             features = torch.cat(outputs, 1)
         state = torch.stack(lasts), torch.stack(cells), _joined(histories)
-        return features, *state[: 2 + module.carry_history]
+        state = (torch.cat(state[:2], 1), state[2]) if is_gru else state
+        return features, *state[: len(state) - 1 + module.carry_history]
 
     return _batched(run, x, lengths, module.batch_first)
 

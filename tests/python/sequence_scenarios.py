@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import reference
 from helpers import assert_close, gradients, leaf, tensors, with_nan_padding
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState
+from models import quasi_state
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState, QuasiGRU, QuasiLSTM
 from torchqrnn_cpp.parallel import SequenceParallel
 
 
@@ -31,6 +32,12 @@ def random_stack(draw):
         "bias": draw.random() < 0.8,
     }
     rows, streams = layers * (1 + both), flip() and not both
+    if draw.random() < 0.4:
+        module = draw.choice([QuasiLSTM, QuasiGRU])(
+            8, units, layers, carry_history=streams, **options
+        )
+        hx, parts = quasi_state(module, 3) if flip() else (None, {})
+        return module, hx, lambda x, **ragged: reference.drop_in_lstm(module, x, **parts, **ragged)
     if flip():
         outputs = draw.choice([0, 2])
         module = DropInLSTM(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import torchqrnn_cpp
-from torchqrnn_cpp import QRNN, DropInLSTM, ForgetMult, QRNNLayer, QRNNState
+from torchqrnn_cpp import QRNN, DropInLSTM, ForgetMult, QRNNLayer, QRNNState, QuasiGRU, QuasiLSTM
 
 needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
@@ -104,6 +104,10 @@ HOLDERS = {
     "two stages": lambda uses: WithTriple(
         DropInLSTM(4, 3, stages=2, window=2, carry_history=True), uses, 1, (3, 3, 4)
     ),
+    "QuasiLSTM": lambda uses: WithTriple(
+        QuasiLSTM(4, 10, proj_size=3, window=2, zoneout=0.25, carry_history=True), uses, 1, (3, 10, 4)
+    ),
+    "QuasiGRU": lambda uses: WithCell(QuasiGRU(4, 7, batch_first=True, bidirectional=True), uses, 2, (1, 7, 1)),
     "ForgetMult": lambda uses: Scan(ForgetMult(), uses, 1, (1, 4, 1)),
 }  # fmt: skip
 

@@ -21,10 +21,21 @@ FUSED: Decompositions = {
 _MOST_STEPS = 2**32
 
 
+def decayed(f: Tensor, value: Tensor, turns: bool) -> Tensor:
+    """What a step of the recurrence keeps. If it `turns`, pairs of units are complex numbers."""
+    if not turns:
+        return value - f * value
+    units = torch.arange(f.size(-1), device=f.device)
+    is_second = units % 2
+    real, imaginary = (f.index_select(-1, units - is_second + part) for part in (0, 1))
+    partners = value.index_select(-1, units + 1 - 2 * is_second)
+    return real * value + (2 * is_second - 1).to(f.dtype) * imaginary * partners
+
+
 def _recurrence_by_doubling(
-    f: Tensor, x: Tensor, first: Tensor, resets: Tensor | None, reverse: bool
+    f: Tensor, x: Tensor, first: Tensor, resets: Tensor | None, reverse: bool, turns: bool = False
 ) -> Tensor:
-    """c = x + (1 - f) * c. Each pass joins every step's map to that of the `span` steps before."""
+    """Each pass joins every step's map to that of the `span` steps before."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     steps = x.size(0)
@@ -41,12 +52,13 @@ def _recurrence_by_doubling(
         cut = opens | earlier(resets[..., None], 1)
     elif resets is not None:
         opens, cut = opens & ~resets[..., None], opens | resets[..., None]
-    x = torch.where(opens, x + (first - f * first), x)
+    x = torch.where(opens, x + decayed(f, first, turns), x)
     span = 1
     while span < _MOST_STEPS and not statically_known_true(steps <= span):
-        before, forgotten = earlier(x, span), earlier(f, span)
-        x = torch.where(cut, x, x + (before - f * before))
-        f, cut = f + (forgotten - f * forgotten), cut | earlier(cut, span)
+        before, earlier_f = earlier(x, span), earlier(f, span)
+        x = torch.where(cut, x, x + decayed(f, before, turns))
+        f = decayed(f, earlier_f, turns) if turns else f + decayed(f, earlier_f, turns)
+        cut = cut | earlier(cut, span)
         span *= 2
     return x
 

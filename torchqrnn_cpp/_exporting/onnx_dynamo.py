@@ -13,17 +13,17 @@ from torch._higher_order_ops.scan import scan_op
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from .._native import ops
-from .aten import FUSED
+from .aten import FUSED, decayed
 
 
-def _step(cell: Tensor, f: Tensor, x: Tensor, *cut: Tensor) -> list[Tensor]:
+def _step(turns: bool, cell: Tensor, f: Tensor, x: Tensor, *cut: Tensor) -> list[Tensor]:
     cell = cell.masked_fill(cut[0], 0) if cut else cell
-    cell = cell - f * cell + x
+    cell = decayed(f, cell, turns) + x
     return [cell, cell.clone()]
 
 
 def _recurrence_by_scan(
-    f: Tensor, x: Tensor, first: Tensor, resets: Tensor | None, reverse: bool
+    f: Tensor, x: Tensor, first: Tensor, resets: Tensor | None, reverse: bool, turns: bool = False
 ) -> Tensor:
     def in_order(tensor: Tensor, delay: int = 0) -> Tensor:
         # With one more step, since ONNX Runtime cannot scan over none.
@@ -34,7 +34,7 @@ def _recurrence_by_scan(
     if resets is not None:
         # A reset lies before its step in time, so a reversed scan meets it a step later.
         steps.append(in_order(resets.unsqueeze(2), delay=int(reverse)))
-    cells: Tensor = scan_op(_step, [first[0]], steps, ())[1][:-1]
+    cells: Tensor = scan_op(partial(_step, turns), [first[0]], steps, ())[1][:-1]
     return cells.flip(0) if reverse else cells
 
 

@@ -11,13 +11,17 @@ from .._arguments import lengths_tensor
 from .._native import extension
 from .._packing import moved
 from .._plain import is_plain
+from .._rnn_base import RNNBase
 from ..decoder import QRNNDecoder
 from ..layer import QRNNLayer
 from ..lstm import DropInLSTM
 from ..qrnn import QRNN
+from ..quasi import QuasiGRU, QuasiLSTM
 from ._shards import Shards
 
-_KNOWN_KINDS = (QRNN, QRNNLayer, DropInLSTM, QRNNDecoder, nn.LSTM, nn.GRU, nn.RNN)
+_KNOWN_KINDS = (
+    QuasiLSTM, QuasiGRU, QRNN, QRNNLayer, DropInLSTM, QRNNDecoder, nn.LSTM, nn.GRU, nn.RNN,
+)  # fmt: skip
 
 
 def _logging_its_scans(replica: nn.Module) -> Callable[..., Any]:
@@ -66,7 +70,7 @@ class Call:
                 f"{self.input_name} must be a tensor or a PackedSequence, from which DataParallel "
                 f"reads the batch size, got {type(input).__name__}"
             )
-        takes_unbatched = isinstance(self.wrapper.module, (DropInLSTM, nn.RNNBase))
+        takes_unbatched = isinstance(self.wrapper.module, (RNNBase, nn.RNNBase))
         return None if input.dim() < (3 if takes_unbatched else 2) else input.size(self.dim)
 
     def _known_dim(self, name: str) -> Callable[[Tensor], int] | None:

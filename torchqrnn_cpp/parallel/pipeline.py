@@ -11,7 +11,7 @@ from .._arguments import Lengths, check_sizes
 from .._native import extension
 from .._packing import Batch, moved
 from .._placement import Placement, call_placed
-from ..lstm import DropInLSTM
+from .._rnn_base import RNNBase
 from ..qrnn import QRNN
 
 
@@ -20,7 +20,7 @@ def _spread_qrnn(qrnn: QRNN, layer_devices: list[torch.device]) -> None:
         layer.to(layer_devices[row // 2 if qrnn.bidirectional else row])
 
 
-def _spread_lstm(lstm: DropInLSTM, layer_devices: list[torch.device]) -> None:
+def _spread_lstm(lstm: RNNBase, layer_devices: list[torch.device]) -> None:
     targets = {}
     # Weight drop and parametrizations keep a weight's name within a longer one.
     for name, tensor in (*lstm.named_parameters(), *lstm.named_buffers()):
@@ -39,13 +39,15 @@ class Pipeline(nn.Module):
 
     def __init__(
         self,
-        qrnn: QRNN | DropInLSTM,
+        qrnn: QRNN | RNNBase,
         devices: Sequence[torch.device | str | int],
         chunks: int = 4,
     ) -> None:
         super().__init__()
-        if not isinstance(qrnn, (QRNN, DropInLSTM)):
-            raise TypeError(f"qrnn must be a QRNN or a DropInLSTM, got {type(qrnn).__name__}")
+        if not isinstance(qrnn, (QRNN, RNNBase)):
+            raise TypeError(
+                f"qrnn must be a QuasiLSTM, a QuasiGRU, a QRNN or a DropInLSTM, got {type(qrnn).__name__}"
+            )
         check_sizes(chunks=chunks)
         if not devices:
             raise ValueError("devices must name at least one device, got none")

@@ -10,8 +10,8 @@ from torch._compile import _disable_dynamo
 from .._loop import suit_one_call
 from .._native import extension
 from .._plain import are_products
+from .._rnn_base import RNNBase
 from ..layer import QRNNLayer
-from ..lstm import DropInLSTM
 from ..qrnn import QRNN
 
 
@@ -36,12 +36,13 @@ class SequenceParallel(nn.Module):
     """
 
     def __init__(
-        self, module: QRNNLayer | QRNN | DropInLSTM, group: dist.ProcessGroup | None = None
+        self, module: QRNNLayer | QRNN | RNNBase, group: dist.ProcessGroup | None = None
     ) -> None:
         super().__init__()
-        if not isinstance(module, (QRNNLayer, QRNN, DropInLSTM)):
+        if not isinstance(module, (QRNNLayer, QRNN, RNNBase)):
             raise TypeError(
-                f"module must be a QRNNLayer, QRNN or DropInLSTM, got {type(module).__name__}"
+                f"module must be a QuasiLSTM, QuasiGRU, QRNNLayer, QRNN or DropInLSTM, "
+                f"got {type(module).__name__}"
             )
         _check_runs_in_one_call(module)
         self.module = module

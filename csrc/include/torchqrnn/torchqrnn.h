@@ -9,6 +9,7 @@
 #include <torchqrnn/nn/forget_mult.h>
 #include <torchqrnn/nn/qrnn.h>
 #include <torchqrnn/nn/qrnn_layer.h>
+#include <torchqrnn/nn/quasi.h>
 #include <torchqrnn/parallel/data_parallel.h>
 #include <torchqrnn/parallel/distributed.h>
 #include <torchqrnn/parallel/pipeline.h>

@@ -81,7 +81,7 @@ class NarrowScan {
           checkpoints[t / kCheckpointSteps * args_.channels() + channel + unit] = cells[unit];
         }
         const Scalar raw[] = {*z.at<T>(t, b, h + unit), *f.at<T>(t, b, h + unit)};
-        cells[unit] = Step<R, ScalarMath<Scalar>>::activate(raw, 1, 1).advance(cells[unit]);
+        cells[unit] = Step<R, ScalarMath<Scalar>>::activate(raw, 1, 1, {}).advance(cells[unit]);
         *output.at<T>(t, b, h + unit) = cells[unit];
       }
     }

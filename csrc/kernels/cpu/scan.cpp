@@ -24,9 +24,10 @@ std::int64_t useful_threads(const Sequences& shape) {
                                   at::get_num_threads());
 }
 
-/// The width of each of `columns` blocks in a row, in whole cache lines.
+/// The width of each of `columns` blocks in a row, in whole cache lines of cells.
+template <typename Scan>
 std::int64_t column_width(const Sequences& shape, std::int64_t columns) {
-  constexpr std::int64_t kCacheLine = 16;
+  constexpr std::int64_t kCacheLine = std::int64_t{16} * Scan::kUnits;
   return ceil_div(ceil_div(shape.units, columns), kCacheLine) * kCacheLine;
 }
 
@@ -36,7 +37,7 @@ void for_each_row_block(const ScanArgs& args, std::int64_t limit, const Function
   const std::int64_t threads = useful_threads(args);
   const std::int64_t wanted = ceil_div(ceil_div(args.channels(), limit), threads) * threads;
   const std::int64_t rows = ceil_div(args.batch, wanted);
-  const std::int64_t width = column_width(args, ceil_div(wanted, args.batch));
+  const std::int64_t width = column_width<Scan>(args, ceil_div(wanted, args.batch));
   const std::int64_t columns = ceil_div(args.units, width);
   const std::int64_t blocks = ceil_div(args.batch, rows) * columns;
   at::parallel_for(0, blocks, ceil_div(blocks, threads), [&](std::int64_t begin, std::int64_t end) {
@@ -60,7 +61,7 @@ void for_each_ragged_block(const ScanArgs& args, std::int64_t limit, const Funct
   const std::int64_t threads = useful_threads(args);
   const std::int64_t groups = std::clamp<std::int64_t>(args.steps / longest, 1, threads);
   const std::int64_t width =
-      column_width(args, std::max(ceil_div(args.units, limit), threads / groups));
+      column_width<Scan>(args, std::max(ceil_div(args.units, limit), threads / groups));
   const std::int64_t tasks = groups * ceil_div(args.units, width);
   at::parallel_for(0, tasks, ceil_div(tasks, threads), [&](std::int64_t begin, std::int64_t end) {
     Scan scan(args, {});
@@ -142,11 +143,12 @@ template <typename T>
 void map_output_pages(const ScanArgs& args) {
   constexpr std::int64_t kPage = 4096 / sizeof(T);
   constexpr std::int64_t kFreshPages = 8192;
-  const std::int64_t pages = args.steps * args.channels() / kPage;
+  const std::int64_t pages = args.steps * args.batch * args.units / kPage;
   // Not where the other direction's output lies between its rows.
   const std::int64_t extent = args.output.offset(0, args.batch - 1, args.units) +
                               std::abs(args.output.step) * (args.steps - 1);
-  if (extent == args.steps * args.channels() && pages >= kFreshPages && at::get_num_threads() > 1) {
+  if (extent == args.steps * args.batch * args.units && pages >= kFreshPages &&
+      at::get_num_threads() > 1) {
     T* output = args.output.at<T>(args.output.step < 0 ? args.steps - 1 : 0, 0, 0);
     at::parallel_for(0, pages, 1, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t page = begin; page < end; ++page) {
@@ -159,7 +161,7 @@ void map_output_pages(const ScanArgs& args) {
 template <typename T, typename R>
 void forward(const ScanArgs& args) {
   // Pooling is bound by its activations, which share out well by channel.
-  if constexpr (!R::kPooling) {
+  if constexpr (!R::kPooling && R::kUnits == 1) {
     const std::int64_t spans = std::min(useful_threads(args), args.steps / (8 * kForgettingSteps));
     if (NarrowScan<T, R>::suits(args)) {
       return spans > 1 ? forward_by_time<NarrowScan<T, R>>(args, spans)

@@ -6,6 +6,7 @@
 #include <ATen/cpu/vec/vec.h>
 
 #include <cmath>
+#include <numbers>
 
 #include "kernels/step.h"
 
@@ -59,12 +60,52 @@ TORCHQRNN_INLINE void store(T* target, Vector<T> vector, int count) {
   }
 }
 
+/// A vector of cells, from `count` units. Those of pairs alternate, unless the second ones lie a
+/// `gap` after the first.
+template <typename Cell, typename T>
+TORCHQRNN_INLINE Cell load_cells(const T* source, std::int64_t stride, int count,
+                                 std::int64_t gap = 0) {
+  constexpr int kLanes = Vector<T>::size();
+  if constexpr (std::is_same_v<Cell, Vector<T>>) {
+    return load(source, stride, count);
+  } else if (gap > 0) {
+    return {load(source, stride, (count + 1) / 2),
+            count > 1 ? load(source + gap * stride, stride, count / 2) : Vector<T>(0)};
+  } else {
+    const auto [first, second] = at::vec::deinterleave2(
+        load(source, stride, std::min(count, kLanes)),
+        count > kLanes ? load(source + kLanes * stride, stride, count - kLanes) : Vector<T>(0));
+    return {first, second};
+  }
+}
+
+template <typename Cell, typename T>
+TORCHQRNN_INLINE void store_cells(T* target, const Cell& cells, int count, std::int64_t gap = 0) {
+  constexpr int kLanes = Vector<T>::size();
+  if constexpr (std::is_same_v<Cell, Vector<T>>) {
+    store(target, cells, count);
+  } else if (gap > 0) {
+    store(target, cells.of[0], (count + 1) / 2);
+    store(target + gap, cells.of[1], count / 2);
+  } else {
+    const auto [low, high] = at::vec::interleave2(cells.of[0], cells.of[1]);
+    store(target, low, std::min(count, kLanes));
+    if (count > kLanes) {
+      store(target + kLanes, high, count - kLanes);
+    }
+  }
+}
+
 /// Uses nothing from Sleef, which not every torch build exports.
 template <typename Scalar>
 struct Math {
   using Value = at::vec::Vectorized<Scalar>;
 
   static TORCHQRNN_INLINE Value one() { return Value(1); }
+  static TORCHQRNN_INLINE Value number(Scalar value) { return Value(value); }
+  static TORCHQRNN_INLINE Value negated(Value x) { return x.neg(); }
+  static TORCHQRNN_INLINE Value reciprocal(Value x) { return one() / x; }
+  static TORCHQRNN_INLINE Value sqrt(Value x) { return x.sqrt(); }
 
   static TORCHQRNN_INLINE Value fma(Value a, Value b, Value c) { return at::vec::fmadd(a, b, c); }
 
@@ -89,6 +130,30 @@ struct Math {
     } else {
       return Value::blendv(fma(Value(2), sigmoid(x, Value(2)), Value(-1)), tanh_series<Math>(x),
                            x.abs() < Value(kTanhSeriesLimit));
+    }
+  }
+
+  /// e^{iπx}, for x in [−1, 1].
+  static TORCHQRNN_INLINE Complex<Value> half_turns(Value x) {
+    constexpr auto kPi = std::numbers::pi_v<Scalar>;
+    if constexpr (std::is_same_v<Scalar, double>) {
+      return {x.map([](double value) { return std::cos(kPi * value); }),
+              x.map([](double value) { return std::sin(kPi * value); })};
+    } else {
+      // Taylor's series at half the angle.
+      const Value half = x * Value(kPi / 2);
+      const Value square = half * half;
+      Value sine = one();
+      Value cosine = one();
+#pragma GCC unroll 6
+      for (int power = 12; power > 0; power -= 2) {
+        sine = negated_fma(square * Value(1.0F / static_cast<float>(power * (power + 1))), sine,
+                           one());
+        cosine = negated_fma(square * Value(1.0F / static_cast<float>(power * (power - 1))), cosine,
+                             one());
+      }
+      sine *= half;
+      return normalized<Math>(negated_fma(sine, sine, cosine * cosine), (sine + sine) * cosine);
     }
   }
 };

@@ -8,7 +8,9 @@
 #include "kernels/rules/f_pooling.h"
 #include "kernels/rules/fo_pooling.h"
 #include "kernels/rules/forget_mult.h"
+#include "kernels/rules/gated_pooling.h"
 #include "kernels/rules/ifo_pooling.h"
+#include "kernels/rules/turning_pooling.h"
 
 namespace torchqrnn::kernels {
 
@@ -17,10 +19,23 @@ struct Rule {
   int number;  ///< Its position in `Rules`.
   const char* name;
   int gates;
+  int cell_units;
+  bool turns;
   bool is_pooling;
   bool takes_cuts;
   bool takes_halves;
   bool has_backward;
+
+  /// `Size` may be symbolic. The last cell may lack a unit.
+  template <typename Size>
+  Size cells(const Size& units) const {
+    return cell_units == 1 ? units : (units + 1) / 2;
+  }
+
+  template <typename Size>
+  Size channels(const Size& units) const {
+    return cells(units) * cell_units;
+  }
 
   constexpr bool has_kernel(int element_bytes, bool backward, bool cuts = false) const {
     return (takes_halves || element_bytes > 2) && (has_backward || !backward) &&
@@ -37,8 +52,8 @@ struct RuleList {
     while (!kMatches[number]) {
       ++number;
     }
-    return {number,        R::kName,        R::kGates,      R::kPooling,
-            R::kTakesCuts, R::kTakesHalves, R::kHasBackward};
+    return {number,      R::kName,      R::kGates,       R::kUnits,      R::kTurns,
+            R::kPooling, R::kTakesCuts, R::kTakesHalves, R::kHasBackward};
   }
 
   static constexpr std::array<Rule, sizeof...(Listed)> all() { return {of<Listed>()...}; }
@@ -52,6 +67,7 @@ struct RuleList {
 };
 
 /// Exported programs store positions in this list, so only append.
-using Rules = RuleList<ForgetMultRule, AdditiveRule, FPooling, FoPooling, IfoPooling>;
+using Rules = RuleList<ForgetMultRule, AdditiveRule, FPooling, FoPooling, IfoPooling, TurningSum,
+                       TurningPooling, GatedPooling>;
 
 }  // namespace torchqrnn::kernels

@@ -1,5 +1,7 @@
 #include "ops/kinds/kind.h"
 
+#include <ATen/ops/constant_pad_nd.h>
+
 namespace torchqrnn::ops {
 
 const Kind& kind_named(std::string_view name) {
@@ -40,9 +42,22 @@ PerStage<std::int64_t> Kind::units(at::TensorList weights, std::int64_t window) 
   return all;
 }
 
+at::Tensor Kind::bias_factors(PerStage<std::int64_t> units, const at::Tensor& like) const {
+  const std::int64_t turns = units[0] / 2;
+  return at::constant_pad_nd(
+      turning_constants(units[0], like).damping.narrow(0, 0, turns).reciprocal(),
+      {rows(0, units[0]) - turns, rows(1, units[1])}, 1);
+}
+
 std::vector<std::pair<std::string, std::vector<std::int64_t>>> Kind::parameter_shapes(
     std::int64_t inputs, std::int64_t hidden_size, std::int64_t proj_size, bool bias) const {
   const bool two = stages == 2;
+  if (is_gru) {
+    TORCH_CHECK_VALUE(hidden_size >= 2,
+                      "hidden_size must be at least 2, one unit for each stage, got ", hidden_size);
+    proj_size = hidden_size - hidden_size / 2;
+    hidden_size /= 2;
+  }
   const std::int64_t second_rows = two ? rows(1, proj_size > 0 ? proj_size : hidden_size) : 0;
   const std::int64_t all_rows = rows(0, hidden_size) + second_rows;
   std::vector<std::pair<std::string, std::vector<std::int64_t>>> shapes;

@@ -23,12 +23,21 @@ struct Kind {
   PerStage<Rule> rules;
   /// As in nn.LSTM, σ(F) is the share kept, TF32 follows cuDNN's switch, and the state is (h, c).
   bool is_lstm = false;
+  /// The output is [h, c], and the caller's state is the last output, as in nn.GRU.
+  bool is_gru = false;
 
   Precision precision() const { return is_lstm ? Precision::OfLstm : Precision::OfLinear; }
   std::int64_t rows(int stage, std::int64_t units) const { return rules[stage].gates * units; }
 
   /// Each stage's, from its weight. Checks the weights against each other.
   PerStage<std::int64_t> units(at::TensorList weights, std::int64_t window) const;
+
+  std::int64_t output_size(PerStage<std::int64_t> units) const {
+    return units[stages - 1] + (is_gru ? units[0] : 0);
+  }
+
+  /// A turning rule damps what Θ holds, so a bias that it does not know of needs these factors.
+  at::Tensor bias_factors(PerStage<std::int64_t> units, const at::Tensor& like) const;
 
   /// A layer's parameters, with nn.LSTM's names and order. `inputs` counts every tap of the window.
   std::vector<std::pair<std::string, std::vector<std::int64_t>>> parameter_shapes(
@@ -42,6 +51,15 @@ inline constexpr std::array kKinds{
     Kind{"ifo", 1, {Rules::of<kernels::IfoPooling>()}},
     Kind{"lstm", 1, {Rules::of<kernels::FoPooling>()}, true},
     Kind{"two_stages", 2, {Rules::of<kernels::FPooling>(), Rules::of<kernels::FPooling>()}, true},
+    Kind{"quasi_lstm",
+         2,
+         {Rules::of<kernels::TurningPooling>(), Rules::of<kernels::GatedPooling>()},
+         true},
+    Kind{"quasi_gru",
+         2,
+         {Rules::of<kernels::TurningPooling>(), Rules::of<kernels::GatedPooling>()},
+         true,
+         true},
 };
 
 const Kind& kind_named(std::string_view name);

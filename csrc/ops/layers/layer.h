@@ -27,8 +27,10 @@ struct Layer {
   std::int64_t history_size() const { return input_size() * (window - 1); }
   PerStage<std::int64_t> units() const { return kind->units(weights, window); }
   std::int64_t output_size() const {
-    return projection.defined() ? fixed_size(projection, 0) : units()[kind->stages - 1];
+    return projection.defined() ? fixed_size(projection, 0) : kind->output_size(units());
   }
+  /// Of h.
+  std::int64_t last_output_size() const { return kind->is_gru ? units()[1] : output_size(); }
 };
 
 bool is_layer_parameter(std::string_view name);

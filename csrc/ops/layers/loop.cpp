@@ -116,7 +116,8 @@ class Loop {
     for (int stage = 0; stage < layer.kind->stages; ++stage) {
       lists.weights.push_back(layer.weights[stage]);
       if (layer.training && layer.zoneout > 0) {
-        lists.zoneout_masks.push_back(draw(layer.units()[stage], layer.zoneout));
+        lists.zoneout_masks.push_back(
+            draw(layer.kind->rules[stage].cells(layer.units()[stage]), layer.zoneout));
       }
     }
   }

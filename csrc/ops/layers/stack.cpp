@@ -18,6 +18,12 @@ State loops_state(const at::Tensor& input, Layers layers, const StackState& give
   if (is_given(state.cell) && state.cell->dim() == 2) {
     state.cell = state.cell->unsqueeze(0);
   }
+  if (layers[0].kind->is_gru && is_given(state.cell)) {
+    const auto [cells, outputs] = layers[0].units();
+    const std::vector<at::Tensor> parts = state.cell->split({outputs, cells}, 2);
+    state.last_output = parts[0];
+    state.cell = parts[1];
+  }
   if (layers[0].kind->stages == 1 && needs_grad({state.last_output})) {
     // The sum of nothing gives h_0 a zero gradient, so DistributedDataParallel does not wait for
     // it.
@@ -106,6 +112,9 @@ StackResult stack(const Batch& batch, Layers layers, const StackState& state, St
                                                : run_layers(batch, layers, first, options);
   if (rounds_cells && !options.rounds_cells) {
     last.cell = last.cell->to(product_type(batch.data));
+  }
+  if (layers[0].kind->is_gru) {
+    last.cell = at::cat({*std::exchange(last.last_output, {}), *last.cell}, 2);
   }
   if (form == StateForm::WithHistory) {
     return {std::move(output), {{last.cell, last.last_output}, joined_history(batch.data, last)}};

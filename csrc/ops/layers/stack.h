@@ -6,7 +6,8 @@
 
 namespace torchqrnn::ops {
 
-/// The state that a caller passes and gets back. An LSTM's also has its last outputs.
+/// The state that a caller passes and gets back. An LSTM's also has its last outputs, and a GRU's
+/// has them in place of the cells.
 enum class StateForm : std::uint8_t {
   Layer,        ///< As `Cells`, but the given cell may also be (B, H).
   Cells,        ///< The cells in the output's dtype, and each layer's history if any is given.

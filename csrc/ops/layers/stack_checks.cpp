@@ -87,8 +87,9 @@ void check_stack_state(const at::Tensor& input, const std::optional<c10::SymInt>
   const Layer& first = layers[0];
   const bool is_lstm = first.kind->is_lstm;
   const bool with_history = form == StateForm::WithHistory;
-  TORCH_CHECK(is_given(state.last_output) == (is_lstm && is_given(state.cell)),
-              "hx must hold both h_0 and c_0, and only an LSTM has h_0");
+  TORCH_CHECK(
+      is_given(state.last_output) == (is_lstm && !first.kind->is_gru && is_given(state.cell)),
+      "hx must hold both h_0 and c_0, and only an LSTM has h_0");
   TORCH_CHECK(!is_lstm || !with_history || std::ranges::none_of(layers, &Layer::reverse),
               "a bidirectional stack cannot carry a history");
   TORCH_CHECK(with_history ? state.histories.empty() : !is_given(state.history),
@@ -96,6 +97,8 @@ void check_stack_state(const at::Tensor& input, const std::optional<c10::SymInt>
   check("h_0", state.last_output, first.output_size());
   if (form == StateForm::Layer && layers.size() == 1 && !is_lstm) {
     check_cell("hidden", state.cell, *sequences, first.units()[0], input);
+  } else if (first.kind->is_gru) {
+    check("hx", state.cell, first.output_size());
   } else {
     check(is_lstm ? "c_0" : (with_history ? "state.cell" : "hidden"), state.cell, first.units()[0]);
   }

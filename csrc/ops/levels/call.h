@@ -79,7 +79,8 @@ at::Tensor joined(at::TensorList parts, int dim);
 at::Tensor dropped(const at::Tensor& tensor, const at::Tensor& mask, double dropout);
 
 /// The same results from the window, linear and scan operators, for whatever must look inside.
-/// `product(taps, row, stage)` stands in for a layer's own.
+/// `product(taps, row, stage)` stands in for a layer's own, with a bias that has its
+/// `Kind::bias_factors`.
 using OtherProduct = std::function<at::Tensor(const at::Tensor&, std::size_t, int)>;
 std::vector<at::Tensor> composed(const Call& call, const OtherProduct& product = {});
 

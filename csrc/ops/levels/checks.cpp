@@ -47,7 +47,8 @@ void add_direction(const Call& call, Level& level, int direction) {
     check_operand("weight_hh", call.weights[row * stages + 1],
                   {level.rows_of(1), kCellTaps * level.stages[0].units}, input);
   }
-  if (!call.biases.empty() && call.biases[0].dim() == 2 && !call.layout.is_ragged()) {
+  if (!call.biases.empty() && call.biases[0].dim() == 2 && !call.layout.is_ragged() &&
+      !level.kind->rules[0].turns) {
     level.conditions[direction] = call.biases[row];
     check_operand("bias", call.biases[row], {call.layout.rows(input), level.gate_rows}, input);
   } else {
@@ -57,7 +58,8 @@ void add_direction(const Call& call, Level& level, int direction) {
                 {level.window - 1, call.layout.sequences(input), level.features}, input);
   for (int stage = 0; stage < stages; ++stage) {
     level.stages[stage].masks[direction] =
-        checked_mask(call, call.zoneout_masks, row * stages + stage, level.stages[stage].units);
+        checked_mask(call, call.zoneout_masks, row * stages + stage,
+                     level.kind->rules[stage].cells(level.stages[stage].units));
   }
 }
 
@@ -104,7 +106,7 @@ Levels checked_levels(const Call& call) {
     for (int direction = 0; direction < level.directions; ++direction) {
       add_direction(call, level, direction);
     }
-    features = level.directions * level.output_units();
+    features = level.directions * level.width();
   }
   return levels;
 }

@@ -9,9 +9,13 @@
 namespace torchqrnn::ops::levels {
 namespace {
 
-at::Tensor own_product(const Call& call, const Kind& kind, const at::Tensor& taps, std::size_t row,
-                       int stage) {
-  const at::Tensor bias = stage == 0 ? entry(call.biases, row) : at::Tensor();
+at::Tensor own_product(const Call& call, const Level& level, const at::Tensor& taps,
+                       std::size_t row, int stage) {
+  const Kind& kind = *level.kind;
+  at::Tensor bias = stage == 0 ? entry(call.biases, row) : at::Tensor();
+  if (bias.defined() && kind.rules[0].turns) {
+    bias = bias * kind.bias_factors({level.stages[0].units, level.stages[1].units}, bias);
+  }
   const at::Tensor gates = linear_map(
       taps, call.weights[row * kind.stages + stage].to(call.dtype),
       bias.dim() == 1 ? cast_if_given(bias, call.dtype) : std::nullopt, kind.precision());
@@ -26,7 +30,7 @@ std::array<at::Tensor, 3> run_layer(const Call& call, const Level& level, int di
   const auto product = [&](int stage, const at::Tensor& steps, const at::Tensor& history) {
     const at::Tensor taps =
         taps_of(layout, steps, if_defined(history), stage == 0 ? level.window : kCellTaps);
-    return other ? other(taps, row, stage) : own_product(call, *level.kind, taps, row, stage);
+    return other ? other(taps, row, stage) : own_product(call, level, taps, row, stage);
   };
   const auto first_cell = [&](int stage) {
     return call.cells.empty() ? at::Tensor() : call.cells[stage].narrow(0, row, 1);
@@ -46,7 +50,9 @@ std::array<at::Tensor, 3> run_layer(const Call& call, const Level& level, int di
   const std::vector<at::Tensor> parts = gates.split({level.rows_of(0), level.rows_of(1)}, 2);
   const ScanOutputs first = pool(0, parts[0]);
   const ScanOutputs second = pool(1, parts[1] + product(1, std::get<0>(first), first_cell(0)));
-  return {std::get<0>(second), std::get<1>(first), std::get<2>(second)};
+  return {level.kind->is_gru ? at::cat({std::get<0>(second), std::get<0>(first)}, 2)
+                             : std::get<0>(second),
+          std::get<1>(first), std::get<2>(second)};
 }
 
 std::vector<at::Tensor> composed_kernel(const Call& call) {

@@ -169,8 +169,8 @@ at::Tensor summarize(const kernels::ScanArgs& args, const Rule& rule, ScanPass p
                      const at::Tensor& like) {
   const int chunks =
       gpu::summary_chunks(args, at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
-  at::Tensor maps = allocate({2 * std::int64_t{1 + chunks}, args.channels()}, like,
-                             at::toOpMathType(like.scalar_type()));
+  at::Tensor maps = allocate({2 * std::int64_t{1 + chunks}, 1, args.batch, args.units + args.spare},
+                             like, at::toOpMathType(like.scalar_type()));
   gpu::launch_summary(args, rule, element_of(like), pass != ScanPass::Forward, maps.data_ptr(),
                       chunks, c10::cuda::getCurrentCUDAStream());
   C10_CUDA_KERNEL_LAUNCH_CHECK();

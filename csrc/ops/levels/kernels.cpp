@@ -119,10 +119,9 @@ std::vector<at::Tensor> forward_kernel(const Call& call) {
     if (level.row > 0 && call.returns_inputs && !call.trains()) {
       results.push_back(input);
     }
-    results[kOutput] =
-        call.input.is_meta()
-            ? room_for_steps(call, level.directions * level.output_units(), call.dtype)
-            : run_level(call, level, std::move(input), states);
+    results[kOutput] = call.input.is_meta()
+                           ? room_for_steps(call, level.directions * level.width(), call.dtype)
+                           : run_level(call, level, std::move(input), states);
     has_rounded = has_rounded && (level.path == Path::Fused || call.input.is_meta());
     if (!call.trains()) {
       level = {};
@@ -191,8 +190,8 @@ Tensors checked_grads(const Call& call, const Level& level,
                     {std::ssize(call.reversed), call.layout.sequences(input), units}, input);
     } else if (grads[index].defined()) {
       check_tensor("a gradient", grads[index],
-                   {input.sym_size(0), input.sym_size(1), level.directions * units}, call.dtype,
-                   input);
+                   {input.sym_size(0), input.sym_size(1), level.directions * level.width()},
+                   call.dtype, input);
     }
   }
   return grads;
@@ -214,7 +213,7 @@ PerStage<at::Tensor> run_backward(const Call& call, Levels& levels, const Tensor
   if (!grad.defined()) {
     grad = call.input.new_zeros({}, call.dtype)
                .expand({call.input.size(0), call.input.size(1),
-                        levels[0].directions * levels[0].output_units()});
+                        levels[0].directions * levels[0].width()});
   }
   for (std::size_t depth = levels.size(); depth-- > lowest;) {
     Level level = std::move(levels[depth]);

@@ -12,11 +12,13 @@
 namespace torchqrnn::ops::levels {
 namespace {
 
-/// For a joined matrix with contiguous rows.
+/// The last stage's part of each direction, in a joined matrix with contiguous rows.
 PerDirection<at::Tensor> sides_of(const Level& level, const at::Tensor& matrix) {
   const at::Tensor joined = steps_of(matrix, level.input);
-  return {side_of(level, 0, joined),
-          level.directions > 1 ? side_of(level, 1, joined) : at::Tensor()};
+  const auto own = [&](int direction) {
+    return stage_of(level, level.last_stage(), side_of(level, direction, joined));
+  };
+  return {own(0), level.directions > 1 ? own(1) : at::Tensor()};
 }
 
 at::Tensor forward_by_stages(Level& level, const StageStates& states) {
@@ -29,6 +31,9 @@ at::Tensor forward_by_stages(Level& level, const StageStates& states) {
   }
   at::Tensor output = allocate_output(level);
   run_stage(level.last_stage(), sides_of(level, matrix_of(output)));
+  for (int direction = 0; level.kind->is_gru && direction < level.directions; ++direction) {
+    output_cells(level, direction, side_of(level, direction, output));
+  }
   return output;
 }
 
@@ -53,8 +58,10 @@ void fused_backward(const Level& level, const at::Tensor& output_grad, const Sta
   if (level.has_two_stages()) {
     PerDirection<at::Tensor> cells;
     for (int direction = 0; direction < level.directions; ++direction) {
-      cells[direction] =
-          cell_grads(level, direction, gates.of_groups[level.group_of(direction)], wanted, grads);
+      cells[direction] = with_output_grad(
+          level,
+          cell_grads(level, direction, gates.of_groups[level.group_of(direction)], wanted, grads),
+          side_of(level, direction, output_grad));
     }
     backend.backward_at_once(level, 0, states[0], cells, gates);
   }
@@ -100,7 +107,7 @@ c10::SymInt count_checkpoints(const Level& level, int stage, const at::Tensor& i
   const SequenceLayout& layout = level.layout;
   const std::int64_t units = level.stages[stage].units;
   if (level.keeps_gates) {
-    return checkpoint_size(layout, input, units) * level.directions;
+    return checkpoint_size(layout, input, level.kind->rules[stage], units) * level.directions;
   }
   return sm90::count_checkpoints(layout.steps(input), layout.sequences(input), layout.is_ragged(),
                                  level.kind->rules[stage].gates, units) *

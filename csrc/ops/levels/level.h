@@ -71,6 +71,8 @@ struct Level {
   bool may_fuse() const { return can_fuse && (tf32 || dtype != at::kFloat); }
   int last_stage() const { return kind->stages - 1; }
   std::int64_t output_units() const { return stages[last_stage()].units; }
+  /// A direction's share of the output. A GRU's has the first stage's cells after the last one's.
+  std::int64_t width() const { return kind->output_size({stages[0].units, stages[1].units}); }
   ScanOptions scan_options(int stage) const {
     return {kind->rules[stage], gate_scale, kind->is_lstm};
   }

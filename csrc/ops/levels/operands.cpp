@@ -204,7 +204,7 @@ void visit_kept(const Call& call, Levels& levels, VisitKept visit) {
 
 at::Tensor allocate_output(const Level& level) {
   const at::Tensor& input = level.input;
-  return allocate({input.size(0), input.size(1), level.directions * level.output_units()}, input);
+  return allocate({input.size(0), input.size(1), level.directions * level.width()}, input);
 }
 
 at::Tensor allocate_cells(Level& level, int direction) {

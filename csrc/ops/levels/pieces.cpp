@@ -38,7 +38,7 @@ void run_piece(Level piece, int direction, StageStates states, const at::Tensor&
   piece.layout = range.layout;
   piece.input = piece.input.index_select(0, range.places);
   states[0].first_sequence = states[1].first_sequence = range.first_sequence;
-  const at::Tensor own = allocate({count, 1, piece.output_units()}, output);
+  const at::Tensor own = allocate({count, 1, piece.width()}, output);
   pool_into(own);
   output.index_copy_(0, range.places, own);
 }

@@ -26,8 +26,9 @@ void pool_direction(Level& level, int direction, const StageStates& states, cons
       backend_of(first).copy(Copy{first, level.cells[direction].first});
     }
     add_cell_gates(level, direction, gates);
+    output_cells(level, direction, output);
   }
-  pool_into(level.last_stage(), output);
+  pool_into(level.last_stage(), stage_of(level, level.last_stage(), output));
 }
 
 at::Tensor portable_forward(Level& level, const StageStates& states, bool training) {
@@ -61,9 +62,12 @@ void portable_backward(const Level& level, const at::Tensor& output_grad, const 
                              wanted.biases, grads.first_cells[direction]);
       };
       at::Tensor& bias = grads.biases[direction];
-      bias = unpool(level.last_stage(), side_of(level, direction, output_grad));
+      const at::Tensor side = side_of(level, direction, output_grad);
+      bias = unpool(level.last_stage(), stage_of(level, level.last_stage(), side));
       if (level.has_two_stages()) {
-        const at::Tensor first = unpool(0, cell_grads(level, direction, gate_grads, wanted, grads));
+        const at::Tensor first = unpool(
+            0,
+            with_output_grad(level, cell_grads(level, direction, gate_grads, wanted, grads), side));
         bias = wanted.biases ? at::cat({first, bias}, -1) : bias;
       }
     }

@@ -12,9 +12,10 @@ struct Relay : torch::CustomClassHolder {
   /// cell, or in backward the gradient of its last. All are (1, B, H).
   ///
   /// `decay` is the share of that value which passes through this piece, and `leaving` is what
-  /// leaves it when nothing is added. Every piece must make the same calls in the same order.
+  /// leaves it when nothing is added. If it `turns`, pairs are complex numbers. Every piece must
+  /// make the same calls in the same order.
   virtual at::Tensor incoming(const at::Tensor& decay, const at::Tensor& leaving, bool reverse,
-                              bool backward) const = 0;
+                              bool backward, bool turns) const = 0;
 };
 
 /// While it lives, this thread's levels are pieces. They have first cells, and are not ragged.

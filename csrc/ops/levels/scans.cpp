@@ -16,6 +16,8 @@ struct StageScan {
                     const at::Tensor& entering) const {
     const at::Tensor& checkpoints = level.stages[stage].checkpoints;
     args.checkpoints = address(checkpoints, checkpoints.numel() / level.directions * direction);
+    args.bias =
+        address(level.biases[level.group_of(direction)], level.first_gate(direction, stage));
     args.first_cells = states.of(states.first_cells, direction);
     args.carry_in = states.of(entering, direction);
     args.carry_out = states.of(states.leaving, direction);
@@ -26,20 +28,26 @@ struct StageScan {
                        output, level.scan_options(stage), pass);
   }
 
+  bool turns() const { return level.kind->rules[stage].turns; }
+
   /// A relay's `decay` and `leaving`.
   std::pair<at::Tensor, at::Tensor> summary(const kernels::ScanArgs& args, ScanPass pass) const {
     const Backend& backend = backend_of(gates);
     const at::Tensor result = states.row_of(states.leaving, direction);
     if (backend.summarize != nullptr) {
       const at::Tensor rows = launch(backend.summarize, args, pass, states.entering);
-      return {rows[0].view_as(result), rows[1].view_as(result)};
+      return {part(rows[0], 2, 0, result.size(2)), part(rows[1], 2, 0, result.size(2))};
     }
     // Beside so large a start, the rounding of the rest does not show in the decay.
     constexpr double kLarge = 0x1p60;
     launch(run_scan_kernel, args, pass, states.entering);
     const at::Tensor leaving = result.clone();
-    launch(run_scan_kernel, args, pass, result.new_full(states.entering.sizes(), kLarge));
-    return {result.sub(leaving).div_(kLarge).clamp_(0, 1), leaving};
+    at::Tensor start = result.new_full(states.entering.sizes(), kLarge);
+    if (turns()) {
+      start.slice(2, 1, std::nullopt, 2).zero_();
+    }
+    launch(run_scan_kernel, args, pass, start);
+    return {result.sub(leaving).div_(kLarge).clamp_(turns() ? -1 : 0, 1), leaving};
   }
 
   at::Tensor run(const kernels::ScanArgs& args, ScanPass pass, const at::Tensor& tap_grad) const {
@@ -47,7 +55,8 @@ struct StageScan {
       const auto [decay, leaving] = summary(args, pass);
       states.row_of(states.entering, direction)
           .add_(states.relay->incoming(decay, tap_grad.defined() ? leaving.add(tap_grad) : leaving,
-                                       level.reverse[direction], pass != ScanPass::Forward));
+                                       level.reverse[direction], pass != ScanPass::Forward,
+                                       turns()));
     }
     return launch(run_scan_kernel, args, pass, states.entering);
   }
@@ -71,8 +80,14 @@ at::Tensor scan_backward(const Level& level, int stage, int direction, const Sta
   const bool sums_all = with_bias && !level.conditions[direction].defined();
   const at::Tensor sums = StageScan{level, stage, direction, states, gates, output_grad}.run(
       args, sums_all ? ScanPass::BackwardWithBias : ScanPass::Backward, tap_grad);
+  if (sums.defined()) {
+    return backend_of(own).sum_rows(sums);
+  }
   if (sums_all) {
-    return backend_of(own).sum_rows(sums.defined() ? sums : as_rows(own));
+    const at::Tensor bias = backend_of(own).sum_rows(as_rows(own));
+    return level.kind->rules[stage].turns
+               ? bias.mul_(level.kind->bias_factors({level.stages[0].units}, bias))
+               : bias;
   }
   return with_bias ? own.sum(level.layout.time_dim()) : at::Tensor();
 }

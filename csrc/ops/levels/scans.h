@@ -7,7 +7,26 @@ namespace torchqrnn::ops::levels {
 
 /// A direction's part of the level's output, or of its gradient.
 inline at::Tensor side_of(const Level& level, int direction, const at::Tensor& joined) {
-  return part(joined, 2, direction * level.output_units(), level.output_units());
+  return part(joined, 2, direction * level.width(), level.width());
+}
+
+/// Where a stage's cells are in such a part.
+inline at::Tensor stage_of(const Level& level, int stage, const at::Tensor& side) {
+  return part(side, 2, stage == level.last_stage() ? 0 : level.output_units(),
+              level.stages[stage].units);
+}
+
+/// A GRU's output also holds the cells that its first stage has made.
+inline void output_cells(const Level& level, int direction, const at::Tensor& side) {
+  if (level.kind->is_gru) {
+    stage_of(level, 0, side).copy_(part(level.cells[direction].steps, 2, 0, level.stages[0].units));
+  }
+}
+
+/// The first stage's gradient, from the second one's share of it.
+inline at::Tensor with_output_grad(const Level& level, const at::Tensor& grad,
+                                   const at::Tensor& side) {
+  return level.kind->is_gru ? grad.add_(stage_of(level, 0, side)) : grad;
 }
 
 /// A stage's gates, or their gradients, out of its group's matrix.

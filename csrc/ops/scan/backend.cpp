@@ -41,8 +41,8 @@ ScanOutputs run_scan_forward(const SequenceLayout& layout, const ScanInputs& inp
   at::Tensor output = empty_as(x, {x.sym_size(0), x.sym_size(1), units}, x.scalar_type());
   at::Tensor last_cell = empty_as(x, state_shape, cell_type);
   at::Tensor last_output = empty_as(x, state_shape, x.scalar_type());
-  at::Tensor checkpoints =
-      empty_as(x, {keep_checkpoints ? checkpoint_size(layout, x, units) : 0}, cell_type);
+  at::Tensor checkpoints = empty_as(
+      x, {keep_checkpoints ? checkpoint_size(layout, x, options.rule, units) : 0}, cell_type);
   if (!x.is_meta()) {
     const at::Tensor cell = contiguous_if_given(inputs.cell);
     ScanArgs args;
@@ -65,7 +65,8 @@ ScanGrads run_scan_backward(const SequenceLayout& layout, const ScanOutputGrads&
   const at::ScalarType cell_type = at::toOpMathType(dtype);
   const std::array<c10::SymInt, 3> state_shape{1, layout.sequences(x), units};
   check_tensor("grad_output", grads.output, {x.sym_size(0), x.sym_size(1), units}, dtype, x);
-  check_tensor("checkpoints", checkpoints, {checkpoint_size(layout, x, units)}, cell_type, x);
+  check_tensor("checkpoints", checkpoints, {checkpoint_size(layout, x, options.rule, units)},
+               cell_type, x);
   if (is_given(grads.last_cell)) {
     check_tensor("grad_last_cell", *grads.last_cell, state_shape, cell_type, x);
   }
@@ -128,7 +129,10 @@ at::Tensor launch_scan(ScanKernel kernel, ScanArgs& args, const SequenceLayout& 
   args.gate_scale = options.gate_scale;
   args.inverse_gate_scale = options.inverse_gate_scale();
   args.forget_sign = options.forget_sign();
-  merge_batch(args);
+  args.spare = options.rule.channels(args.units) - args.units;
+  if (options.rule.cell_units == 1) {
+    merge_batch(args);
+  }
   return kernel(args, options.rule, pass, inputs.x);
 }
 

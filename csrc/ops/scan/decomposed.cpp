@@ -1,7 +1,10 @@
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/ones.h>
 
+#include "kernels/step.h"
 #include "ops/scan/recurrence.h"
 #include "ops/scan/scan.h"
 #include "ops/sequence/steps.h"
@@ -9,46 +12,84 @@
 namespace torchqrnn::ops {
 namespace {
 
-using TensorGates = kernels::Gates<at::Tensor>;
-
 /// Lets a rule activate all steps at once.
 struct TensorMath {
-  static at::Tensor one() { return at::ones({}); }
-  static at::Tensor tanh(const at::Tensor& x) { return x.tanh(); }
-  static at::Tensor sigmoid(const at::Tensor& x) { return x.sigmoid(); }
-  static at::Tensor sigmoid(const at::Tensor& x, const at::Tensor& factor) {
-    return (x * factor).sigmoid();
+  using Value = at::Tensor;
+
+  static Value one() { return at::ones({}); }
+  static double number(double value) { return value; }
+  static Value fma(const Value& a, const auto& b, const auto& c) { return a * b + c; }
+  static Value negated_fma(const Value& a, const Value& b, const Value& c) { return c - a * b; }
+  static Value tanh(const Value& x) { return x.tanh(); }
+  static Value sigmoid(const Value& x) { return x.sigmoid(); }
+  static Value sigmoid(const Value& x, const auto& factor) { return (x * factor).sigmoid(); }
+
+  /// The floor keeps its first two derivatives finite.
+  static Value sqrt(const Value& x) {
+    return x.clamp_min(x.scalar_type() == at::kDouble ? 1e-150 : 1e-20).sqrt();
+  }
+
+  static kernels::Complex<Value> half_turns(const Value& x) {
+    const Value angle = x * std::numbers::pi;
+    return {angle.cos(), angle.sin()};
   }
 };
 
+/// With zeros for a unit that the last pair lacks.
+at::Tensor widened(const at::Tensor& tensor, const c10::SymInt& size) {
+  return tensor.sym_size(2) == size
+             ? tensor
+             : at::constant_pad_nd_symint(tensor, {0, size - tensor.sym_size(2)});
+}
+
+/// The recurrence's f and x, with whole cells, and any output gate.
+struct Activated {
+  at::Tensor f, x, o{};
+};
+
 /// `x`, `f` and `mask` have time first.
-TensorGates activate_all(const SequenceLayout& layout, const ScanInputs& inputs,
-                         const ScanOptions& options, const c10::SymInt& units) {
-  const Rule& rule = options.rule;
+template <typename R>
+Activated activate_all(const SequenceLayout& layout, const ScanInputs& inputs,
+                       const ScanOptions& options, const c10::SymInt& units) {
+  using Step = kernels::Step<R, TensorMath>;
   const at::Tensor x = zero_padding(layout, inputs.x);
-  std::array<at::Tensor, kernels::kMaxGates> raw{x, inputs.f.value_or(at::Tensor())};
-  for (int gate = 0; rule.is_pooling && gate < rule.gates; ++gate) {
-    raw[gate] = x.narrow_symint(2, units * gate, units);
+  const c10::SymInt cells = options.rule.cells(units);
+  typename Step::Cell raw[R::kGates];
+  for (int gate = 0; gate < R::kGates; ++gate) {
+    const at::Tensor own =
+        R::kPooling ? x.narrow_symint(2, units * gate, units) : (gate == 0 ? x : *inputs.f);
+    if constexpr (R::kUnits == 1) {
+      raw[gate] = own;
+    } else {
+      const at::Tensor whole = widened(own, cells * 2);
+      raw[gate] = kernels::by_unit<typename Step::Cell>([&](int u) {
+        return kernels::is_shared<R>(gate) ? whole.narrow_symint(2, cells * u, cells)
+                                           : units_of_pairs(whole, u);
+      });
+    }
   }
   const at::Tensor everywhere =
       x.new_full({}, options.gate_scale).expand_symint({x.sym_size(0), x.sym_size(1), 1});
   const at::Tensor scale =
       zero_padding(layout, is_given(inputs.mask) ? everywhere * *inputs.mask : everywhere);
-  TensorGates gates;
-  Rules::with(rule, [&]<typename R>() {
-    gates =
-        R::template activate<TensorMath>(raw.data(), scale, x.new_full({}, options.forget_sign()));
-  });
-  return gates;
+  const Step step = Step::activate(
+      raw, scale, x.new_full({}, options.forget_sign()),
+      R::kTurns && R::kPooling ? turning_constants(units, x) : kernels::Constants<at::Tensor>());
+  const auto [f, drive] = step.as_recurrence();
+  if constexpr (R::kUnits == 1) {
+    return {f, drive, step.gates.o};
+  } else {
+    return {joined_pairs(f.of[0], f.of[1]), joined_pairs(drive.of[0], drive.of[1])};
+  }
 }
 
-/// c = drive + (1 − f)·c for each sequence, from its `first` cell.
+/// The recurrence for each sequence, from its `first` cell.
 at::Tensor run_cells(const SequenceLayout& layout, const at::Tensor& stored_f,
-                     const at::Tensor& stored_drive, const at::Tensor& first) {
+                     const at::Tensor& stored_drive, const at::Tensor& first, bool turns) {
   const Timeline line(layout, stored_f);
   const OptionalTensor resets = line.resets();
   if (!layout.is_ragged()) {
-    return recurrence(stored_f, stored_drive, first, resets, layout.reverse);
+    return recurrence(stored_f, stored_drive, first, resets, layout.reverse, turns);
   }
   // Each sequence starts from zero, and takes in its first cell along with its first step.
   const at::Tensor f = line.ordered(stored_f);
@@ -58,13 +99,20 @@ at::Tensor run_cells(const SequenceLayout& layout, const at::Tensor& stored_f,
   }
   const at::Tensor entering =
       first.transpose(0, 1).index_select(0, line.owners().squeeze(1)).where(opens.unsqueeze(2), 0);
-  const at::Tensor drive = line.ordered(stored_drive) + (entering - f * entering);
+  const at::Tensor drive = line.ordered(stored_drive) + decayed(f, entering, turns);
   return line.stored(recurrence(f, drive, f.new_zeros_symint({1, 1, f.sym_size(2)}),
                                 resets ? line.starts().logical_or(*resets) : line.starts(),
-                                layout.reverse));
+                                layout.reverse, turns));
 }
 
 }  // namespace
+
+kernels::Constants<at::Tensor> turning_constants(const c10::SymInt& units, const at::Tensor& like) {
+  const std::int64_t count = units.guard_int(__FILE__, __LINE__);
+  return kernels::TurningPooling::constants(
+      at::arange(kernels::ceil_div(count, 2), like.options().dtype(at::kLong)), count,
+      [&](const at::Tensor& whole) { return whole.to(like.scalar_type()); });
+}
 
 ScanOutputs decomposed_scan(const SequenceLayout& layout, const ScanInputs& inputs,
                             const ScanOptions& options, bool keep_checkpoints) {
@@ -81,12 +129,17 @@ ScanOutputs decomposed_scan(const SequenceLayout& layout, const ScanInputs& inpu
   const std::array<c10::SymInt, 3> state_shape{1, layout.sequences(inputs.x), units};
   const at::Tensor first = is_given(inputs.cell) ? inputs.cell->reshape_symint(state_shape)
                                                  : x.new_zeros_symint(state_shape);
-  const at::Tensor checkpoints =
-      x.new_zeros_symint({keep_checkpoints ? checkpoint_size(layout, inputs.x, units) : 0});
+  const at::Tensor checkpoints = x.new_zeros_symint(
+      {keep_checkpoints ? checkpoint_size(layout, inputs.x, options.rule, units) : 0});
 
-  const TensorGates gates = activate_all(
-      layout, {.x = x, .f = working(inputs.f), .mask = working(inputs.mask)}, options, units);
-  const at::Tensor cells = run_cells(layout, gates.f, gates.i * gates.z, first);
+  Activated gates;
+  Rules::with(options.rule, [&]<typename R>() {
+    gates = activate_all<R>(layout, {.x = x, .f = working(inputs.f), .mask = working(inputs.mask)},
+                            options, units);
+  });
+  at::Tensor cells = run_cells(layout, gates.f, gates.x,
+                               widened(first, options.rule.channels(units)), options.rule.turns);
+  cells = cells.sym_size(2) == units ? cells : cells.narrow_symint(2, 0, units);
   if (!options.rule.is_pooling) {
     const std::array<c10::SymInt, 3> none{0, x.sym_size(1), units};
     return {finished(cells), x.new_zeros_symint(none), inputs.x.new_zeros_symint(none),

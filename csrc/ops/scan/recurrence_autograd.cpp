@@ -45,12 +45,22 @@ at::Tensor predecessors(const at::Tensor& sequence, const at::Tensor& first,
   return is_given(resets) ? shifted.masked_fill(fresh_steps(*resets, reverse), 0) : shifted;
 }
 
+at::Tensor conjugated(const at::Tensor& tensor, bool turns) {
+  return turns ? joined_pairs(units_of_pairs(tensor, 0), -units_of_pairs(tensor, 1)) : tensor;
+}
+
+/// How a change of f changes what a step keeps of a value.
+at::Tensor change_of_decay(const at::Tensor& change, const at::Tensor& value, bool turns) {
+  return turns ? decayed(change, value, turns) : -change * value;
+}
+
 struct RecurrenceBackward : torch::autograd::Node {
   SavedVariable saved_f;
   SavedVariable saved_first;
   SavedVariable saved_resets;
   SavedVariable saved_cells;
   bool reverse = false;
+  bool turns = false;
 
   std::string name() const override { return "RecurrenceBackward"; }
 
@@ -67,20 +77,21 @@ struct RecurrenceBackward : torch::autograd::Node {
     if (!grads[0].defined()) {
       return variable_list(3);
     }
-    const at::Tensor f = saved_f.unpack();
+    const at::Tensor f = conjugated(saved_f.unpack(), turns);
     const at::Tensor first = saved_first.unpack();
     const at::Tensor zero = at::zeros_like(first);
     const OptionalTensor resets = if_defined(saved_resets.unpack());
-    const at::Tensor total =
-        recurrence(predecessors(f, zero, resets, !reverse), grads[0], zero, resets, !reverse);
+    const at::Tensor total = recurrence(predecessors(f, zero, resets, !reverse), grads[0], zero,
+                                        resets, !reverse, turns);
     const auto start = [&](const at::Tensor& sequence) {
       return reverse ? sequence.slice(0, -1) : sequence.slice(0, 0, 1);
     };
-    at::Tensor leaving = start(total) - start(f) * start(total);
+    at::Tensor leaving = decayed(start(f), start(total), turns);
     if (resets && !reverse) {
       leaving = leaving.masked_fill(start(*resets).unsqueeze(2), 0);
     }
-    return {-total * predecessors(saved_cells.unpack(getptr()), first, resets, reverse), total,
+    const at::Tensor before = predecessors(saved_cells.unpack(getptr()), first, resets, reverse);
+    return {change_of_decay(total, conjugated(before, turns), turns), total,
             leaving.sum(0, /*keepdim=*/true)};
   }
 };
@@ -91,10 +102,10 @@ at::Tensor tangent_of(const at::Tensor& tensor) {
 }
 
 at::Tensor autograd_recurrence(const at::Tensor& f, const at::Tensor& x, const at::Tensor& first,
-                               const OptionalTensor& resets, bool reverse) {
+                               const OptionalTensor& resets, bool reverse, bool turns) {
   at::Tensor cells = [&] {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return recurrence(f, x, first, resets, reverse);
+    return recurrence(f, x, first, resets, reverse, turns);
   }();
   decltype(make_node<RecurrenceBackward>()) node;
   if (needs_grad({f, x, first})) {
@@ -104,14 +115,18 @@ at::Tensor autograd_recurrence(const at::Tensor& f, const at::Tensor& x, const a
     node->saved_first = SavedVariable(first, false);
     node->saved_resets = SavedVariable(resets, false);
     node->reverse = reverse;
+    node->turns = turns;
     torch::autograd::set_history(cells, node);
   }
   if (f._fw_grad(0).defined() || x._fw_grad(0).defined() || first._fw_grad(0).defined()) {
     const at::Tensor drive =
-        tangent_of(x) - tangent_of(f) * predecessors(cells, first._fw_primal(0), resets, reverse);
-    cells._set_fw_grad(recurrence(f._fw_primal(0), drive, tangent_of(first), resets, reverse),
-                       /*level=*/0,
-                       /*is_inplace_op=*/false);
+        tangent_of(x) + change_of_decay(tangent_of(f),
+                                        predecessors(cells, first._fw_primal(0), resets, reverse),
+                                        turns);
+    cells._set_fw_grad(
+        recurrence(f._fw_primal(0), drive, tangent_of(first), resets, reverse, turns),
+        /*level=*/0,
+        /*is_inplace_op=*/false);
   }
   if (node) {
     node->saved_cells = SavedVariable(cells, true);

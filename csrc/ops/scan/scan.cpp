@@ -31,12 +31,14 @@ c10::SymInt check_scan(const SequenceLayout& layout, const ScanInputs& inputs,
                 " features, got ", units);
     units = units / rule.gates;
     if (is_given(inputs.mask)) {
-      check_tensor("mask", *inputs.mask, {x.sym_size(0), x.sym_size(1), units}, at::kBool, x);
+      check_tensor("mask", *inputs.mask, {x.sym_size(0), x.sym_size(1), rule.cells(units)},
+                   at::kBool, x);
     }
   } else {
     TORCH_CHECK(!layout.has_padding() && !layout.is_ragged() && !is_given(inputs.mask) &&
                     options.gate_scale == 1,
                 "only pooling takes lengths, a mask or a gate_scale");
+    TORCH_CHECK(rule.channels(units) == units, "x must hold whole pairs, got ", units, " features");
     check_tensor("f", inputs.f.value_or(at::Tensor()), x.sym_sizes(), x.scalar_type(), x);
   }
   if (is_given(inputs.cell)) {
@@ -46,11 +48,11 @@ c10::SymInt check_scan(const SequenceLayout& layout, const ScanInputs& inputs,
   return units;
 }
 
-c10::SymInt checkpoint_size(const SequenceLayout& layout, const at::Tensor& x,
+c10::SymInt checkpoint_size(const SequenceLayout& layout, const at::Tensor& x, const Rule& rule,
                             const c10::SymInt& units) {
   // The tensor is flat: a dimension that is 1 for some T would make torch.compile specialise.
   return (layout.steps(x) + (kernels::kCheckpointSteps - 1)) / kernels::kCheckpointSteps *
-         layout.rows(x) * units;
+         layout.rows(x) * rule.channels(units);
 }
 
 ScanOutputs call_scan(const SequenceLayout& layout, const ScanInputs& inputs,

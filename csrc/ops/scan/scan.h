@@ -15,7 +15,7 @@ struct ScanInputs {
   at::Tensor x;           ///< For pooling, all the gates side by side.
   OptionalTensor f{};     ///< Absent for pooling.
   OptionalTensor cell{};  ///< (B, H) or (1, B, H), in float32 at least.
-  OptionalTensor mask{};  ///< Pooling only: false stops a unit for a step.
+  OptionalTensor mask{};  ///< Pooling only: false stops a cell for a step.
 };
 
 struct ScanOptions {
@@ -55,11 +55,14 @@ ScanGrads scan_backward(const SequenceLayout& layout, const ScanOutputGrads& gra
 ScanOutputs decomposed_scan(const SequenceLayout& layout, const ScanInputs& inputs,
                             const ScanOptions& options, bool keep_checkpoints);
 
+/// Of each pair, in the dtype of `like`.
+kernels::Constants<at::Tensor> turning_constants(const c10::SymInt& units, const at::Tensor& like);
+
 /// Returns the number of units.
 c10::SymInt check_scan(const SequenceLayout& layout, const ScanInputs& inputs,
                        const ScanOptions& options);
 
-c10::SymInt checkpoint_size(const SequenceLayout& layout, const at::Tensor& x,
+c10::SymInt checkpoint_size(const SequenceLayout& layout, const at::Tensor& x, const Rule& rule,
                             const c10::SymInt& units);
 
 Rule rule_numbered(std::int64_t number);

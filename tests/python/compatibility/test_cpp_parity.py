@@ -5,7 +5,16 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from helpers import BIN, assert_close, assert_equal, leaf, run, tensors
-from torchqrnn_cpp import QRNN, DropInLSTM, ForgetMult, QRNNDecoder, QRNNLayer, QRNNState
+from torchqrnn_cpp import (
+    QRNN,
+    DropInLSTM,
+    ForgetMult,
+    QRNNDecoder,
+    QRNNLayer,
+    QRNNState,
+    QuasiGRU,
+    QuasiLSTM,
+)
 
 
 def packed(given):
@@ -75,6 +84,21 @@ CASES = {
         lambda: DropInLSTM(4, 4, 4, bias=False, stages=2, window=2, carry_history=True),
         lambda m, g: m(g["x"], (g["h"], g["c"], g["h"])),
     ),
+    "quasi_lstm": (
+        lambda: QuasiLSTM(4, 4, 2, dropout=0.25, bidirectional=True, proj_size=3, zoneout=0.25),
+        lambda m, g: (
+            m(g["x"], (g["h"][..., :3], g["c"]), lengths=g["lengths"] - 1, resets=g["resets"]),
+            m(packed(g)),
+        ),
+    ),
+    "quasi_gru": (
+        lambda: QuasiGRU(4, 3, 2, dropout=0.25, bidirectional=True, zoneout=0.25),
+        lambda m, g: (m(g["x"], g["h"][..., :3], resets=g["resets"]), m(packed(g))),
+    ),
+    "quasi_gru_history": (
+        lambda: QuasiGRU(4, 4, 4, window=2, carry_history=True),
+        lambda m, g: m(g["x"], (g["c"], g["h"])),
+    ),
     "deep_decoder": (
         lambda: QRNNDecoder(4, 4, 4, 4, dropout=0.25, zoneout=0.25),
         lambda m, g: m(g["x"], g["x"], g["c"], QRNNState(g["c"], g["h"])),
@@ -109,4 +133,7 @@ def test_same_weights_and_seed_give_same_results(device, mode, tmp_path):
         )
         returned = torch.load(tmp_path / f"{name}.saved.pt", weights_only=True)
         assert list(returned) == list(module.state_dict())
-        assert_equal(returned, module.cpu().state_dict())
+        assert_equal(
+            returned, {key: own.double() for key, own in module.cpu().state_dict().items()}
+        )
+        module.load_state_dict(returned)

@@ -20,6 +20,7 @@ MAIN = [
     "DropInLSTM bidirectional",
     "resets",
     "two stages",
+    "QuasiLSTM",
 ]
 
 

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from helpers import assert_close, assert_equal, run, tensors
 from shipping import HOLDERS, needs_torchscript, saved_and_loaded
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QuasiGRU, QuasiLSTM
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
@@ -20,7 +20,7 @@ MODULES = [name for name in HOLDERS if name != "ForgetMult"]
 
 
 def quantized(model, **options):
-    return quantize_dynamic(model, {DropInLSTM, QRNN, QRNNLayer}, **options)
+    return quantize_dynamic(model, {DropInLSTM, QRNN, QRNNLayer, QuasiLSTM, QuasiGRU}, **options)
 
 
 def assert_near(actual, expected, share):

@@ -21,7 +21,9 @@ CELLS = [
     cell(tool, module, option, device)
     for tool in TOOLS
     for module in HOLDERS
-    for option in (["nothing", "all"] if module == "ForgetMult" else OPTIONS)
+    for option in (
+        ["nothing", "all"] if module in ("ForgetMult", "QuasiLSTM", "QuasiGRU") else OPTIONS
+    )
     for device in (["cpu", "cuda"] if option == "all" else ["cpu"])
 ]
 

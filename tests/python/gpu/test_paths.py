@@ -19,7 +19,8 @@ from helpers import (
     tensors,
     with_nan_padding,
 )
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState
+from models import assert_keeps_its_length, never_forgetting, quasi_state
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState, QuasiGRU, QuasiLSTM
 
 pytestmark = pytest.mark.cuda
 
@@ -192,20 +193,90 @@ def test_two_stages_equal_the_loop(path, precision, bidirectional, form):
     )
 
 
+@pytest.mark.parametrize("form", ["whole", "lengths", "resets", "packed"])
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize("kind", [QuasiLSTM, QuasiGRU])
+def test_pairs_equal_the_loop(path, precision, kind, bidirectional, form):
+    draw, like = random.Random(f"{precision} {kind} {bidirectional} {form}"), placement(precision)
+    features, units = draw.choice([8, 13, 72]), draw.choice([24, 67, 70, 96, 133, 160])
+    steps, batch = draw.choice([(5, 19), (37, 7), (150, 3), (300, 2)])
+    first, projection = draw.random() < 0.5, draw.choice([{}, {}, {"proj_size": 9}])
+    module = kind(
+        features, units, batch_first=first, bidirectional=bidirectional, window=draw.randint(1, 3),
+        zoneout=draw.choice([0, 0.2]), carry_history=not bidirectional,
+        **(projection if kind is QuasiLSTM else {}), **like,
+    ).eval()  # fmt: skip
+    x, lengths = leaf(*((batch, steps) if first else (steps, batch)), features, **like), None
+    if form != "whole":
+        lengths = [steps] + [draw.randint(1, steps) for _ in range(batch - 1)]
+        lengths[-1] = 0 if form == "lengths" else lengths[-1]
+        with_nan_padding(x, lengths, first)
+    resets = torch.rand(x.shape[:2]) < 0.05 if form == "resets" else None
+    hx, state = quasi_state(module, batch, **like)
+    if form == "packed":
+        actual = call_packed(partial(call, module, precision), x, lengths, hx, batch_first=first)
+    else:
+        actual = call(module, precision, x, hx, lengths=lengths, resets=resets)
+    twin = exact_twin(module)
+    expected = reference.drop_in_lstm(twin, x, lengths=lengths, resets=resets, **state)
+    # A turn's error adds up over the steps that a cell remembers.
+    tolerance = 4 * EPSILON[precision]
+    assert_near_with_gradients(actual, expected, [x, *state.values()], (module, twin), tolerance)
+
+
+@pytest.mark.parametrize("units", [64, 75])
+def test_zoneout_in_training_holds_the_pairs_that_were_drawn(path, precision, units):
+    like = placement(precision)
+    module, x = QuasiLSTM(24, units, zoneout=0.4, **like), leaf(43, 9, 24, **like)
+    twin = copy.deepcopy(module).double()
+    torch.manual_seed(1)
+    with decomposed():
+        expected = twin(x.double())
+    torch.manual_seed(1)
+    actual = call(module, precision, x)
+    assert_near_with_gradients(actual, expected, [x], (module, twin), 4 * EPSILON[precision])
+
+
+def test_a_cell_that_forgets_nothing_keeps_its_length(path):
+    torch.backends.cudnn.allow_tf32 = True
+    module, x, hx = never_forgetting("cuda")
+    assert_keeps_its_length(call(module, "tf32", x, hx)[1][1])
+
+
+def test_pairs_cross_many_tiles_and_repeat_bitwise(path, precision):
+    like = placement(precision)
+    module, x = QuasiLSTM(8, 36, bidirectional=True, **like), leaf(5000, 2, 8, **like)
+    with torch.no_grad():
+        for bias in (module.bias_ih_l0, module.bias_ih_l0_reverse):
+            bias[36:54] += 3
+    twin, sources = copy.deepcopy(module).double(), [x, *module.parameters()]
+    with decomposed():
+        expected = twin(x.double())
+    actual = call(module, precision, x)
+    assert_near_with_gradients(actual, expected, [x], (module, twin), 16 * EPSILON[precision])
+    first, second = (call(module, precision, x) for _ in range(2))
+    assert_equal((first, gradients(first, sources)), (second, gradients(second, sources)))
+
+
+@pytest.mark.parametrize("kind", [partial(DropInLSTM, stages=2), QuasiLSTM])
 @pytest.mark.parametrize(
     ("steps", "batch", "units"), [(53, 44, 530), (17, 12, 1030), (41, 51, 516)]
 )
-def test_two_large_stages_with_shifts_and_transposes(path, precision, steps, batch, units):
+def test_two_large_stages_with_shifts_and_transposes(path, precision, kind, steps, batch, units):
     like = placement(precision)
     module, x = (
-        DropInLSTM(5, units, bidirectional=True, stages=2, **like),
+        kind(5, units, bidirectional=True, **like),
         leaf(steps, batch, 5, **like),
     )
     twin = copy.deepcopy(module).double()
     with decomposed():
         expected = twin(x.double())
     assert_near_with_gradients(
-        call(module, precision, x), expected, [x], (module, twin), EPSILON[precision]
+        call(module, precision, x),
+        expected,
+        [x],
+        (module, twin),
+        EPSILON[precision] * (4 if kind is QuasiLSTM else 1),
     )
 
 
@@ -291,8 +362,9 @@ def test_a_long_bfloat16_run_with_a_tiny_forget_gate_does_not_drift(path):
     torch.testing.assert_close(reference.exact(output), expected, rtol=2**-7, atol=0)
 
 
-def test_a_nan_stays_in_its_piece_and_its_sequence(path):
-    module = DropInLSTM(16, 70, bidirectional=True, window=2, **placement("bfloat16"))
+@pytest.mark.parametrize("kind", [DropInLSTM, QuasiLSTM])
+def test_a_nan_stays_in_its_piece_and_its_sequence(path, kind):
+    module = kind(16, 70, bidirectional=True, window=2, **placement("bfloat16"))
     x, resets = torch.randn(400, 3, 16).cuda().bfloat16(), torch.zeros(400, 3, dtype=torch.bool)
     resets[[37, 290], 1] = True
     clean = call(module, "bfloat16", x, resets=resets)[0]
@@ -360,11 +432,13 @@ def test_single_steps_equal_the_loop(precision, pooling):
 
 
 @pytest.mark.parametrize("window", [1, 2])
-def test_single_steps_of_two_stages_equal_the_loop(precision, window):
+@pytest.mark.parametrize(
+    "kind",
+    [partial(DropInLSTM, proj_size=21, stages=2), partial(QuasiLSTM, proj_size=21), QuasiGRU],
+)
+def test_single_steps_of_two_stages_equal_the_loop(precision, kind, window):
     like = placement(precision)
-    module = DropInLSTM(
-        37, 50, 2, proj_size=21, stages=2, window=window, carry_history=True, **like
-    )
+    module = kind(37, 50, 2, window=window, carry_history=True, **like)
     x, state, outputs = torch.randn(6, 3, 37, **like), None, []
     with torch.no_grad():
         for step in x.split(1):

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import reference
 from helpers import assert_close, assert_equal, decomposed, gradients, leaf, on_path, paths_taken
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QuasiGRU, QuasiLSTM
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is deprecated")
 
@@ -80,6 +80,8 @@ CALLERS = {
 MODULES = {
     "QRNN": lambda **like: QRNN(13, 21, 2, window=2, **like),
     "two stages": lambda **like: DropInLSTM(13, 21, 2, bidirectional=True, stages=2, **like),
+    "QuasiLSTM": lambda **like: QuasiLSTM(13, 21, 2, bidirectional=True, **like),
+    "QuasiGRU": lambda **like: QuasiGRU(13, 21, 2, window=2, **like),
 }
 
 
@@ -106,11 +108,11 @@ def test_each_caller_gets_the_eager_kernels_and_bits(place, caller, name):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("switched", ["before forward", "before backward"])
-@pytest.mark.parametrize("name", MODULES)
-def test_a_compiled_graph_is_right_after_tf32_is_switched_off(monkeypatch, name, switched):
+@pytest.mark.parametrize("kind", [DropInLSTM, QuasiLSTM])
+def test_a_compiled_graph_is_right_after_tf32_is_switched_off(monkeypatch, kind, switched):
     monkeypatch.setenv("TORCHQRNN_PATH", "fused")
     torch.compiler.reset()
-    module = DropInLSTM(13, 21, 2, stages=1 + (name != "QRNN"), window=2, device="cuda")
+    module = kind(13, 21, 2, window=2, device="cuda")
     x = leaf(37, 5, 13, device="cuda", dtype=torch.float32)
     compiled, sources = torch.compile(module, backend="aot_eager"), [x, *module.parameters()]
     torch.backends.cudnn.allow_tf32 = True

@@ -2,6 +2,7 @@
 
 #include <torchqrnn/nn/drop_in_lstm.h>
 #include <torchqrnn/nn/qrnn.h>
+#include <torchqrnn/nn/quasi.h>
 #include <torchqrnn/parallel/nested.h>
 
 #include <functional>
@@ -11,13 +12,20 @@ namespace detail {
 
 void check_pipeline(const std::vector<at::Device>& devices, std::int64_t chunks);
 void spread_layers(QRNNImpl& qrnn, const std::vector<at::Device>& devices);
-void spread_layers(DropInLSTMImpl& lstm, const std::vector<at::Device>& devices);
+void spread_parameters(torch::nn::Module& rnn, std::int64_t layers,
+                       const std::vector<at::Device>& devices);
 void run_in_chunks(std::int64_t chunks, const std::function<void()>& call);
+
+template <typename Derived, typename Options>
+void spread_layers(torchqrnn::detail::RNNBase<Derived, Options>& rnn,
+                   const std::vector<at::Device>& devices) {
+  spread_parameters(rnn, rnn.options.num_layers(), devices);
+}
 
 }  // namespace detail
 
-/// Spreads the layers of a `QRNN`, a `DropInLSTM` or a subclass over `devices`, in place, and feeds
-/// them `chunks` pieces.
+/// Spreads the layers of a `QuasiLSTM`, `QuasiGRU`, `QRNN`, `DropInLSTM` or subclass over
+/// `devices`, in place, and feeds them `chunks` pieces.
 ///
 /// Pieces are cut along time, or along the batch if that is packed or a layer is reversed. GPU work
 /// is asynchronous, so one device starts the next piece while another finishes the last. Results

@@ -2,6 +2,7 @@
 
 #include <torchqrnn/nn/drop_in_lstm.h>
 #include <torchqrnn/nn/qrnn.h>
+#include <torchqrnn/nn/quasi.h>
 #include <torchqrnn/parallel/nested.h>
 #include <torchqrnn/parallel/process_group.h>
 
@@ -25,8 +26,10 @@ void run_on_piece(const torch::nn::Module& module, const ProcessGroup& group,
 template <typename Recurrent>
 class SequenceParallel : public torch::nn::Module {
   static_assert(std::is_same_v<Recurrent, QRNNLayerImpl> || std::is_same_v<Recurrent, QRNNImpl> ||
-                    std::is_same_v<Recurrent, DropInLSTMImpl>,
-                "SequenceParallel wraps a QRNNLayer, a QRNN or a DropInLSTM");
+                    std::is_same_v<Recurrent, DropInLSTMImpl> ||
+                    std::is_same_v<Recurrent, QuasiLSTMImpl> ||
+                    std::is_same_v<Recurrent, QuasiGRUImpl>,
+                "SequenceParallel wraps a QuasiLSTM, QuasiGRU, QRNNLayer, QRNN or DropInLSTM");
 
  public:
   /// Gives every rank the first rank's parameters. Move the module to its device first.

@@ -4,6 +4,8 @@
 #include <cuda/std/bit>
 #include <type_traits>
 
+#include "kernels/cuda/common/packed.cuh"
+
 namespace torchqrnn::kernels::cuda {
 
 /// With `HasCuts`, steps that hold a cut forget c altogether. A decay of zero would let a NaN
@@ -15,6 +17,7 @@ template <typename Value, bool HasCuts>
 class Affine {
  public:
   static __device__ __forceinline__ Value forgetting() { return -Value(0); }
+  static __device__ __forceinline__ bool forgets(Value decay) { return signbit(decay); }
 
   static __device__ __forceinline__ Value apply(Value decay, Value gain, Value value) {
     return fma(decay, HasCuts ? value_of(bits_of(value) & ~marks(bits_of(decay))) : value, gain);
@@ -37,6 +40,46 @@ class Affine {
   }
   static __device__ __forceinline__ Value value_of(Word bits) {
     return ::cuda::std::bit_cast<Value>(bits);
+  }
+};
+
+template <typename Value, bool HasCuts>
+class Affine<Pair<Value, false>, HasCuts> {
+  using Cell = Pair<Value, false>;
+  using Unit = Affine<Value, HasCuts>;
+
+ public:
+  static __device__ __forceinline__ Cell forgetting() {
+    return {Unit::forgetting(), Unit::forgetting()};
+  }
+  static __device__ __forceinline__ bool forgets(Cell decay) { return Unit::forgets(decay.of[0]); }
+
+  // A pair's units decay alike.
+  static __device__ __forceinline__ Cell apply(Cell decay, Cell gain, Cell value) {
+    return by_unit<Cell>([&](int u) { return Unit::apply(decay.of[0], gain.of[u], value.of[u]); });
+  }
+  static __device__ __forceinline__ Cell chain(Cell first, Cell second) {
+    return by_unit<Cell>([&](int /*u*/) { return Unit::chain(first.of[0], second.of[0]); });
+  }
+};
+
+/// A complex decay takes any sign, so a cut is marked by one that is far longer than 1.
+template <typename Value, bool HasCuts>
+class Affine<Complex<Value>, HasCuts> {
+  using Cell = Complex<Value>;
+  static constexpr Value kMark = 1024;
+
+ public:
+  static __device__ __forceinline__ Cell forgetting() { return {kMark, 0}; }
+  static __device__ __forceinline__ bool forgets(Cell decay) {
+    return HasCuts && decay.of[0] == kMark;
+  }
+
+  static __device__ __forceinline__ Cell apply(Cell decay, Cell gain, Cell value) {
+    return forgets(decay) ? gain : multiply_add<Math<Value>>(decay, value, gain);
+  }
+  static __device__ __forceinline__ Cell chain(Cell first, Cell second) {
+    return forgets(first) || forgets(second) ? forgetting() : multiply<Math<Value>>(first, second);
   }
 };
 

@@ -5,6 +5,8 @@
 #include <cuda/std/bit>
 #include <type_traits>
 
+#include "kernels/rules/cell.h"
+
 namespace torchqrnn::kernels::cuda {
 
 /// A word of the mailbox through which blocks hand values on. It starts as all ones, so the value
@@ -33,6 +35,24 @@ struct Letter {
     const Word bits = Atomic(word).load(::cuda::memory_order_relaxed);
     memcpy(&value, &bits, sizeof bits);
     return bits != kEmpty;
+  }
+};
+
+template <typename Value, bool IsComplex>
+struct Letter<Pair<Value, IsComplex>> {
+  using Cell = Pair<Value, IsComplex>;
+
+  Letter<Value> of[2];
+
+  __device__ __forceinline__ void post(Cell cell) {
+    of[0].post(cell.of[0]);
+    of[1].post(cell.of[1]);
+  }
+  static __device__ __forceinline__ bool is_empty(Cell cell) {
+    return Letter<Value>::is_empty(cell.of[0]) || Letter<Value>::is_empty(cell.of[1]);
+  }
+  __device__ __forceinline__ bool read(Cell& cell) {
+    return of[0].read(cell.of[0]) & of[1].read(cell.of[1]);
   }
 };
 

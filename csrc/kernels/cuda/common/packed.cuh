@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <numbers>
 #include <type_traits>
 
 #include "kernels/cuda/common/access.cuh"
@@ -101,7 +102,7 @@ struct Packed {
   }
 };
 
-/// One value per channel of a thread, aligned so that it moves in as few accesses as it can.
+/// One value per cell of a thread, aligned so that it moves in as few accesses as it can.
 template <typename Value, int N>
 struct alignas(sizeof(Value) * N < 16 ? sizeof(Value) * N : 16) Lanes {
   Value of[N];
@@ -112,6 +113,36 @@ struct Math {
   using Value = Accumulator<T>;
 
   static __device__ __forceinline__ Value one() { return 1; }
+  static __device__ __forceinline__ Value number(Value value) { return value; }
+  static __device__ __forceinline__ Value negated(Value x) { return -x; }
+
+  static __device__ __forceinline__ Value reciprocal(Value x) {
+    if constexpr (std::is_same_v<T, double>) {
+      return 1 / x;
+    } else {
+      asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+      return x;
+    }
+  }
+
+  static __device__ __forceinline__ Value sqrt(Value x) {
+    if constexpr (std::is_same_v<T, double>) {
+      return ::sqrt(x);
+    } else {
+      asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+      return x;
+    }
+  }
+
+  /// e^{iπx}, for x in [−1, 1].
+  static __device__ __forceinline__ Complex<Value> half_turns(Value x) {
+    if constexpr (std::is_same_v<T, double>) {
+      return {cospi(x), sinpi(x)};
+    } else {
+      const float angle = x * std::numbers::pi_v<float>;
+      return normalized<Math>(__cosf(angle), __sinf(angle));
+    }
+  }
 
   static __device__ __forceinline__ Value fma(Value a, Value b, Value c) { return ::fma(a, b, c); }
 
@@ -126,10 +157,8 @@ struct Math {
     } else {
       constexpr float kLog2E = 1.4426950408889634F;
       float power;
-      float result;
       asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-kLog2E * factor * x));
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
-      return result;
+      return reciprocal(1 + power);
     }
   }
 
@@ -145,6 +174,20 @@ struct Math {
     }
   }
 };
+
+/// A cell of an array with a value for each unit. It need not be aligned, nor have its second unit.
+template <typename Cell, typename T>
+__device__ __forceinline__ Cell load_cell(const T* first, bool is_whole) {
+  return by_unit<Cell>([&](int u) { return u == 0 || is_whole ? Accumulator<T>(first[u]) : 0; });
+}
+
+template <typename Cell, typename T>
+__device__ __forceinline__ void store_cell(T* first, const Cell& cell, bool is_whole) {
+  first[0] = T(part(cell, 0));
+  if (sizeof(Cell) > sizeof(Accumulator<T>) && is_whole) {
+    first[1] = T(part(cell, 1));
+  }
+}
 
 /// Calls `function.template operator()<T>()` with the element's CUDA type.
 template <typename Function>

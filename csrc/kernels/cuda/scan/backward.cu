@@ -7,7 +7,7 @@ void launch_scan_backward(const ScanArgs& args, const Rule& rule, Element elemen
                           const ScanPlan& plan, cudaStream_t stream) {
   launch_scan<true>(args, rule, element, plan, stream,
                     [&]<typename T, typename R, SegmentShape S, Cuts C>() -> ScanKernel {
-                      return scan_backward<T, R, S.width, S.steps, S.blocks_per_sm, C>;
+                      return scan_backward<T, R, S.width / R::kUnits, S.steps, S.blocks_per_sm, C>;
                     });
 }
 

@@ -1,5 +1,5 @@
 // The backward scan: the cells are recomputed forwards from checkpoints while their gradient is
-// scanned backwards. Both obey maps with the same decay.
+// scanned backwards. Both obey maps with the same decay, or its conjugate.
 #pragma once
 
 #include "kernels/cuda/scan/gate_sums.cuh"
@@ -8,28 +8,30 @@ namespace torchqrnn::kernels::cuda {
 
 /// Adds the gradient of each sequence's last output to that of its last step.
 template <typename T, typename Work, int Width, int Steps>
-__device__ __forceinline__ void add_last_output_grads(const ScanArgs& args, const Work& segment,
-                                                      const Channels& channels, bool is_ragged,
-                                                      Packed<T, Width> (&grads)[Steps]) {
-  const auto* addends = static_cast<const T*>(args.last_output);
+__device__ __forceinline__ void add_last_output_grads(
+    const ScanArgs& args, const Work& segment, std::int64_t state, bool is_ragged,
+    CellPack<T, typename Work::Cell, Width> (&grads)[Steps]) {
+  using Cell = typename Work::Cell;
   if (!is_ragged && segment.last_step() >= 0) {
+    const auto addends = segment.template load_cells<T>(args.last_output, state);
 #pragma unroll
     for (int lane = 0; lane < Width; ++lane) {
-      const auto addend = static_cast<Accumulator<T>>(addends[channels.first + lane]);
       // A run-time index would move the array out of registers.
 #pragma unroll
       for (int s = 0; s < Steps; ++s) {
-        grads[s].set(lane, grads[s][lane] + (s == segment.last_step() ? addend : 0));
+        grads[s].set(lane,
+                     grads[s].get(lane) + (s == segment.last_step() ? addends.of[lane] : Cell{}));
       }
     }
   }
 #pragma unroll
   for (int s = 0; s < Steps; ++s) {
     if (segment.cuts.closes(s)) {
-      const T* own = addends + segment.state_offset(s);
+      const auto addends =
+          segment.template load_cells<T>(args.last_output, segment.state_offset(s));
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
-        grads[s].set(lane, grads[s][lane] + static_cast<Accumulator<T>>(own[lane]));
+        grads[s].set(lane, grads[s].get(lane) + addends.of[lane]);
       }
     }
   }
@@ -39,12 +41,14 @@ template <typename T, typename R, int Width, int Steps, int MinBlocks, Cuts C>
 __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
     scan_backward(const __grid_constant__ ScanArgs args, const __grid_constant__ Tiling tiling) {
   using Value = Accumulator<T>;
-  using Vector = Lanes<Value, Width>;
   using Work = Segment<T, R, Width, Steps, C>;
+  using Cell = typename Work::Cell;
+  using Vector = typename Work::Vector;
   using Activated = typename Work::Activated;
-  using Scan = TileScan<Value, Width, true, C>;
+  using Scan = TileScan<Cell, R::kUnits, Width, true, C>;
   Scan scan(args, tiling);
-  const Channels channels(args, scan.first_channel());
+  const typename Work::Own channels(args, scan.first_channel());
+  const typename Work::OwnConstants constants(args, channels);
   Vector* const cell_gains = scan.shared(2);
   const GateSums<R, Scan> gate_sums(scan, tiling);
 
@@ -52,18 +56,18 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
     const std::int64_t tile_in_time = tiling.tiles - 1 - tile;
     Work segment(args, channels, (tile_in_time * blockDim.y + threadIdx.y) * Steps);
     typename Work::Pack output_grads[Steps];
-    Vector cell = segment.is_stored(0) ? segment.checkpoint() : Vector{};
+    Vector cell = segment.is_stored(0) ? segment.load_checkpoint() : Vector{};
     segment.template load<true>(args.output.data, args.output, output_grads);
     segment.load_gates();
     if (R::kPooling && args.last_output != nullptr) {
-      add_last_output_grads(args, segment, channels, C == Cuts::Any && args.is_ragged(),
+      add_last_output_grads(args, segment, channels.state(), C == Cuts::Any && args.is_ragged(),
                             output_grads);
     }
 
     // Summarise what the segment does to the cell, and to the gradient that comes back through it.
     // Only the steps before the first cut send a gradient to earlier segments.
     Activated gates[Steps][Width];
-    segment.activate(gates);
+    segment.activate(gates, constants);
     Vector decay;
     Vector cell_gain{};
     Vector grad_gain{};
@@ -74,18 +78,19 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
         const Activated& step = gates[s][lane];
-        decay.of[lane] = step.decay(s == 0 ? 1 : decay.of[lane]);
+        decay.of[lane] = step.decay_back(s == 0 ? unity<Cell>() : decay.of[lane]);
         cell_gain.of[lane] = step.advance(cell_gain.of[lane]);
         if (reaches_back) {
-          grad_gain.of[lane] =
-              fma(decay.of[lane], step.gate_output(output_grads[s][lane]), grad_gain.of[lane]);
+          grad_gain.of[lane] = multiply_add<Math<T>>(
+              decay.of[lane], step.gate_output(output_grads[s].get(lane)), grad_gain.of[lane]);
         }
       }
       if (reaches_back && segment.cuts.closes(s)) {
         const Vector last_cell_grad = segment.load_state(args.carry_in, s);
 #pragma unroll
         for (int lane = 0; lane < Width; ++lane) {
-          grad_gain.of[lane] = fma(decay.of[lane], last_cell_grad.of[lane], grad_gain.of[lane]);
+          grad_gain.of[lane] =
+              multiply_add<Math<T>>(decay.of[lane], last_cell_grad.of[lane], grad_gain.of[lane]);
         }
       }
     }
@@ -98,7 +103,8 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
       cell_gain = cell_gains[scan.thread() - back * blockDim.x];
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
-        cell.of[lane] = Scan::Map::apply(decay.of[lane], cell_gain.of[lane], cell.of[lane]);
+        cell.of[lane] =
+            Scan::Map::apply(conjugate<Math<T>>(decay.of[lane]), cell_gain.of[lane], cell.of[lane]);
       }
     }
     Vector grad = scan.entering(tile);
@@ -107,7 +113,8 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
     const Strided& layout = args.gate_grads[0];
     std::int64_t offset = segment.offset(layout);
     const auto target = [&](int gate) {
-      return static_cast<T*>(args.gate_grads[gate].data) + offset;
+      return static_cast<T*>(args.gate_grads[gate].data) + offset -
+             (is_shared<R>(gate) ? channels.h >> 1 : 0);
     };
     typename Activated::Slopes slopes[Steps][Width];
     Vector sums[R::kGates] = {};
@@ -116,17 +123,17 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
       segment.restart(s, cell);
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
-        const Value before = cell.of[lane];
+        const Cell before = cell.of[lane];
         cell.of[lane] = gates[s][lane].advance(before);
         slopes[s][lane] = gates[s][lane].slopes({before, cell.of[lane],
                                                  static_cast<Value>(args.inverse_gate_scale),
                                                  static_cast<Value>(args.forget_sign)});
       }
       if constexpr (R::kOutputGate != kNoGate) {
-        Value output_gate_grad[Width];
+        Cell output_gate_grad[Width];
 #pragma unroll
         for (int lane = 0; lane < Width; ++lane) {
-          output_gate_grad[lane] = output_grads[s][lane] * slopes[s][lane].of[R::kOutputGate];
+          output_gate_grad[lane] = slopes[s][lane].grad(R::kOutputGate, output_grads[s].get(lane));
         }
         segment.store(target(R::kOutputGate), s, output_gate_grad);
         gate_sums.add_step(sums[R::kOutputGate], output_gate_grad, segment.is_valid(s));
@@ -143,27 +150,26 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
       if (segment.cuts.closes(s)) {
         grad = segment.load_state(args.carry_in, s);
       }
-      Value gate_grads[R::kGates][Width];
+      Cell gate_grads[R::kGates][Width];
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
-        const Value total = grad.of[lane] + gates[s][lane].gate_output(output_grads[s][lane]);
-        grad.of[lane] = segment.cuts.is_reset(s) ? 0 : gates[s][lane].decay(total);
+        const Cell total = grad.of[lane] + gates[s][lane].gate_output(output_grads[s].get(lane));
+        grad.of[lane] = segment.cuts.is_reset(s) ? Cell{} : gates[s][lane].decay_back(total);
 #pragma unroll
         for (int g = 0; g < R::kGates; ++g) {
-          gate_grads[g][lane] = total * slopes[s][lane].of[g];
+          gate_grads[g][lane] = slopes[s][lane].grad(g, total);
         }
       }
 #pragma unroll
       for (int g = 0; g < R::kGates; ++g) {
         if (g != R::kOutputGate) {
-          segment.store(target(g), s, gate_grads[g]);
+          segment.store(target(g), s, gate_grads[g], g);
           gate_sums.add_step(sums[g], gate_grads[g], segment.is_valid(s));
         }
       }
       // The step before this one closes another sequence, and so takes a gradient of its own.
       if (segment.cuts.opens(s)) {
-        *reinterpret_cast<Vector*>(static_cast<Value*>(args.carry_out) + segment.state_offset(s)) =
-            grad;
+        segment.store_cells(args.carry_out, segment.state_offset(s), grad);
       }
     }
 #pragma unroll

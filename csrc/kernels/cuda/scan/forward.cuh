@@ -6,24 +6,15 @@
 
 namespace torchqrnn::kernels::cuda {
 
-template <typename T, int Width>
-__device__ __forceinline__ void store_last_state(const ScanArgs& args, std::int64_t channel,
-                                                 const Lanes<Accumulator<T>, Width>& cell,
-                                                 const Lanes<T, Width>& output) {
-  auto* cells = static_cast<Accumulator<T>*>(args.carry_out) + channel;
-  *reinterpret_cast<Lanes<Accumulator<T>, Width>*>(cells) = cell;
-  *reinterpret_cast<Lanes<T, Width>*>(static_cast<T*>(args.last_output) + channel) = output;
-}
-
 template <typename T, typename R, int Width, int Steps, int MinBlocks, Cuts C>
 __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
     scan_forward(const __grid_constant__ ScanArgs args, const __grid_constant__ Tiling tiling) {
-  using Value = Accumulator<T>;
-  using Vector = Lanes<Value, Width>;
-  using Outputs = Lanes<T, Width>;
   using Work = Segment<T, R, Width, Steps, C>;
-  TileScan<Value, Width, false, C> scan(args, tiling);
-  const Channels channels(args, scan.first_channel());
+  using Cell = typename Work::Cell;
+  using Vector = typename Work::Vector;
+  TileScan<Cell, R::kUnits, Width, false, C> scan(args, tiling);
+  const typename Work::Own channels(args, scan.first_channel());
+  const typename Work::OwnConstants constants(args, channels);
 
   for (int tile = scan.first_tile(); tile < scan.end_tile(); ++tile) {
     Work segment(args, channels, (std::int64_t{tile} * blockDim.y + threadIdx.y) * Steps);
@@ -31,7 +22,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
 
     // Summarise: run the segment from a zero cell, and track what is left of any other.
     typename Work::Activated gates[Steps][Width];
-    segment.activate(gates);
+    segment.activate(gates, constants);
     Vector decay;
     Vector gain{};
 #pragma unroll
@@ -39,7 +30,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
       segment.restart(s, gain);
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
-        decay.of[lane] = gates[s][lane].decay(s == 0 ? 1 : decay.of[lane]);
+        decay.of[lane] = gates[s][lane].decay(s == 0 ? unity<Cell>() : decay.of[lane]);
         gain.of[lane] = gates[s][lane].advance(gain.of[lane]);
       }
     }
@@ -48,7 +39,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
 
     if (args.checkpoints != nullptr && segment.is_stored(0) &&
         segment.segments_since_checkpoint() == 0) {
-      segment.checkpoint() = cell;
+      segment.store_checkpoint(cell);
     }
 
     // Replay from the true cell. The last state comes from here, so it agrees with the last output
@@ -57,7 +48,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
 #pragma unroll
     for (int s = 0; s < Steps; target += segment.stride(args.output, s++)) {
       segment.restart(s, cell);
-      Value output[Width];
+      Cell output[Width];
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
         cell.of[lane] = gates[s][lane].advance(cell.of[lane]);
@@ -65,21 +56,20 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
       }
       segment.store(target, s, output);
       if (R::kPooling && segment.cuts.closes(s)) {
-        store_last_state(args, segment.state_offset(s), cell,
-                         *reinterpret_cast<const Outputs*>(target));
+        segment.store_last_state(segment.state_offset(s), cell, target);
       }
     }
 
     if (R::kPooling && !(C == Cuts::Any && args.is_ragged())) {
       if (segment.last_step() >= 0) {
         target -= (Steps - segment.last_step()) * args.output.step;
-        store_last_state(args, channels.first, cell, *reinterpret_cast<const Outputs*>(target));
+        segment.store_last_state(channels.state(), cell, target);
       } else if (channels.exist && channels.span.is_empty() && tile + threadIdx.y == 0) {
         // Not the replayed cell: padding would have turned an infinite one into NaN.
         const bool given = args.carry_in != nullptr;
-        store_last_state(args, channels.first,
-                         given ? load_cells<Value, Width>(args.carry_in, channels.first) : Vector{},
-                         Outputs{});
+        segment.store_last_state(
+            channels.state(),
+            given ? segment.load_cells(args.carry_in, channels.state()) : Vector{}, nullptr);
       }
     }
   }

@@ -36,7 +36,8 @@ class GateSums {
     }
   }
 
-  __device__ __forceinline__ void store(const ScanArgs& args, const Channels& channels) const {
+  __device__ __forceinline__ void store(const ScanArgs& args,
+                                        const Channels<R::kUnits>& channels) const {
     static_assert(R::kGates <= kMinSegments);
     if (!wanted()) {
       return;
@@ -50,8 +51,19 @@ class GateSums {
                  true);
       }
       const std::int64_t row = scan_.first_tile() * args.batch + channels.b;
-      auto* sums = static_cast<std::remove_extent_t<decltype(sum.of)>*>(tiling_.gate_sums);
-      *reinterpret_cast<Vector*>(sums + (row * R::kGates + gate) * args.units + channels.h) = sum;
+      using Value = std::remove_reference_t<decltype(part(sum.of[0], 0))>;
+      Value* sums = static_cast<Value*>(tiling_.gate_sums) + row * R::kGates * args.units;
+      if constexpr (R::kUnits == 1) {
+        *reinterpret_cast<Vector*>(sums + gate * args.units + channels.h) = sum;
+      } else {
+#pragma unroll
+        for (int lane = 0; lane < sizeof sum / sizeof(Value); ++lane) {
+          if (const std::int64_t unit = channels.h + lane; unit < args.units) {
+            sums[gate_row<R>(gate, unit, args.units)] =
+                bias_grad<R>(gate, unit, part(sum.of[lane / 2], lane % 2));
+          }
+        }
+      }
     }
   }
 

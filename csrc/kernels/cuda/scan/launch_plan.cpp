@@ -15,7 +15,8 @@ bool scan_is_vectorizable(const ScanArgs& args, ScanKind kind) {
     return (may_repeat && array.unit == 0) || is_vectorizable(array, width, kind.element_bytes);
   };
   bool all = args.units % width == 0 && is_aligned(args.checkpoints, 16) &&
-             is_vectorizable(args.mask, width, 1) && fits(args.output, kind.backward);
+             is_vectorizable(args.mask, width / kind.rule.cell_units, 1) &&
+             fits(args.output, kind.backward);
   for (int gate = 0; gate < kind.rule.gates; ++gate) {
     all = all && fits(args.gates[gate], gate > 0 && !kind.rule.is_pooling) &&
           fits(args.gate_grads[gate], false);

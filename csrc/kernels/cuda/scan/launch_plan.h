@@ -62,7 +62,11 @@ constexpr SegmentShape segment_shape(ScanKind kind, Access access) {
   const bool half = kind.element_bytes == 2;
   const bool pooling = kind.rule.is_pooling;
   if (kind.element_bytes == 8) {
-    return {vectorized ? 2 : 1, 4, 2};
+    return {vectorized ? 2 : kind.rule.cell_units, 4, 2};
+  }
+  // A thread with a single pair moves its units one by one.
+  if (kind.rule.cell_units == 2 && !vectorized) {
+    return {2, kind.backward ? 4 : 8, 2};
   }
   const int blocks = pooling || kind.backward || (vectorized && !half) ? 2 : 3;
   // Cuts take registers of their own for each step.

@@ -1,17 +1,18 @@
 // Carries a value through the segments of a tile, and from tile to tile.
 //
 // A segment's effect on the value is the affine map c ↦ decay·c + gain. Every thread puts its
-// segment's map in shared memory; one thread per channel then walks the maps in order.
+// segment's map in shared memory; one thread per cell then walks the maps in order.
 #pragma once
 
 #include "kernels/cuda/common/affine.cuh"
 #include "kernels/cuda/common/letter.cuh"
-#include "kernels/cuda/common/packed.cuh"
+#include "kernels/cuda/scan/channels.cuh"
 #include "kernels/cuda/scan/launch_plan.h"
 
 namespace torchqrnn::kernels::cuda {
 
-template <typename Value, int Width, bool Backward, Cuts C>
+/// A `Value` is a cell of `Units` units, and each thread has `Width` of them.
+template <typename Value, int Units, int Width, bool Backward, Cuts C>
 class TileScan {
  public:
   using Vector = Lanes<Value, Width>;
@@ -31,9 +32,9 @@ class TileScan {
     return chained() ? first_tile_ + 1 : tiling_.tiles;
   }
 
-  /// The first of the `Width` channels whose steps this thread computes.
+  /// The first of the channels whose steps this thread computes.
   __device__ __forceinline__ std::int64_t first_channel() const {
-    return channel(threadIdx.x * Width);
+    return cell(threadIdx.x * Width) * Units;
   }
 
   /// Shared arrays with one vector per thread. The first two hold the maps.
@@ -59,7 +60,7 @@ class TileScan {
     if (chained()) {
       receive_carry(tile);
     }
-    if (owns_channel()) {
+    if (owns_cell()) {
       for_each_map([&](Value decay, Value gain, Value& entering) {
         entering = carry_;
         carry_ = Map::apply(decay, gain, carry_);
@@ -72,10 +73,11 @@ class TileScan {
   /// Stores the value that leaves the last tile. Padding keeps a finite value but turns an infinite
   /// one into NaN, so an empty sequence hands on what it was given.
   __device__ __forceinline__ void store_carry() const {
-    if (owns_channel() && carries_state() && end_tile() == tiling_.tiles) {
-      const bool is_empty = (args_.lengths != nullptr || args_.steps == 0) &&
-                            args_.row_span(channel(thread()) / args_.units).is_empty();
-      static_cast<Value*>(args_.carry_out)[channel(thread())] = is_empty ? first_carry() : carry_;
+    if (owns_cell() && carries_state() && end_tile() == tiling_.tiles) {
+      const bool is_empty =
+          (args_.lengths != nullptr || args_.steps == 0) && own_channels().span.is_empty();
+      store_cell(own_state(args_.carry_out), is_empty ? first_carry() : carry_,
+                 own_channels().is_whole);
     }
   }
 
@@ -88,22 +90,36 @@ class TileScan {
   }
 
   __device__ __forceinline__ Value first_carry() const {
-    const bool given = owns_channel() && carries_state() && args_.carry_in != nullptr;
-    return given ? static_cast<const Value*>(args_.carry_in)[channel(thread())] : 0;
+    const bool given = owns_cell() && carries_state() && args_.carry_in != nullptr;
+    return given ? load_cell<Value>(own_state(args_.carry_in), own_channels().is_whole) : Value{};
+  }
+
+  /// Of the cell that this thread walks.
+  __device__ __forceinline__ Channels<Units> own_channels() const {
+    return {args_, cell(thread()) * Units};
+  }
+
+  __device__ __forceinline__ auto* own_state(const void* states) const {
+    using Unit = std::remove_cvref_t<decltype(part(carry_, 0))>;
+    return static_cast<Unit*>(const_cast<void*>(states)) + own_channels().state();
   }
 
   __device__ __forceinline__ bool chained() const { return tiling_.reach > 0; }
   __device__ __forceinline__ int width() const { return blockDim.x * Width; }
 
-  __device__ __forceinline__ std::int64_t channel(int within) const {
+  __device__ __forceinline__ std::int64_t cells() const {
+    return static_cast<std::uint64_t>(args_.channels()) / Units;
+  }
+
+  __device__ __forceinline__ std::int64_t cell(int within) const {
     return static_cast<std::int64_t>(column_) * width() + within;
   }
 
-  __device__ __forceinline__ bool owns_channel() const {
-    return thread() < width() && channel(thread()) < args_.channels();
+  __device__ __forceinline__ bool owns_cell() const {
+    return thread() < width() && cell(thread()) < cells();
   }
 
-  /// Walks this thread's channel through the segments. The whole block waits for the walk, so it
+  /// Walks this thread's cell through the segments. The whole block waits for the walk, so it
   /// reads several maps before it needs the first.
   template <typename Function>
   __device__ __forceinline__ void for_each_map(const Function& function) const {
@@ -131,15 +147,15 @@ class TileScan {
 
   __device__ __forceinline__ Letter<Value>& letter(int tile, Kind kind, int within) const {
     const std::int64_t row = static_cast<std::int64_t>(tile) * kLettersPerTile + kind;
-    return static_cast<Letter<Value>*>(tiling_.mailbox)[row * args_.channels() + channel(within)];
+    return static_cast<Letter<Value>*>(tiling_.mailbox)[row * cells() + cell(within)];
   }
 
   /// Takes the value that left the tile `reach` back, and the maps of the tiles since. The pattern
   /// is fixed, unlike a look-back that stops at the first finished tile, so results repeat.
   __device__ __forceinline__ void receive_carry(int tile) {
-    Value tile_decay = 1;
-    Value tile_gain = 0;
-    if (owns_channel()) {
+    Value tile_decay = unity<Value>();
+    Value tile_gain{};
+    if (owns_cell()) {
       for_each_map([&](Value decay, Value gain, Value& /*entering*/) {
         tile_gain = Map::apply(decay, gain, tile_gain);
         tile_decay = Map::chain(tile_decay, decay);
@@ -153,7 +169,7 @@ class TileScan {
     Value* decays = shared(tiling_.arrays)->of;
     Value* gains = decays + tiling_.reach * width();
     const int within = thread() & (width() - 1);
-    if (channel(within) < args_.channels()) {
+    if (cell(within) < cells()) {
       for (int row = thread() / width(); row < count; row += blockDim.y / Width) {
         const bool leaving = row == 0 && !from_start;
         Letter<Value>& decay_letter = letter(tile - count + row, kDecay, within);
@@ -168,7 +184,7 @@ class TileScan {
     }
     __syncthreads();
 
-    if (owns_channel()) {
+    if (owns_cell()) {
       if (!from_start) {
         carry_ = gains[thread()];
       }

@@ -11,7 +11,8 @@ template <typename T, typename R, bool HasResets>
 struct BackwardEpilogue {
   using Work = Fragment<T, R, HasResets>;
   using Sums = typename Shared<T, R>::Sums;
-  using Gates = typename Work::Activated[Work::kValues];
+  using Cell = typename Work::Cell;
+  static constexpr int kRuns = Work::kRuns;
   static constexpr bool kBackward = true;
 
   Work work;
@@ -26,27 +27,32 @@ struct BackwardEpilogue {
     staging().finish_load();
     add_last_output_grads();
     Carry<true, Work> carry(work);
-    Gates gates;
-    work.activate(sums, gates);
 
     // Only the steps before a run's first reset send a gradient to earlier ones.
-    Map maps[kRuns];
+    Map<Cell> maps[kRuns];
 #pragma unroll
-    for (int i = 0; i < Work::kValues; ++i) {
+    for (int i = 0; i < kRuns * Work::kSteps; ++i) {
       const int run = i % kRuns;
-      Map& map = maps[run];
-      map.decay = gates[i].decay(map.decay);
+      const auto gates = work.activate(sums, run, i / kRuns);
+      Map<Cell>& map = maps[run];
+      map.decay = gates.decay_back(map.decay);
       if (!work.is_reset_by(run, i / kRuns)) {
-        map.gain = fmaf(map.decay, gates[i].gate_output(output_grad(run, i / kRuns)), map.gain);
+        map.gain = multiply_add<Math<T>>(
+            map.decay, gates.gate_output(staging().get(run, i / kRuns)), map.gain);
       }
     }
-    const auto checkpoint = Packed<float, kRuns>::load(&work.checkpoint().x, true);
-    float grads[kRuns];
+    const auto checkpoint = Packed<float, 4>::load(&work.checkpoint().x, true);
+    Cell grads[kRuns];
     carry.enter(maps, grads);
+    // The registers cannot hold all that a turn's gates become, so those are activated again.
+    if constexpr (R::kTurns) {
+      hold(sums);
+    }
 
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      grads[run] = replay(run, gates, checkpoint[run], grads[run], sums);
+      const Cell first = by_unit<Cell>([&](int u) { return checkpoint[run * R::kUnits + u]; });
+      grads[run] = replay(run, first, grads[run], sums);
     }
     const auto rows = staging().look_up_rows();
     if (work.has_end(0, Segment::kOpens) || work.has_end(1, Segment::kOpens)) {
@@ -59,19 +65,15 @@ struct BackwardEpilogue {
     for (int g = 0; g < R::kGates; ++g) {
       store_bias_grads(g, sums[g]);
       staging().sync();
-      staging().put(sums[g]);
+      staging().put(sums[g], is_shared<R>(g));
       staging().sync();
-      staging().store(work.direction().gate_grads, rows, g * work.args.units);
+      staging().store(work.direction().gate_grads, rows, g * work.args.units, is_shared<R>(g));
     }
     staging().sync();
   }
 
  private:
   __device__ __forceinline__ Staging<Work> staging() const { return Staging<Work>(work); }
-
-  __device__ __forceinline__ float output_grad(int run, int step) const {
-    return static_cast<float>(staging().at(run, step));
-  }
 
   __device__ __forceinline__ void add_last_output_grads() const {
     const auto* addends = static_cast<const T*>(work.direction().last_output);
@@ -81,33 +83,36 @@ struct BackwardEpilogue {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       if (work.has_state(run, Segment::kCloses) && work.steps(run) > 0) {
-        T& grad = staging().at(run, work.steps(run) - 1);
-        grad = T(static_cast<float>(grad) + static_cast<float>(addends[work.state(run)]));
+        const int last = work.steps(run) - 1;
+        store_cell(
+            &staging().at(run, last),
+            staging().get(run, last) + load_cell<Cell>(addends + work.state(run), work.is_whole()),
+            true);
       }
     }
   }
 
   /// One run at a time, since the registers hold the cells of only one. Returns the gradient that
-  /// leaves it.
-  __device__ __forceinline__ float replay(int run, const Gates& gates, float cell, float grad,
-                                          Sums& gate_grads) const {
-    float before[Work::kSteps];
+  /// leaves it, and puts the gates' in the place of their sums.
+  __device__ __forceinline__ Cell replay(int run, Cell cell, Cell grad, Sums& sums) const {
+    typename Work::Activated gates[Work::kSteps];
+    Cell before[Work::kSteps];
 #pragma unroll
     for (int step = 0; step < Work::kSteps; ++step) {
-      before[step] = work.is_reset(run, step) ? 0 : cell;
-      cell = gates[kRuns * step + run].advance(before[step]);
+      gates[step] = work.activate(sums, run, step);
+      before[step] = work.is_reset(run, step) ? Cell{} : cell;
+      cell = gates[step].advance(before[step]);
     }
 #pragma unroll
     for (int step = Work::kSteps - 1; step >= 0; --step) {
-      const int i = kRuns * step + run;
-      const auto slopes = gates[i].slopes({before[step], gates[i].advance(before[step]),
-                                           work.args.inverse_gate_scale, work.args.forget_sign});
-      const float own = output_grad(run, step);
-      const float total = grad + gates[i].gate_output(own);
-      grad = work.is_reset(run, step) ? 0 : gates[i].decay(total);
+      const auto slopes = gates[step].slopes({before[step], gates[step].advance(before[step]),
+                                              work.args.inverse_gate_scale, work.args.forget_sign});
+      const Cell own = staging().get(run, step);
+      const Cell total = grad + gates[step].gate_output(own);
+      grad = work.is_reset(run, step) ? Cell{} : gates[step].decay_back(total);
 #pragma unroll
       for (int g = 0; g < R::kGates; ++g) {
-        gate_grads[g][i] = slopes.of[g] * (g == R::kOutputGate ? own : total);
+        Work::set(sums[g], run, step, slopes.grad(g, g == R::kOutputGate ? own : total));
       }
     }
     return grad;
@@ -115,10 +120,10 @@ struct BackwardEpilogue {
 
   __device__ __forceinline__ void store_bias_grads(int gate,
                                                    const float (&grads)[Work::kValues]) const {
-    float runs[kRuns] = {};
+    float runs[4] = {};
 #pragma unroll
     for (int i = 0; i < Work::kValues; ++i) {
-      runs[i % kRuns] += grads[i];
+      runs[i % 4] += grads[i];
     }
     const Rows& sums = work.direction().bias_grads;
 #pragma unroll
@@ -128,7 +133,8 @@ struct BackwardEpilogue {
       sum += __shfl_xor_sync(~0U, sum, 2);
       if (threadIdx.x % 4 == 0 && work.exists(u) && sums.data != nullptr) {
         static_cast<float*>(sums.data)[std::int64_t{work.job.tile} * sums.pitch +
-                                       gate * work.args.units + work.unit(u)] = sum;
+                                       gate_row<R>(gate, work.unit(u), work.args.units)] =
+            bias_grad<R>(gate, work.unit(u), sum);
       }
     }
   }

@@ -1,5 +1,5 @@
 // Carries cells forwards, or their gradients backwards, through a tile's segments and on to the
-// next tile. Four neighbouring lanes hold a unit's eight segments.
+// next tile. Four neighbouring lanes hold a cell's eight segments.
 #pragma once
 
 #include "kernels/cuda/sm90/fragment.cuh"
@@ -7,34 +7,42 @@
 namespace torchqrnn::kernels::cuda::sm90 {
 
 /// What some steps do to a value.
+template <typename Cell>
 struct Map {
-  using Cutting = Affine<float, true>;
+  using Cutting = Affine<Cell, true>;
 
-  float decay = 1;
-  float gain = 0;
+  Cell decay = unity<Cell>();
+  Cell gain{};
 
-  __device__ __forceinline__ float operator()(float value) const {
+  __device__ __forceinline__ Cell operator()(Cell value) const {
     return Cutting::apply(decay, gain, value);
   }
-  __device__ __forceinline__ bool forgets() const { return signbit(decay); }
+  __device__ __forceinline__ bool forgets() const { return Cutting::forgets(decay); }
   __device__ __forceinline__ Map then(const Map& next) const {
     return {Cutting::chain(decay, next.decay), next(gain)};
   }
 };
 
-template <bool Backward>
-__device__ __forceinline__ Map map_of_earlier_lane(const Map& own, int distance) {
-  const auto fetch = [&](float value) {
-    return Backward ? __shfl_down_sync(~0U, value, distance, 4)
-                    : __shfl_up_sync(~0U, value, distance, 4);
+template <bool Backward, typename Cell>
+__device__ __forceinline__ Map<Cell> map_of_earlier_lane(const Map<Cell>& own, int distance) {
+  const auto fetch = [&](Cell cell) {
+    return by_unit<Cell>([&](int u) {
+      return Backward ? __shfl_down_sync(~0U, part(cell, u), distance, 4)
+                      : __shfl_up_sync(~0U, part(cell, u), distance, 4);
+    });
   };
-  const Map other{fetch(own.decay), fetch(own.gain)};
+  const Map<Cell> other{fetch(own.decay), fetch(own.gain)};
   const int position = Backward ? 3 - threadIdx.x % 4 : threadIdx.x % 4;
-  return position >= distance ? other : Map{};
+  return position >= distance ? other : Map<Cell>{};
 }
 
 template <bool Backward, typename Work>
 class Carry {
+  using Cell = typename Work::Cell;
+  using Map = sm90::Map<Cell>;
+  static constexpr int kRuns = Work::kRuns;
+  static constexpr int kCells = kRuns / 2;
+
  public:
   /// Asks early for the neighbour's letters, which are mostly there already.
   __device__ __forceinline__ explicit Carry(const Work& work) : work_(work) {
@@ -46,19 +54,19 @@ class Carry {
   }
 
   /// From each run's map, the value that enters it. The maps are marked where they are cut.
-  __device__ __forceinline__ void enter(Map (&maps)[kRuns], float (&entering)[kRuns]) {
+  __device__ __forceinline__ void enter(Map (&maps)[kRuns], Cell (&entering)[kRuns]) {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       if (work_.is_reset_by(run, Work::kSteps - 1)) {
         maps[run].decay = Map::Cutting::forgetting();
       }
-      entering[run] = 0;
+      entering[run] = Cell{};
     }
     if (work_.direction().carry_in != nullptr) {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         // An empty sequence's state must not meet its padding, which turns an infinity into NaN.
-        entering[run] = work_.steps(run) > 0 ? work_.given(run, kEntry) : 0;
+        entering[run] = work_.steps(run) > 0 ? work_.given(run, kEntry) : Cell{};
       }
     }
 #pragma unroll
@@ -68,10 +76,10 @@ class Carry {
       }
     }
 
-    Map through[2];
-    Map before[2];
+    Map through[kCells];
+    Map before[kCells];
 #pragma unroll
-    for (int u = 0; u < 2; ++u) {
+    for (int u = 0; u < kCells; ++u) {
       through[u] = maps[2 * u + kFirst].then(maps[2 * u + 1 - kFirst]);
       through[u] = map_of_earlier_lane<Backward>(through[u], 1).then(through[u]);
       through[u] = map_of_earlier_lane<Backward>(through[u], 2).then(through[u]);
@@ -79,10 +87,10 @@ class Carry {
     }
     exchange_letters(through);
 #pragma unroll
-    for (int u = 0; u < 2; ++u) {
+    for (int u = 0; u < kCells; ++u) {
       const int first = 2 * u + kFirst;
       const int second = 2 * u + 1 - kFirst;
-      const float value = before[u](arriving_[u]);
+      const Cell value = before[u](arriving_[u]);
       entering[first] = work_.has_end(first, kEntry) ? entering[first] : value;
       entering[second] = work_.has_end(second, kEntry) ? entering[second] : maps[first](value);
     }
@@ -92,32 +100,35 @@ class Carry {
   static constexpr unsigned kEntry = Backward ? Segment::kCloses : Segment::kOpens;
   static constexpr int kFirst = Backward ? 1 : 0;
 
-  __device__ __forceinline__ Letter<float>& letter(int tile, int u) const {
-    return Tables(work_.args).letters(tile, work_.job.column)[column_unit(u)];
+  __device__ __forceinline__ Letter<Cell>& letter(int tile, int u) const {
+    return reinterpret_cast<Letter<Cell>&>(
+        Tables(work_.args).letters(tile, work_.job.column)[column_unit<typename Work::Rule>(u)]);
   }
 
   __device__ __forceinline__ void read_letters() {
 #pragma unroll
-    for (int u = 0; u < 2; ++u) {
+    for (int u = 0; u < kCells; ++u) {
       letter(work_.job.tile + (Backward ? 1 : -1), u).read(arriving_[u]);
     }
   }
 
-  __device__ __forceinline__ void exchange_letters(const Map (&through)[2]) {
+  __device__ __forceinline__ void exchange_letters(const Map (&through)[kCells]) {
     const auto post = [&] {
       if (threadIdx.x % 4 == (Backward ? 0 : 3)) {
-        letter(work_.job.tile, 0).post(through[0](arriving_[0]));
-        letter(work_.job.tile, 1).post(through[1](arriving_[1]));
+#pragma unroll
+        for (int u = 0; u < kCells; ++u) {
+          letter(work_.job.tile, u).post(through[u](arriving_[u]));
+        }
       }
     };
     // Behind a cut, the next tile need not wait for the one before this.
-    const bool is_cut = through[0].forgets() && through[1].forgets();
+    const bool is_cut = through[0].forgets() && through[kCells - 1].forgets();
     if (is_cut) {
       post();
     }
 #pragma unroll 1
-    while (__any_sync(
-        ~0U, Letter<float>::is_empty(arriving_[0]) || Letter<float>::is_empty(arriving_[1]))) {
+    while (__any_sync(~0U, Letter<Cell>::is_empty(arriving_[0]) ||
+                               Letter<Cell>::is_empty(arriving_[kCells - 1]))) {
       read_letters();
     }
     if (!is_cut) {
@@ -126,19 +137,20 @@ class Carry {
   }
 
   const Work& work_;
-  float arriving_[2] = {};
+  Cell arriving_[kCells] = {};
 };
 
 /// Hands the value that leaves each sequence to the caller. An empty one hands on what it got.
 template <bool Backward, typename Work>
-__device__ __forceinline__ void store_leaving(const Work& work, int run, float value) {
+__device__ __forceinline__ void store_leaving(const Work& work, int run,
+                                              typename Work::Cell value) {
   constexpr unsigned kExit = Backward ? Segment::kOpens : Segment::kCloses;
   if (work.has_state(run, kExit)) {
     value = work.steps(run) > 0 ? value : work.given(run, kExit);
-    work.direction().carry_out[work.state(run)] = value;
+    store_cell(work.direction().carry_out + work.state(run), value, work.is_whole());
     if (auto* rounded = static_cast<typename Work::Scalar*>(work.direction().rounded_cell);
         !Backward && rounded != nullptr) {
-      rounded[work.state(run)] = typename Work::Scalar(value);
+      store_cell(rounded + work.state(run), value, work.is_whole());
     }
   }
 }

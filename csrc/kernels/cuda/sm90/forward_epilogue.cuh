@@ -10,6 +10,8 @@ namespace torchqrnn::kernels::cuda::sm90 {
 template <typename T, typename R, bool HasResets>
 struct ForwardEpilogue {
   using Work = Fragment<T, R, HasResets>;
+  using Cell = typename Work::Cell;
+  static constexpr int kRuns = Work::kRuns;
   static constexpr bool kBackward = false;
 
   Work work;
@@ -19,32 +21,35 @@ struct ForwardEpilogue {
 
   __device__ __forceinline__ void finish(typename Shared<T, R>::Sums& sums) {
     Carry<false, Work> carry(work);
-    typename Work::Activated gates[Work::kValues];
-    work.activate(sums, gates);
-    Map maps[kRuns];
-    float weights[Work::kValues];
-    float outputs[Work::kValues];
+    Map<Cell> maps[kRuns];
+    Cell weights[kRuns * Work::kSteps];
+    Cell gains[kRuns * Work::kSteps];
 #pragma unroll
-    for (int i = 0; i < Work::kValues; ++i) {
-      Map& map = maps[i % kRuns];
-      map.decay = gates[i].decay(map.decay);
-      map.gain = gates[i].advance(work.is_reset(i % kRuns, i / kRuns) ? 0 : map.gain);
-      weights[i] = gates[i].gate_output(map.decay);
-      outputs[i] = gates[i].gate_output(map.gain);
+    for (int i = 0; i < kRuns * Work::kSteps; ++i) {
+      const auto gates = work.activate(sums, i % kRuns, i / kRuns);
+      Map<Cell>& map = maps[i % kRuns];
+      map.decay = gates.decay(map.decay);
+      map.gain = gates.advance(work.is_reset(i % kRuns, i / kRuns) ? Cell{} : map.gain);
+      weights[i] = gates.gate_output(map.decay);
+      gains[i] = gates.gate_output(map.gain);
     }
 
     const Staging<Work> staging(work);
     const auto rows = staging.look_up_rows();
-    float cells[kRuns];
+    Cell cells[kRuns];
     carry.enter(maps, cells);
     if (work.args.checkpoints != nullptr) {
-      work.checkpoint() = {cells[0], cells[1], cells[2], cells[3]};
+      float4 all;
+      memcpy(&all, cells, sizeof all);
+      work.checkpoint() = all;
     }
+    float outputs[Work::kValues];
 #pragma unroll
-    for (int i = 0; i < Work::kValues; ++i) {
+    for (int i = 0; i < kRuns * Work::kSteps; ++i) {
       if (!work.is_reset_by(i % kRuns, i / kRuns)) {
-        outputs[i] = fmaf(weights[i], cells[i % kRuns], outputs[i]);
+        gains[i] = multiply_add<Math<T>>(weights[i], cells[i % kRuns], gains[i]);
       }
+      Work::set(outputs, i % kRuns, i / kRuns, gains[i]);
     }
     staging.put(outputs);
     staging.sync();
@@ -55,8 +60,9 @@ struct ForwardEpilogue {
       for (int run = 0; run < kRuns; ++run) {
         store_leaving<false>(work, run, maps[run](cells[run]));
         if (work.has_state(run, Segment::kCloses)) {
-          static_cast<T*>(work.direction().last_output)[work.state(run)] =
-              work.steps(run) > 0 ? staging.at(run, work.steps(run) - 1) : T(0.0F);
+          store_cell(static_cast<T*>(work.direction().last_output) + work.state(run),
+                     work.steps(run) > 0 ? staging.get(run, work.steps(run) - 1) : Cell{},
+                     work.is_whole());
         }
       }
     }

@@ -7,9 +7,6 @@
 
 namespace torchqrnn::kernels::cuda::sm90 {
 
-/// The thread's four runs of steps. Run 2·u + s is unit u of segment s.
-inline constexpr int kRuns = 4;
-
 /// The hardware's tanh is good to 2^-11 of its result, which rounding to bfloat16 hides.
 struct BFloat16Math : Math<__nv_bfloat16> {
   static __device__ __forceinline__ float tanh(float x) {
@@ -18,9 +15,11 @@ struct BFloat16Math : Math<__nv_bfloat16> {
   }
 };
 
-/// Where a thread's sums lie in a job.
+/// Where a thread's sums lie in a job. Its two units are a pair, if the rule has those.
+template <typename R>
 __device__ __forceinline__ int column_unit(int u) {
-  return group_thread() / 32 * 16 + group_thread() % 32 / 4 + 8 * u;
+  const int row = group_thread() % 32 / 4;
+  return group_thread() / 32 * 16 + (R::kUnits == 2 ? 2 * row + u : row + 8 * u);
 }
 __device__ __forceinline__ int tile_segment(int s) {
   return threadIdx.x % 4 * 2 + s;
@@ -32,9 +31,13 @@ class Fragment {
   using Scalar = T;
   using Memory = Shared<T, R>;
   static constexpr int kSteps = Memory::kSteps;
-  static constexpr int kValues = kRuns * kSteps;
+  /// The thread's runs of steps. Run 2·c + s is its cell c in segment s.
+  static constexpr int kRuns = 4 / R::kUnits;
+  static constexpr int kValues = 4 * kSteps;
+  using Rule = R;
   using Activated =
       Step<R, std::conditional_t<std::is_same_v<T, __nv_bfloat16>, BFloat16Math, Math<T>>>;
+  using Cell = typename Activated::Cell;
 
   const LayerArgs& args;
   const Job job;
@@ -48,7 +51,7 @@ class Fragment {
     const auto* bias = static_cast<const T*>(direction().bias);
 #pragma unroll
     for (int i = 0; i < 2 * R::kGates; ++i) {
-      biases_[i / 2][i % 2] = Packed<T, 1>::load(bias + (i / 2 * args.units + unit(i % 2)),
+      biases_[i / 2][i % 2] = Packed<T, 1>::load(bias + gate_row<R>(i / 2, unit(i % 2), args.units),
                                                  bias != nullptr && exists(i % 2));
     }
   }
@@ -60,7 +63,7 @@ class Fragment {
     return Tables(args).rows(direction_of(args, job));
   }
   __device__ __forceinline__ int unit(int u) const {
-    return first_unit_of(args, job) + column_unit(u);
+    return first_unit_of(args, job) + column_unit<R>(u);
   }
   __device__ __forceinline__ bool exists(int u) const { return unit(u) < args.units; }
 
@@ -83,13 +86,19 @@ class Fragment {
     return std::int64_t{sequence(run)} * args.units + unit(run / 2);
   }
 
+  /// Whether a cell that exists has all its units.
+  __device__ __forceinline__ bool is_whole() const { return R::kUnits == 1 || exists(1); }
+
   /// The given cell or gradient that enters at this end of the run, or zero.
-  __device__ __forceinline__ float given(int run, unsigned end) const {
+  __device__ __forceinline__ Cell given(int run, unsigned end) const {
     const float* all = direction().carry_in;
-    return all != nullptr && has_state(run, end) ? __ldg(all + state(run)) : 0;
+    return all != nullptr && has_state(run, end) ? by_unit<Cell>([&](int u) {
+      return u == 0 || is_whole() ? __ldg(all + state(run) + u) : 0;
+    })
+                                                 : Cell{};
   }
 
-  /// The cells that enter the runs.
+  /// The cells that enter the runs, one after another.
   __device__ __forceinline__ float4& checkpoint() const {
     return reinterpret_cast<float4*>(
         args.checkpoints)[std::int64_t{job.tile * args.tiling.columns() + job.column} *
@@ -97,7 +106,20 @@ class Fragment {
                           group_thread()];
   }
 
-  __device__ __forceinline__ void start_from_biases(typename Memory::Sums& sums) const {
+  /// Where unit `u` of a run's step is among the thread's values.
+  static __device__ __forceinline__ int index(int run, int step, int u) {
+    return 4 * step + run + 2 * u;
+  }
+
+  static __device__ __forceinline__ void set(float (&values)[kValues], int run, int step,
+                                             const Cell& cell) {
+#pragma unroll
+    for (int u = 0; u < R::kUnits; ++u) {
+      values[index(run, step, u)] = part(cell, u);
+    }
+  }
+
+  __device__ __forceinline__ void start_from_biases(typename Memory::Sums& sums) {
 #pragma unroll
     for (int i = 0; i < R::kGates * kValues; ++i) {
       sums[i / kValues][i % kValues] = biases_[i / kValues][i / 2 % 2][0];
@@ -108,17 +130,16 @@ class Fragment {
     }
   }
 
-  __device__ __forceinline__ void activate(const typename Memory::Sums& sums,
-                                           Activated (&gates)[kValues]) const {
+  __device__ __forceinline__ Activated activate(const typename Memory::Sums& sums, int run,
+                                                int step) const {
+    Cell raw[R::kGates];
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      float raw[R::kGates];
-#pragma unroll
-      for (int g = 0; g < R::kGates; ++g) {
-        raw[g] = sums[g][i];
-      }
-      gates[i] = Activated::activate(raw, args.gate_scale, args.forget_sign);
+    for (int g = 0; g < R::kGates; ++g) {
+      raw[g] = by_unit<Cell>([&](int u) { return sums[g][index(run, step, u)]; });
     }
+    const bool is_stopped = R::kUnits == 2 && (stopped_ & 1U << (run * kSteps + step)) != 0;
+    return Activated::activate(raw, is_stopped ? 0 : args.gate_scale, args.forget_sign,
+                               constants_of<R>(unit(0) / 2, args.units, biases_[1][1][0]));
   }
 
  private:
@@ -128,32 +149,35 @@ class Fragment {
   __device__ __forceinline__ int sequence(int run) const { return segments_[run % 2].x; }
   __device__ __forceinline__ unsigned bits(int run) const { return segments_[run % 2].y; }
 
-  /// For each unit, sets a bit for each step of both segments that zoneout stops.
+  /// For each cell, sets a bit for each step of both segments that zoneout stops.
   __device__ __forceinline__ void read_mask(unsigned (&stopped)[2]) const {
     const std::int32_t* own = rows() + (job.tile * kTileSegments + tile_segment(0)) * kSteps;
 #pragma unroll 8
     for (int token = 0; token < 2 * kSteps; ++token) {
       const int row = __ldg(own + token);
 #pragma unroll
-      for (int u = 0; u < 2; ++u) {
-        const std::uint8_t* flag = row_address(direction().mask + unit(u), row, args.units);
+      for (int u = 0; u < 2 / R::kUnits; ++u) {
+        const std::uint8_t* flag = row_address(direction().mask + unit(u) / R::kUnits, row,
+                                               (args.units + R::kUnits - 1) / R::kUnits);
         stopped[u] |= static_cast<unsigned>(load_or_zero<1>(flag, row >= 0 && exists(u)) == 0)
                       << token;
       }
     }
   }
 
-  /// Zoneout and padding as a bias of −∞, so that the epilogue need not know of them.
-  __device__ __forceinline__ void close_stopped_gates(typename Memory::Sums& sums) const {
+  /// Zoneout and padding as a bias of −∞, so that the epilogue need not know of them. That would
+  /// not stop a turn, so pairs get a scale of zero.
+  __device__ __forceinline__ void close_stopped_gates(typename Memory::Sums& sums) {
     const unsigned padding =
         ((1U << kSteps) - (1U << steps(0))) | ((1U << kSteps) - (1U << steps(1))) << kSteps;
     unsigned stopped[] = {padding, padding};
     if (direction().mask != nullptr) {
       read_mask(stopped);
     }
+    stopped_ = stopped[0];
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      if ((stopped[i / 2 % 2] & 1U << (i % 2 * kSteps + i / kRuns)) != 0) {
+    for (int i = 0; i < (R::kUnits == 1 ? kValues : 0); ++i) {
+      if ((stopped[i / 2 % 2] & 1U << (i % 2 * kSteps + i / 4)) != 0) {
         sums[kForgetGate][i] = -INFINITY * args.forget_sign;
         if constexpr (R::kInputGate != kNoGate) {
           sums[R::kInputGate][i] = -INFINITY;
@@ -163,6 +187,7 @@ class Fragment {
   }
 
   int2 segments_[2];
+  unsigned stopped_ = 0;
   Packed<T, 1> biases_[R::kGates][2];
 };
 

@@ -28,7 +28,7 @@ struct Source {
 struct Direction {
   Source sources[kSources];
   const void* bias = nullptr;          ///< Optional.
-  const std::uint8_t* mask = nullptr;  ///< Optional (rows, units); zero stops a unit for a step.
+  const std::uint8_t* mask = nullptr;  ///< Optional (rows, cells); zero stops a cell for a step.
   const float* carry_in = nullptr;     ///< Optional: the first cell, or the last one's gradient.
   float* carry_out = nullptr;          ///< The last cell, or the first one's gradient.
   void* rounded_cell = nullptr;  ///< Optional in forward: the last cell once more, as an output.

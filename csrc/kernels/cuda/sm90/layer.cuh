@@ -15,7 +15,8 @@ inline constexpr int kLoaderRegisters = 3 * 168 - kConsumers * kConsumerRegister
 
 template <typename T, typename R, typename Epilogue>
 __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads, 1)
-    fused_layer(const __grid_constant__ LayerArgs args, const __grid_constant__ WeightMaps maps) {
+    fused_layer(const __grid_constant__ LayerArgs args,
+                const __grid_constant__ WeightMaps<R> maps) {
   auto& shared = Shared<T, R>::get();
   shared.initialize();
   // The kernel starts while its tables are still being filled.
@@ -45,9 +46,10 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
   sync_cluster();
 }
 
-template <typename T>
+/// With an odd count of units, the last pair reads the row of zeros that pads the weight.
+template <typename T, typename R>
 bool describe_weights(CUtensorMap& map, const void* weight, const Window& window, int units,
-                      int gates) {
+                      int gate) {
   // Asked of the runtime, so that the library loads on a machine without a driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -56,29 +58,40 @@ bool describe_weights(CUtensorMap& map, const void* weight, const Window& window
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const auto size = [](int count) { return static_cast<cuuint64_t>(count); };
-  const cuuint64_t sizes[] = {size(window.features), size(window.taps), size(units), size(gates)};
-  const cuuint64_t tap_bytes = sizes[0] * sizeof(T);
-  const cuuint64_t strides[] = {tap_bytes, tap_bytes * sizes[1], tap_bytes * sizes[1] * sizes[2]};
-  const cuuint32_t box[] = {kLineBytes / sizeof(T), 1, kUnitsPerLoad, 1};
+  const cuuint64_t tap_bytes = size(window.features) * sizeof(T);
+  const cuuint64_t row_bytes = tap_bytes * size(window.taps);
+  const auto bytes_to = [&](int own_gate, int unit) {
+    return gate_row<R>(own_gate, unit, units) * row_bytes;
+  };
+  constexpr bool kPairs = R::kUnits == 2;
+  const cuuint64_t start = bytes_to(gate, 0);
+  const cuuint64_t sizes[] = {size(window.features), size(window.taps),
+                              size(kPairs ? (units + 1) / 2 : units), kPairs ? 2 : R::kGates};
+  const cuuint64_t strides[] = {tap_bytes, bytes_to(gate, R::kUnits) - start,
+                                (kPairs ? bytes_to(gate, 1) : bytes_to(1, 0)) - start};
+  const cuuint32_t box[] = {kLineBytes / sizeof(T), 1, kPairs ? kWarpRows / 2 : kUnitsPerLoad,
+                            R::kUnits};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   return encode != nullptr &&
          encode(&map,
                 sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                4, const_cast<void*>(weight), sizes, strides, box, steps,
-                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                4, static_cast<char*>(const_cast<void*>(weight)) + start, sizes, strides, box,
+                steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 template <typename T, typename R, typename Epilogue>
 cudaError_t launch_instance(const LayerArgs& args, cudaStream_t stream) {
-  WeightMaps maps{};
+  WeightMaps<R> maps{};
   for (int direction = 0; direction < args.tiling.directions; ++direction) {
     for (int source = 0; source < kSources && args.windows[source].taps > 0; ++source) {
-      if (!describe_weights<T>(maps.of[direction][source],
-                               args.directions[direction].sources[source].weight,
-                               args.windows[source], args.units, R::kGates)) {
-        return cudaErrorInvalidValue;
+      for (int gate = 0; gate < std::ssize(maps.of[0][0]); ++gate) {
+        if (!describe_weights<T, R>(maps.of[direction][source][gate],
+                                    args.directions[direction].sources[source].weight,
+                                    args.windows[source], args.units, gate)) {
+          return cudaErrorInvalidValue;
+        }
       }
     }
   }

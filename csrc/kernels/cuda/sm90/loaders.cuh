@@ -1,4 +1,4 @@
-// Fills the stages. One warp has the copy engine fetch the weights, and two gather the
+// Fills the stages. One warp fetches the weights by TMA, and two gather the
 // windows row by row, so that they are never written out.
 #pragma once
 
@@ -8,10 +8,15 @@
 
 namespace torchqrnn::kernels::cuda::sm90 {
 
-/// Each source's weights as (gate, unit, lag, feature). What lies outside arrives as zeros.
+/// Each source's weights as (gate, unit, lag, feature). What lies outside arrives as zeros. With
+/// pairs each gate has a map, as (unit of a pair, pair, lag, feature).
+template <typename R>
 struct WeightMaps {
-  CUtensorMap of[kMaxDirections][kSources];
+  CUtensorMap of[kMaxDirections][kSources][R::kUnits == 2 ? R::kGates : 1];
 };
+
+/// A warp has this many rows of a gate, and each of its threads one in either half.
+inline constexpr int kWarpRows = kColumnUnits / kGroupWarps;
 
 /// Each block of a cluster loads this many of a gate's units, for both.
 inline constexpr int kUnitsPerLoad = kColumnUnits / kClusterBlocks;
@@ -25,13 +30,13 @@ __device__ __forceinline__ int claim_stage(Memory& shared, unsigned& claimed) {
 }
 
 template <typename T, typename R>
-__device__ __forceinline__ void load_weights(const LayerArgs& args, const WeightMaps& maps) {
+__device__ __forceinline__ void load_weights(const LayerArgs& args, const WeightMaps<R>& maps) {
   auto& shared = Shared<T, R>::get();
   const int first = blockIdx.x % kClusterBlocks * kUnitsPerLoad;
   const int lines = args.lines;
   unsigned claimed = 0;
   for_each_job(shared, 0, 1, [&](const Job& job, unsigned /*turn*/) {
-    std::int32_t corner[] = {0, 0, first_unit_of(args, job) + first, 0};
+    std::int32_t corner[] = {0, 0, (first_unit_of(args, job) + first) / R::kUnits};
     int source = 0;
 #pragma unroll 1
     for (int line = 0; line < lines; ++line) {
@@ -41,11 +46,17 @@ __device__ __forceinline__ void load_weights(const LayerArgs& args, const Weight
                                        &shared.filled[stage], sizeof shared.stages[0].weights);
 #pragma unroll
         for (int gate = 0; gate < R::kGates; ++gate) {
-          corner[3] = gate;
-          ptx::cp_async_bulk_tensor(
-              ptx::space_cluster, ptx::space_global, shared.stages[stage].weights[gate][first],
-              &maps.of[direction_of(args, job)][source], corner, &shared.filled[stage],
-              std::uint16_t{(1 << kClusterBlocks) - 1});
+#pragma unroll
+          for (int row = 0; row < kUnitsPerLoad;
+               row += R::kUnits == 2 ? kWarpRows : kUnitsPerLoad) {
+            const std::int32_t own[] = {corner[0], corner[1], corner[2] + row / 2,
+                                        R::kUnits == 2 ? 0 : gate};
+            ptx::cp_async_bulk_tensor(
+                ptx::space_cluster, ptx::space_global,
+                shared.stages[stage].weights[gate][first + row],
+                &maps.of[direction_of(args, job)][source][R::kUnits == 2 ? gate : 0], own,
+                &shared.filled[stage], std::uint16_t{(1 << kClusterBlocks) - 1});
+          }
         }
         // No sooner, or one cluster would hold work that an idle one could do.
         if (line == max(lines - kStages, 0)) {

@@ -36,6 +36,7 @@ class Staging {
  public:
   using Memory = typename Work::Memory;
   using T = typename Work::Scalar;
+  using R = typename Work::Rule;
 
   using Share = CopyShare<Memory::kSteps>;
 
@@ -57,27 +58,46 @@ class Staging {
     sync_named<kGroupThreads>(kStagingBarrier + consumer());
   }
 
-  /// The thread's own element.
+  /// The first unit of one of the thread's own cells.
   __device__ __forceinline__ T& at(int run, int step) const {
-    return element(tile_segment(run % 2), step, column_unit(run / 2));
+    return element(tile_segment(run % 2), step, column_unit<R>(run / 2));
   }
 
-  __device__ __forceinline__ void put(const float (&values)[Work::kValues]) const {
-    if constexpr (sizeof(T) == 4) {
+  __device__ __forceinline__ typename Work::Cell get(int run, int step) const {
+    const auto units = reinterpret_cast<const Lanes<T, R::kUnits>&>(at(run, step));
+    return load_cell<typename Work::Cell>(units.of, true);
+  }
+
+  /// The two gates that pairs share go into a half of the buffer each.
+  __device__ __forceinline__ void put(const float (&values)[Work::kValues],
+                                      bool is_shared = false) const {
+    if (R::kUnits == 2 && !is_shared) {
+#pragma unroll
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        const auto pair = Packed<T, 2>::round(
+            {values[Work::index(i % 2, i / 2, 0)], values[Work::index(i % 2, i / 2, 1)]});
+        Bits<sizeof pair> bits;
+        memcpy(&bits, &pair, sizeof pair);
+        reinterpret_cast<decltype(bits)&>(at(i % 2, i / 2)) = bits;
+      }
+    } else if constexpr (sizeof(T) == 4) {
 #pragma unroll
       for (int i = 0; i < Work::kValues; ++i) {
-        at(i % kRuns, i / kRuns) = values[i];
+        const int u = i / 2 % 2;
+        element(tile_segment(i % 2), i / 4,
+                is_shared ? u * kHalf + column_unit<R>(0) / 2 : column_unit<R>(u)) = values[i];
       }
     } else {
       const int lane = threadIdx.x % 32;
-      const int chunk = group_thread() / 32 * 2 + lane / 8 % 2;
+      const int warp = group_thread() / 32;
+      const int chunk = is_shared ? warp + lane / 8 % 2 * kGroupWarps : warp * 2 + lane / 8 % 2;
 #pragma unroll
       for (int step = 0; step < kSteps; step += 2) {
         std::uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          pairs[i] = Packed<T, 2>::round_pair(values[kRuns * step + 2 * i],
-                                              values[kRuns * step + 2 * i + 1]);
+          pairs[i] =
+              Packed<T, 2>::round_pair(values[4 * step + 2 * i], values[4 * step + 2 * i + 1]);
         }
         store_transposed(&lines(0).at(lane % 8, step + lane / 16, chunk), pairs);
       }
@@ -86,10 +106,10 @@ class Staging {
 
   /// After `put` and `sync`: writes the job's units of the array, from column `offset` on. Padding
   /// gets zeros.
-  __device__ __forceinline__ void store(const Rows& array, const OwnRows& rows,
-                                        int offset = 0) const {
+  __device__ __forceinline__ void store(const Rows& array, const OwnRows& rows, int offset = 0,
+                                        bool is_shared = false) const {
     copy(
-        array, rows, offset,
+        array, rows, offset, is_shared,
         [](uint4& chunk, T* place, int row, bool exists) {
           const uint4 value = chunk;
           store_if<kChunkBytes>(place, value, exists && row >= 0);
@@ -105,7 +125,7 @@ class Staging {
   /// Starts to read them, with zeros for padding. `finish_load` ends it.
   __device__ __forceinline__ void begin_load(const Rows& array, const OwnRows& rows) const {
     copy(
-        array, rows, 0,
+        array, rows, 0, false,
         [](uint4& chunk, T* place, int row, bool exists) {
           copy_or_zero(&chunk, place, exists && row >= 0);
         },
@@ -121,6 +141,7 @@ class Staging {
 
  private:
   static constexpr int kSteps = Memory::kSteps;
+  static constexpr int kHalf = kColumnUnits / 2;
   static constexpr int kChunk = Memory::kChunkElements;
 
   static __device__ __forceinline__ int consumer() { return threadIdx.x / kGroupThreads; }
@@ -137,14 +158,21 @@ class Staging {
   /// Pairs each chunk with its place in the array, or each element where rows are not aligned.
   template <typename ByChunk, typename ByElement>
   __device__ __forceinline__ void copy(const Rows& array, const OwnRows& own, int offset,
-                                       const ByChunk& by_chunk, const ByElement& by_element) const {
+                                       bool is_shared, const ByChunk& by_chunk,
+                                       const ByElement& by_element) const {
     const int first_unit = first_unit_of(work_.args, work_.job);
     const int units = work_.args.units - first_unit;
-    T* const first = static_cast<T*>(array.data) + (offset + first_unit);
+    T* const first =
+        static_cast<T*>(array.data) + (offset + (is_shared ? first_unit / 2 : first_unit));
+    const int gap = (work_.args.units + 1) / 2;
     const auto place = [&](int row, int unit) {
-      return row_address(first + unit, row >= 0 ? row : ~row, array.pitch * sizeof(T));
+      const int column = is_shared ? unit / kHalf * gap + unit % kHalf : unit;
+      return row_address(first + column, row >= 0 ? row : ~row, array.pitch * sizeof(T));
     };
-    if (array.is_aligned != 0) {
+    const auto exists = [&](int unit) {
+      return (is_shared ? unit % kHalf * 2 + unit / kHalf : unit) < units;
+    };
+    if (array.is_aligned != 0 && (!is_shared || gap % kChunk == 0)) {
       const Share share;
       const auto& rows = own.of;
 #pragma unroll
@@ -153,7 +181,7 @@ class Staging {
         for (int line = 0; line < Memory::kUnitLines; ++line) {
           const int unit = line * Memory::kLineElements + share.chunk * kChunk;
           by_chunk(share.in(lines(line), i), place(rows[i], unit), rows[i],
-                   rows[i] != kNoRow && unit < units);
+                   rows[i] != kNoRow && exists(unit));
         }
       }
     } else {
@@ -163,7 +191,7 @@ class Staging {
            token += kGroupThreads / kColumnUnits) {
         const int row = __ldg(work_.rows() + work_.job.tile * Memory::kTokens + token);
         by_element(element(token / kSteps, token % kSteps, unit), place(row, unit), row,
-                   row != kNoRow && unit < units);
+                   row != kNoRow && exists(unit));
       }
     }
   }

@@ -1,4 +1,4 @@
-"""DropInLSTM's calls in TorchScript."""
+"""An LSTM's and a GRU's calls in TorchScript."""
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -9,6 +9,7 @@ from .base import Lengths, Scriptable, as_tensor
 Pair = tuple[Tensor, Tensor]
 Triple = tuple[Tensor, Tensor, Tensor]
 GivenTriple = tuple[Tensor, Tensor, Tensor | None]
+GivenPair = tuple[Tensor, Tensor | None]
 StackState = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
@@ -20,10 +21,14 @@ def _of_triple(hx: GivenTriple | None) -> StackState:
     return (None, None, None) if hx is None else (hx[1], hx[0], hx[2])
 
 
-class ScriptableLSTM(Scriptable):
+def _of_gru(hx: GivenPair | None) -> StackState:
+    return (None, None, None) if hx is None else (hx[0], None, hx[1])
+
+
+class ScriptableRNN(Scriptable):
     """A subclass has `_run(sequences, state)`."""
 
-    __constants__ = ["stages"]  # noqa: RUF012
+    __constants__ = ["stages", "_kind"]  # noqa: RUF012
 
     def _overloads(self) -> dict[str, list[str]]:
         suffix = "_with_history" if self.carry_history else ""
@@ -36,6 +41,8 @@ class ScriptableLSTM(Scriptable):
         self._forward_with_history  # noqa: B018
         self._forward_packed_with_history  # noqa: B018
 
+
+class ScriptableLSTM(ScriptableRNN):
     def _forward(
         self,
         input: Tensor,
@@ -68,3 +75,37 @@ class ScriptableLSTM(Scriptable):
         sequences = (input.data, None, None, packing_of(input))
         output, h, c, history = self._run(sequences, _of_triple(hx))
         return with_data(input, output), (h, c, history)
+
+
+class ScriptableGRU(ScriptableRNN):
+    def _forward(
+        self,
+        input: Tensor,
+        hx: Tensor | None = None,
+        lengths: Lengths = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        output, h = self._run((input, as_tensor(lengths), resets, None), (hx, None, None))
+        return output, h
+
+    def _forward_packed(
+        self, input: PackedSequence, hx: Tensor | None = None
+    ) -> tuple[PackedSequence, Tensor]:
+        output, h = self._run((input.data, None, None, packing_of(input)), (hx, None, None))
+        return with_data(input, output), h
+
+    def _forward_with_history(
+        self,
+        input: Tensor,
+        hx: GivenPair | None = None,
+        lengths: Lengths = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, Pair]:
+        output, h, history = self._run((input, as_tensor(lengths), resets, None), _of_gru(hx))
+        return output, (h, history)
+
+    def _forward_packed_with_history(
+        self, input: PackedSequence, hx: GivenPair | None = None
+    ) -> tuple[PackedSequence, Pair]:
+        output, h, history = self._run((input.data, None, None, packing_of(input)), _of_gru(hx))
+        return with_data(input, output), (h, history)

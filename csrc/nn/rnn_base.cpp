@@ -1,0 +1,228 @@
+#include <torchqrnn/nn/drop_in_lstm.h>
+#include <torchqrnn/nn/quasi.h>
+
+#include <cmath>
+
+#include "io/kind_marker.h"
+#include "nn/arguments.h"
+#include "nn/printing.h"
+
+namespace torchqrnn {
+namespace detail {
+namespace {
+
+/// What sets one class apart.
+struct Variety {
+  const char* name;
+  const ops::Kind& kind;
+  std::int64_t marker_size = 0;
+};
+
+Variety variety_of(const DropInLSTMOptions& options) {
+  TORCH_CHECK_VALUE(options.stages() == 1 || options.stages() == 2, "stages must be 1 or 2, got ",
+                    options.stages());
+  TORCH_CHECK_VALUE(options.bias() || options.forget_bias() == 0,
+                    "forget_bias needs bias to be true, got false");
+  return {"DropInLSTM", ops::kind_named(options.stages() == 2 ? "two_stages" : "lstm")};
+}
+
+Variety variety_of(const QuasiLSTMOptions& /*options*/) {
+  return {"QuasiLSTM", ops::kind_named("quasi_lstm"), 1};
+}
+
+Variety variety_of(const QuasiGRUOptions& /*options*/) {
+  return {"QuasiGRU", ops::kind_named("quasi_gru"), 2};
+}
+
+template <typename Options>
+constexpr bool kIsDropIn = std::is_same_v<Options, DropInLSTMOptions>;
+
+}  // namespace
+
+template <typename Derived, typename Options>
+RNNBase<Derived, Options>::RNNBase(const Options& options)
+    : options(options), options_base(torch::kLSTM, 0, 0) {
+  if (variety_of(options).kind.is_gru) {
+    options_base.mode(torch::kGRU);
+  }
+  if (options.dropout() > 0 && options.num_layers() == 1) {
+    TORCH_WARN("dropout acts between layers, so it does nothing with num_layers=1");
+  }
+  RNNBase::reset();
+}
+
+template <typename Derived, typename Options>
+void RNNBase<Derived, Options>::reset() {
+  const Variety variety = variety_of(options);
+  const std::int64_t units = options.hidden_size();
+  const std::int64_t proj_size = copy_options(options, options_base).proj_size();
+  ops::check_positive("input_size", options.input_size());
+  ops::check_positive("hidden_size", units);
+  ops::check_positive("num_layers", options.num_layers());
+  ops::check_positive("window", options.window());
+  ops::check_probability("dropout", options.dropout());
+  ops::check_probability("zoneout", options.zoneout());
+  TORCH_CHECK_VALUE(proj_size >= 0 && proj_size < units, "proj_size must be in [0, ", units,
+                    "), got ", proj_size);
+
+  const int directions = options.bidirectional() ? 2 : 1;
+  const std::int64_t outputs = proj_size > 0 ? proj_size : units;
+  for (std::int64_t row = 0; row < options.num_layers() * directions; ++row) {
+    const std::int64_t features = row < directions ? options.input_size() : outputs * directions;
+    for (const auto& [name, shape] : variety.kind.parameter_shapes(
+             options.window() * features, units, proj_size, options.bias())) {
+      this->register_parameter(
+          c10::str(name, "_l", row / directions, row % directions == 0 ? "" : "_reverse"),
+          torch::empty(shape));
+    }
+  }
+  if (variety.marker_size > 0) {
+    this->register_buffer(std::string(kKindMarker), torch::zeros({variety.marker_size}));
+  }
+  reset_parameters();
+}
+
+template <typename Derived, typename Options>
+void RNNBase<Derived, Options>::reset_parameters() {
+  const torch::NoGradGuard no_grad;
+  const std::int64_t units = options.hidden_size();
+  const double bound = 1 / std::sqrt(static_cast<double>(units));
+  for (auto& parameter : this->parameters_) {
+    parameter->uniform_(-bound, bound);
+    if constexpr (kIsDropIn<Options>) {
+      if (parameter.key().starts_with("bias_ih")) {
+        const at::Tensor forget = parameter->narrow(0, units, units);
+        if (options.stages() == 2) {
+          // So that some cells copy the input and others remember.
+          forget.add_(torch::linspace(-3, 3, units, forget.device()));
+        }
+        forget.add_(options.forget_bias());
+      }
+    }
+  }
+}
+
+template <typename Derived, typename Options>
+void RNNBase<Derived, Options>::pretty_print(std::ostream& stream) const {
+  DropInLSTMOptions all(0, 0);
+  if constexpr (kIsDropIn<Options>) {
+    all = options;
+  }
+  OptionPrinter(stream, variety_of(options).name)
+      .add("input_size", options.input_size())
+      .add("hidden_size", options.hidden_size())
+      .add("num_layers", options.num_layers(), 1)
+      .add("bias", options.bias(), true)
+      .add("batch_first", options.batch_first(), false)
+      .add("dropout", options.dropout(), 0)
+      .add("bidirectional", options.bidirectional(), false)
+      .add("proj_size", options_base.proj_size(), 0)
+      .add("stages", all.stages(), 1)
+      .add("window", options.window(), 1)
+      .add("zoneout", options.zoneout(), 0)
+      .add("forget_bias", all.forget_bias(), 0);
+}
+
+template <typename Derived, typename Options>
+std::vector<at::Tensor> RNNBase<Derived, Options>::run(const ops::Batch& batch, const at::Tensor& h,
+                                                       const at::Tensor& c,
+                                                       const at::Tensor& history,
+                                                       bool carry_history) const {
+  const Variety variety = variety_of(options);
+  if (variety.kind.stages == 1 && h.requires_grad() && !c.requires_grad()) {
+    std::call_once(warnings_->ignored_h, [] {
+      TORCH_WARN("DropInLSTM ignores h_0, which requires a gradient while c_0 does not. ",
+                 "To condition it on something, pass that as c_0, or set stages to 2.");
+    });
+  }
+  if (c.defined() && options.window() > 1 && !carry_history) {
+    std::call_once(warnings_->lost_history, [is_gru = variety.kind.is_gru, name = variety.name] {
+      TORCH_WARN("With window > 1, ", is_gru ? "h" : "(h, c)", " is not ", name,
+                 "'s whole state: each call's window starts from zeros. Use forward_with_history "
+                 "to continue a sequence exactly.");
+    });
+  }
+  c10::SmallVector<ops::Layer, 4> layers;
+  for (const auto& parameter : this->parameters_) {
+    if (parameter.key().starts_with("weight_ih")) {
+      layers.push_back({&variety.kind, options.window(), parameter.key().ends_with("_reverse"),
+                        options.zoneout(), this->is_training()});
+    }
+    // A subclass may have others.
+    if (ops::is_layer_parameter(parameter.key())) {
+      layers.back().with(parameter.key(), parameter.value());
+    }
+  }
+  return ops::as_list(ops::stack(
+      batch, layers, {{ops::if_defined(c), ops::if_defined(h)}, ops::if_defined(history)},
+      carry_history ? ops::StateForm::WithHistory : ops::StateForm::Cells,
+      {.bidirectional = options.bidirectional(),
+       .dropout = options.dropout(),
+       .training = this->is_training()}));
+}
+
+template <typename Derived, typename Options>
+auto LSTMBase<Derived, Options>::forward(const at::Tensor& input, const std::optional<State>& hx,
+                                         const at::Tensor& lengths, const at::Tensor& resets)
+    -> std::tuple<at::Tensor, State> {
+  const auto [h, c] = hx.value_or(State());
+  const auto results =
+      this->run(as_batch(input, lengths, resets, this->options.batch_first()), h, c, {}, false);
+  return {results[0], {results[1], results[2]}};
+}
+
+template <typename Derived, typename Options>
+auto LSTMBase<Derived, Options>::forward_with_packed_input(const PackedSequence& input,
+                                                           const std::optional<State>& hx)
+    -> std::tuple<PackedSequence, State> {
+  const auto [h, c] = hx.value_or(State());
+  const auto results = this->run(as_batch(input), h, c, {}, false);
+  return {with_data(input, results[0]), {results[1], results[2]}};
+}
+
+template <typename Derived, typename Options>
+auto LSTMBase<Derived, Options>::forward_with_history(const at::Tensor& input,
+                                                      const std::optional<StateWithHistory>& hx,
+                                                      const at::Tensor& lengths,
+                                                      const at::Tensor& resets)
+    -> std::tuple<at::Tensor, StateWithHistory> {
+  const auto [h, c, history] = hx.value_or(StateWithHistory());
+  const auto results =
+      this->run(as_batch(input, lengths, resets, this->options.batch_first()), h, c, history, true);
+  return {results[0], {results[1], results[2], results[3]}};
+}
+
+template class RNNBase<DropInLSTMImpl, DropInLSTMOptions>;
+template class RNNBase<QuasiLSTMImpl, QuasiLSTMOptions>;
+template class RNNBase<QuasiGRUImpl, QuasiGRUOptions>;
+template class LSTMBase<DropInLSTMImpl, DropInLSTMOptions>;
+template class LSTMBase<QuasiLSTMImpl, QuasiLSTMOptions>;
+
+}  // namespace detail
+
+std::tuple<at::Tensor, at::Tensor> QuasiGRUImpl::forward(const at::Tensor& input,
+                                                         const at::Tensor& hx,
+                                                         const at::Tensor& lengths,
+                                                         const at::Tensor& resets) {
+  const auto results =
+      run(detail::as_batch(input, lengths, resets, options.batch_first()), {}, hx, {}, false);
+  return {results[0], results[1]};
+}
+
+std::tuple<PackedSequence, at::Tensor> QuasiGRUImpl::forward_with_packed_input(
+    const PackedSequence& input, const at::Tensor& hx) {
+  const auto results = run(detail::as_batch(input), {}, hx, {}, false);
+  return {detail::with_data(input, results[0]), results[1]};
+}
+
+auto QuasiGRUImpl::forward_with_history(const at::Tensor& input,
+                                        const std::optional<StateWithHistory>& hx,
+                                        const at::Tensor& lengths, const at::Tensor& resets)
+    -> std::tuple<at::Tensor, StateWithHistory> {
+  const auto [h, history] = hx.value_or(StateWithHistory());
+  const auto results =
+      run(detail::as_batch(input, lengths, resets, options.batch_first()), {}, h, history, true);
+  return {results[0], {results[1], results[2]}};
+}
+
+}  // namespace torchqrnn

@@ -1,0 +1,67 @@
+// What QuasiLSTM and QuasiGRU have beyond the cases that both languages run.
+#include <torch/nn/modules/container/any.h>
+#include <torch/nn/modules/rnn.h>
+#include <torch/serialize.h>
+
+#include <sstream>
+
+#include "support.h"
+
+namespace torchqrnn::testing {
+namespace {
+
+TEST(Quasi, TakesTorchsOptions) {
+  EXPECT_EQ(c10::str(QuasiGRU(torch::nn::GRUOptions(3, 5).num_layers(2).batch_first(true))),
+            "torchqrnn::QuasiGRU(input_size=3, hidden_size=5, num_layers=2, batch_first=true)");
+  EXPECT_EQ(
+      c10::str(QuasiLSTM(QuasiLSTMOptions(torch::nn::LSTMOptions(3, 5).proj_size(2)).window(2))),
+      "torchqrnn::QuasiLSTM(input_size=3, hidden_size=5, proj_size=2, window=2)");
+  expect_refused([] { QuasiGRU(3, 1); }, "hidden_size must be at least 2");
+  QuasiGRU gru(3, 5);
+  const at::Tensor x = torch::randn({4, 2, 3});
+  expect_close(torch::nn::AnyModule(gru).forward<std::tuple<at::Tensor, at::Tensor>>(x), gru(x));
+}
+
+TEST(Quasi, ACheckpointLoadsOnlyIntoItsOwnKind) {
+  const auto layers = [] {
+    return std::vector<std::shared_ptr<torch::nn::Module>>{
+        QuasiLSTM(3, 4).ptr(), QuasiGRU(3, 8).ptr(),
+        DropInLSTM(DropInLSTMOptions(3, 4).stages(2)).ptr(), torch::nn::LSTM(3, 4).ptr()};
+  };
+  const std::filesystem::path path = ::testing::TempDir() + c10::str("quasi", getpid(), ".pt");
+  for (int source = 0; source < 4; ++source) {
+    const auto saved = layers()[source];
+    save_state_dict(*saved, path);
+    std::stringstream archive;
+    torch::save(saved, archive);
+    for (int trial = 0; trial < 6; ++trial) {
+      auto module = layers()[trial / 2];
+      const at::Tensor before = module->parameters()[0].clone();
+      const auto load = [&] {
+        if (trial % 2 == 0) {
+          load_state_dict(*module, path, LoadOptions().strict(false));
+        } else {
+          torch::load(module, archive.seekg(0));
+        }
+      };
+      trial / 2 == source ? load() : expect_refused(load, "does not fit");
+      EXPECT_TRUE(
+          module->parameters()[0].equal(trial / 2 == source ? saved->parameters()[0] : before));
+    }
+  }
+  std::filesystem::remove(path);
+}
+
+TEST(Quasi, APipelineEqualsTheModule) {
+  QuasiGRU gru(QuasiGRUOptions(3, 5).num_layers(2).window(2));
+  gru->to(torch::kDouble);
+  const at::Tensor x = torch::randn({9, 2, 3}, torch::kDouble).requires_grad_();
+  const auto state = std::get<1>(gru->forward_with_history(x.detach().flip(0)));
+  const auto detached = std::tuple(std::get<0>(state).detach(), std::get<1>(state).detach());
+  parallel::Pipeline pipeline(gru, {torch::kCPU, torch::kCPU});
+  expect_same_with_gradients(pipeline(x), gru(x), {x});
+  expect_same_with_gradients(pipeline(x, detached), gru->forward_with_history(x, detached), {x});
+}
+
+}  // namespace
+}  // namespace torchqrnn::testing

@@ -1,0 +1,124 @@
+"""The options and the parameters of the layers that stand in for `nn.LSTM` and `nn.GRU`."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor, nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
+
+from ._arguments import check_probabilities, check_sizes, warn_unless_flags
+from ._native import extension
+from ._placement import chunks_of
+from ._plain import parameter_of
+from ._rnn_interface import RNNInterface
+from ._scripting.rnn import StackState
+from ._stack import Sequences, StackCall, call_stack
+
+
+class RNNBase(RNNInterface):
+    __jit_unused_properties__ = ["all_weights", "_flat_weights"]  # noqa: RUF012
+
+    def _build(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int,
+        bias: bool,
+        batch_first: bool,
+        dropout: float,
+        bidirectional: bool,
+        proj_size: int,
+        device: torch.device | str | int | None,
+        dtype: torch.dtype | None,
+        window: int,
+        zoneout: float,
+        carry_history: bool,
+    ) -> None:
+        check_sizes(input_size=input_size, hidden_size=hidden_size)
+        check_sizes(num_layers=num_layers, window=window)
+        warn_unless_flags(4, bias=bias, batch_first=batch_first, bidirectional=bidirectional)
+        check_probabilities(dropout=dropout, zoneout=zoneout)
+        if not 0 <= proj_size < hidden_size:
+            raise ValueError(f"proj_size must be in [0, {hidden_size}), got {proj_size}")
+        if isinstance(carry_history, str):
+            raise TypeError(f"carry_history must be True or False, got {carry_history!r}")
+        if carry_history and bidirectional:
+            raise ValueError("carry_history=True needs bidirectional=False, got True")
+        if proj_size:
+            check_sizes(proj_size=proj_size)
+        if dropout > 0 and num_layers == 1:
+            warnings.warn(
+                f"dropout acts between layers, so dropout={dropout} does nothing with num_layers=1",
+                stacklevel=3,
+            )
+        self.input_size = int(input_size)
+        self.hidden_size = int(hidden_size)
+        self.num_layers = int(num_layers)
+        self.bias = bias
+        self.batch_first = batch_first
+        self.dropout = float(dropout)
+        self.bidirectional = bidirectional
+        self.proj_size = int(proj_size)
+        self.window = int(window)
+        self.zoneout = float(zoneout)
+        self.carry_history = carry_history
+        # A set, so that DataParallel's shallow replicas share it.
+        self._warned: set[str] = set()
+
+        directions = ["", "_reverse"] if bidirectional else [""]
+        self._all_weights: list[list[str]] = []
+        for layer in range(num_layers):
+            features = (proj_size or hidden_size) * len(directions) if layer else input_size
+            shapes = extension.parameter_shapes(
+                self._kind, window * features, hidden_size, self.proj_size, bool(bias)
+            )
+            for direction in directions:
+                names = [f"{name}_l{layer}{direction}" for name, _ in shapes]
+                for name, (_, shape) in zip(names, shapes, strict=True):
+                    setattr(
+                        self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+                    )
+                self._all_weights.append(names)
+        self._flat_weights_names = [name for names in self._all_weights for name in names]
+        self.reset_parameters()
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        return [[getattr(self, name) for name in names] for names in self._all_weights]
+
+    @property
+    def _flat_weights(self) -> list[Tensor]:
+        return [parameter_of(self, name) for name in self._flat_weights_names]
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def _run(self, sequences: Sequences, state: StackState) -> list[Tensor]:
+        # The weights are looked up at each call: weight drop and parametrizations replace them.
+        call = StackCall(
+            *sequences, self._flat_weights, " ".join(self._all_weights[0]), self._kind,
+            [self.window], [0, 1] * self.num_layers if bool(self.bidirectional) else [0],
+            [float(self.zoneout)], self.training, bool(self.batch_first),
+            "with_history" if self.carry_history else "cells", *state,
+            bidirectional=bool(self.bidirectional), dropout=float(self.dropout),
+            chunks=0 if is_scripting() else chunks_of(self),
+        )  # fmt: skip
+        return call_stack(call)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        # TorchScript takes an attribute's type from here, and its value from the property.
+        self.__dict__["_flat_weights"] = [torch.empty(0)]
+        return super().__prepare_scriptable__()
+
+    def __setattr__(self, name: str, value: Tensor | nn.Module | object) -> None:
+        if name == "qconfig" and value is None:
+            own = self._name_for_users()
+            warnings.warn(
+                f"Quantization leaves this {own} as it is. To include it, name its class: "
+                f"quantize_dynamic(model, {{{own}, nn.Linear}}).",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)  # type: ignore[arg-type]

@@ -1,0 +1,76 @@
+"""Replacements for `nn.LSTM` and `nn.GRU` that need no product per step."""
+
+import torch
+
+from ._marker import Marked
+from ._rnn_base import RNNBase
+from ._rnn_interface import GRUInterface, LSTMInterface
+
+
+class QuasiLSTM(Marked, RNNBase, LSTMInterface):
+    """Takes and returns what `nn.LSTM` does. docs/python.md states its cell.
+
+    Args:
+        window: How many steps each layer's linear map sees.
+        zoneout: The chance that a pair of units keeps its state for a step in training.
+        carry_history: Make the state ``(h, c, history)``, so that a window reaches across calls.
+    """
+
+    _kind = "quasi_lstm"
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        window: int = 1,
+        zoneout: float = 0.0,
+        carry_history: bool = False,
+    ) -> None:
+        super().__init__()
+        self._build(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional,
+            proj_size, device, dtype, window, zoneout, carry_history,
+        )  # fmt: skip
+
+
+class QuasiGRU(Marked, RNNBase, GRUInterface):
+    """Takes and returns what `nn.GRU` does. It is `QuasiLSTM`'s cell, with ``[h, c]`` as output.
+
+    Args:
+        window: How many steps each layer's linear map sees.
+        zoneout: The chance that a pair of units keeps its state for a step in training.
+        carry_history: Make the state ``(h, history)``, so that a window reaches across calls.
+    """
+
+    _kind = "quasi_gru"
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        window: int = 1,
+        zoneout: float = 0.0,
+        carry_history: bool = False,
+    ) -> None:
+        super().__init__()
+        self._build(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, 0,
+            device, dtype, window, zoneout, carry_history,
+        )  # fmt: skip
