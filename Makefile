@@ -106,7 +106,7 @@ test-install: build
 bench: build
 	$(PYTHON) benchmarks/bench.py
 
-# TEXTS="first.txt second.txt" adds the tasks on text.
+# TEXTS="any.txt train.txt valid.txt" adds the tasks on text.
 bench-accuracy: build
 	$(PYTHON) benchmarks/accuracy.py $(if $(TEXTS),--texts $(TEXTS))
 

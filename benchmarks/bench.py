@@ -19,6 +19,7 @@ from timing import Row, geometric_mean
 from torchqrnn_cpp import build_info
 
 SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
+    "quasi": ("cuda", workloads.quasi_lstm),
     "workloads": ("cuda", workloads.on_the_gpu),
     "two-stages": ("cuda", workloads.two_stages),
     "callers": ("cuda", callers.compiled_and_exported),
@@ -35,6 +36,7 @@ SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
     "length": ("cuda", layers.scaling),
     "ragged": ("cuda", sequences.ragged_batches),
     "resets": ("cuda", sequences.resets),
+    "cpu-quasi": ("cpu", workloads.quasi_lstm),
     "cpu-workloads": ("cpu", workloads.on_the_cpu),
     "cpu-two-stages": ("cpu", workloads.two_stages_on_the_cpu),
     "cpu-int8": ("cpu", quantized.against_float_and_lstm),

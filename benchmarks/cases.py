@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 import exact
 from timing import Call, require_close
-from torchqrnn_cpp import DropInLSTM
+from torchqrnn_cpp import DropInLSTM, QuasiLSTM
 
 MODES = ("inference", "training")
 
@@ -31,11 +32,14 @@ class Case:
     packed: str = ""
     """How the lengths of a packed batch are drawn: "uniform" or "skewed"."""
     stages: int = 1
+    quasi: bool = False
+    """A QuasiLSTM, rather than a DropInLSTM with those stages."""
 
-    def module(self, device: torch.device) -> DropInLSTM:
-        return DropInLSTM(
+    def module(self, device: torch.device) -> DropInLSTM | QuasiLSTM:
+        kind = QuasiLSTM if self.quasi else partial(DropInLSTM, stages=self.stages)
+        return kind(
             self.features, self.units, self.layers, batch_first=self.batch_first,
-            bidirectional=self.bidirectional, stages=self.stages, window=self.window, device=device,
+            bidirectional=self.bidirectional, window=self.window, device=device,
         )  # fmt: skip
 
     def lstm(self, device: torch.device) -> nn.LSTM:
@@ -96,7 +100,7 @@ def make_call(
     return lambda: torch.autograd.grad(run(), sources, grad)
 
 
-def check(module: DropInLSTM, batch: Any, autocast: bool = False) -> None:
+def check(module: DropInLSTM | QuasiLSTM, batch: Any, autocast: bool = False) -> None:
     """Hold the whole batch's call to float64, by its first sequence's output and gradients."""
 
     def first_sequence(whole: Any) -> Tensor:
@@ -110,6 +114,8 @@ def check(module: DropInLSTM, batch: Any, autocast: bool = False) -> None:
         tolerance = 2**-7 * module.num_layers
     else:
         tolerance = (2**-10 if data.is_cuda else 1e-5) * module.num_layers
+    # A turn's error adds up over the steps that a cell remembers.
+    tolerance *= 4 if isinstance(module, QuasiLSTM) else 1
     with torch.autocast(data.device.type, torch.bfloat16, autocast):
         trained = first_sequence(module(batch)[0])
         with torch.no_grad():

@@ -5,17 +5,22 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torchqrnn_cpp import DropInLSTM
+from torchqrnn_cpp import DropInLSTM, QuasiLSTM
 
 
-def scan(f: Tensor, x: Tensor) -> Tensor:
-    """ForgetMult by doubling, in log T passes."""
-    kept, cells, shift = 1 - f.double(), f.double() * x.double(), 1
+def recurrence(kept: Tensor, cells: Tensor) -> Tensor:
+    """c = kept * c + cells by doubling, in log T passes."""
+    shift = 1
     while shift < len(cells):
         cells = torch.cat([cells[:shift], cells[shift:] + kept[shift:] * cells[:-shift]])
         kept = torch.cat([kept[:shift], kept[shift:] * kept[:-shift]])
         shift *= 2
     return cells
+
+
+def scan(f: Tensor, x: Tensor) -> Tensor:
+    """ForgetMult."""
+    return recurrence(1 - f.double(), f.double() * x.double())
 
 
 def fo_pooling(z: Tensor, f: Tensor, o: Tensor) -> Tensor:
@@ -42,16 +47,35 @@ def two_stages(x: Tensor, weight_ih: Tensor, weight_hh: Tensor, *biases: Tensor)
     return f_pooling(second + gates(f_pooling(first), weight_hh))
 
 
+def quasi(x: Tensor, weight_ih: Tensor, weight_hh: Tensor, *biases: Tensor) -> Tensor:
+    """For an even count of units."""
+    pairs = len(weight_hh) // 4
+    sizes, j = [2 * pairs, pairs, pairs], torch.arange(pairs, device=x.device).double()
+    damping = torch.nn.functional.pad(4 ** -(j % 4), (3 * pairs, 4 * pairs), value=1)
+    first, second = gates(x, weight_ih * damping[:, None], biases[0].double() + biases[1]).chunk(
+        2, 2
+    )
+    z, keep, turn = first.split(sizes, 2)
+    a = torch.sigmoid(keep + 3 * j % 7 - 2)
+    angle = torch.pi * torch.tanh((turn + (7 * j % 17 - 8) / 4) / 2)
+    drive = torch.view_as_complex(z.tanh().unflatten(2, (-1, 2))) * (1 - a * a).sqrt() / 2
+    cells = torch.view_as_real(recurrence(torch.polar(a, angle), drive)).flatten(2)
+    z, keep, out = (second + gates(cells, weight_hh)).split(sizes, 2)
+    f, o = (gate.sigmoid().repeat_interleave(2, 2) for gate in (-keep, out))
+    return scan(f, o * z.tanh())
+
+
 def layers(x: Tensor, parameters: Sequence[Tensor], lstm_sign: bool) -> Tensor:
     for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
         x = layer(x, weight, bias, lstm_sign)
     return x
 
 
-def drop_in_lstm(module: DropInLSTM, sequence: Tensor) -> Tensor:
+def drop_in_lstm(module: DropInLSTM | QuasiLSTM, sequence: Tensor) -> Tensor:
     """The output for one (T, I) sequence."""
     x, directions = sequence[:, None], 1 + module.bidirectional
     run: Callable[..., Tensor] = layer if module.stages == 1 else two_stages
+    run = quasi if isinstance(module, QuasiLSTM) else run
     for first in range(0, len(module.all_weights), directions):
         forwards, *backwards = module.all_weights[first : first + directions]
         x = torch.cat([run(x, *forwards), *(run(x.flip(0), *own).flip(0) for own in backwards)], 2)

@@ -1,41 +1,62 @@
-"""Trains one model on one task, and scores it on held-out data as it goes."""
+"""Trains many models on one task side by side, and scores them on held-out data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from streams import Split
-from tasks import Recurrent, Task
-from timing import Call, time_eagerly, wall_seconds
+from tasks import Batch, Recurrent, Task
+from timing import Call, time_eagerly
 
 BATCH = 64
-HELD_OUT: dict[Split, int] = {"valid": 4096, "test": 8192}
+HELD_OUT = 8192
 WARM_UP_STEPS = 3
-POINTS_ON_A_CURVE = 12
 
 
 @dataclass(frozen=True)
-class Result:
-    rate: float
-    steps: int
-    curve: list[float]
-    """The validation score at even intervals, the last at the end."""
-    test: float
-    step_seconds: float
-    """In this run, which on a GPU replays a graph."""
+class Contender:
+    layer: Recurrent
+    autocast: bool = False
+    """In bfloat16."""
 
 
-@dataclass(frozen=True)
-class Replay:
-    graph: torch.cuda.CUDAGraph
-    step: Callable[[], None]
-    """Holds the tensors whose addresses the graph uses."""
+class Run:
+    """One model with its optimizer. Its rate stays at zero after its last step."""
 
-    def __call__(self) -> None:
-        self.graph.replay()
+    def __init__(
+        self, task: Task, contender: Contender, seed: int, steps: int, device: torch.device
+    ) -> None:
+        torch.manual_seed(seed)
+        self.task, self.steps = task, steps
+        self.model = task.model(contender.layer).to(device)
+        self.autocast = torch.autocast(
+            device.type, torch.bfloat16, contender.autocast, cache_enabled=False
+        )
+        # A graph reads and writes fixed addresses, so all that changes lives in tensors.
+        self.done, self.rate = (torch.zeros((), device=device) for _ in range(2))
+        self.optimizer = task.recipe.optimizer(self.model.parameters(), self.rate)
+
+    def step(self, batch: Batch) -> None:
+        share = self.done / self.steps
+        self.rate.copy_(self.task.rate * self.task.recipe.schedule(share) * (share < 1))
+        self.done += 1
+        self.optimizer.zero_grad()
+        self.task.metric.loss(self._output(batch[0]), batch[1]).backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), self.task.recipe.largest_norm)
+        self.optimizer.step()
+
+    @torch.no_grad()
+    def score(self, batch: Batch) -> float:
+        self.model.eval()
+        score = self.task.metric.score(self._output(batch[0]), batch[1]).item()
+        return score if math.isfinite(score) else math.inf
+
+    def _output(self, input: Tensor) -> Tensor:
+        with self.autocast:
+            output: Tensor = self.model(input)
+        return output.float()
 
 
 class Learner:
@@ -43,62 +64,51 @@ class Learner:
         self.task, self.device = task, device
         # No training run has a negative seed.
         torch.manual_seed(-1)
-        self.held_out = {split: task.draw(split, count) for split, count in HELD_OUT.items()}
+        self.held_out = task.draw("test", HELD_OUT)
 
-    def train(self, recurrent: Recurrent, rate: float, steps: int, seed: int) -> Result:
-        torch.manual_seed(seed)
-        model = self.task.model(recurrent).to(self.device)
-        # The same batches for every model.
-        torch.manual_seed(seed)
-        step = self._warmed_up(self._step(model, rate, steps))
-        timed, curve, seconds = steps - WARM_UP_STEPS, [], 0.0
-        for point in range(POINTS_ON_A_CURVE):
-            seconds += wall_seconds(step, len(range(point, timed, POINTS_ON_A_CURVE)), self.device)
-            curve.append(self._score(model, "valid"))
-        return Result(rate, steps, curve, self._score(model, "test"), seconds / timed)
+    def train(self, plan: Sequence[tuple[Contender, int]], seeds: int) -> list[list[float]]:
+        """Train each contender for its steps on the same batches. Return each seed's score."""
+        runs = [
+            [Run(self.task, own, seed, steps, self.device) for seed in range(seeds)]
+            for own, steps in plan
+        ]
+        torch.manual_seed(0)
+        self.task.restart()
+        step = self._together([run for own in runs for run in own])
+        for _ in range(max(steps for _, steps in plan) - WARM_UP_STEPS):
+            step()
+        return [[run.score(self.held_out) for run in own] for own in runs]
 
-    def eager_step_seconds(self, layers: dict[str, Recurrent]) -> dict[str, float]:
+    def eager_step_seconds(self, contenders: dict[str, Contender]) -> dict[str, float]:
         """The wall time of a whole step in an ordinary training loop, with the models in turns."""
-        calls: dict[str, Call] = {
-            name: self._step(self.task.model(layer).to(self.device), self.task.rate, 10**6)
-            for name, layer in layers.items()
-        }
-        times = time_eagerly(calls, self.device, samples=11, least_seconds=0.025)
+
+        def call(contender: Contender) -> Call:
+            run = Run(self.task, contender, 0, 10**6, self.device)
+            return lambda: run.step(self.task.draw("train", BATCH))
+
+        calls = {name: call(contender) for name, contender in contenders.items()}
+        times = time_eagerly(calls, self.device, samples=9, least_seconds=0.02)
         return {name: timing.median / 1e6 for name, timing in times.items()}
 
-    def _step(self, model: nn.Module, rate: float, steps: int) -> Callable[[], None]:
-        """Adam with clipped gradients. Its rate falls to zero over the last quarter."""
-        left = torch.tensor(float(steps), device=self.device)
-        current = torch.tensor(rate, device=self.device)
-        optimizer = torch.optim.Adam(
-            model.parameters(), current, fused=True, capturable=left.is_cuda
-        )
+    def _together(self, runs: list[Run]) -> Callable[[], None]:
+        """A step of all, after the warm-up. A GPU replays it from a graph, a stream to a run."""
+        module = torch.get_device_module(self.device)
+        streams = [module.Stream() for _ in runs]
 
         def step() -> None:
-            torch.clamp(left * (4 * rate / steps), max=rate, out=current)
-            left.sub_(1)
-            input, target = self.task.draw("train", BATCH)
-            optimizer.zero_grad()
-            self.task.metric.loss(model(input), target).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1)
-            optimizer.step()
+            batch, main = self.task.draw("train", BATCH), module.current_stream()
+            for stream, run in zip(streams, runs, strict=True):
+                stream.wait_stream(main)
+                with module.stream(stream):
+                    run.step(batch)
+            for stream in streams:
+                main.wait_stream(stream)
 
-        return step
-
-    def _warmed_up(self, step: Callable[[], None]) -> Callable[[], None]:
-        """On a GPU, a graph takes the same steps several times as fast."""
         for _ in range(WARM_UP_STEPS):
             step()
         if self.device.type != "cuda":
             return step
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        with torch.cuda.graph(graph):
             step()
-        return Replay(graph, step)
-
-    @torch.no_grad()
-    def _score(self, model: nn.Module, split: Split) -> float:
-        input, target = self.held_out[split]
-        score = self.task.metric.score(model.eval()(input), target).item()
-        model.train()
-        return score if math.isfinite(score) else math.inf
+        return graph.replay

@@ -1,9 +1,7 @@
 """Pictures of a benchmark run."""
 
-import math
 from pathlib import Path
 
-import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
@@ -11,9 +9,6 @@ import layers
 import workloads
 from cases import MODES
 from timing import Row
-
-#: The seconds of a whole run, and each seed's scores at even intervals.
-Curves = tuple[float, list[list[float]]]
 
 
 def grid_heat_map(rows: list[Row], hardware: str, path: Path) -> None:
@@ -70,33 +65,6 @@ def shares_of_the_limit(rows: list[Row], hardware: str, path: Path) -> None:
         axes.set(title=mode, ylim=(0, 100))
     figure.axes[0].set_ylabel("percent of the limit")
     figure.axes[1].legend()
-    figure.savefig(path, dpi=110)
-
-
-def learning_curves(tasks: dict[str, dict[str, Curves]], hardware: str, path: Path) -> None:
-    """Each line is the mean over the seeds, in a band from the best to the worst."""
-    columns = min(len(tasks), 3)
-    rows = math.ceil(len(tasks) / columns)
-    figure = Figure(figsize=(max(3.6 * columns, 7), 3 * rows + 0.8), layout="constrained")
-    figure.suptitle(f"Validation score against training time, {hardware}")
-    for index, (title, models) in enumerate(tasks.items()):
-        axes = figure.add_subplot(rows, columns, index + 1, title=title, xlabel="seconds")
-        for name, (seconds, seeds) in models.items():
-            scores = np.array(seeds)
-            times = np.linspace(0, seconds, scores.shape[1] + 1)[1:]
-            (line,) = axes.plot(
-                times, scores.mean(0), "--" if name.startswith("nn.") else "-", label=name
-            )
-            axes.fill_between(
-                times, scores.min(0), scores.max(0), color=line.get_color(), alpha=0.15
-            )
-        lowest, highest = axes.dataLim.intervaly
-        if lowest == 0 < highest:
-            axes.set_yscale("symlog", linthresh=highest / 1e3)
-            axes.set_ylim(bottom=0)
-        elif highest > 8 * lowest:
-            axes.set_yscale("log")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=110)
 
 

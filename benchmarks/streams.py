@@ -7,10 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Split = Literal["train", "valid", "test"]
+Split = Literal["train", "test"]
 
-# The last tenth of a stream is held out. Validation and test take turns in it, block by block.
-BLOCKS = 8
 SHORTEST_TEXT = 10_000
 
 
@@ -19,16 +17,9 @@ class CorpusError(Exception):
 
 
 def positions(length: int, split: Split, steps: int, count: int, device: torch.device) -> Tensor:
-    """Return (steps, count) consecutive positions in a stream of this length."""
-    block = length // 10 // BLOCKS
-    held_out = length - BLOCKS * block
-    if split == "train":
-        first = torch.randint(held_out - steps + 1, (count,), device=device)
-    else:
-        blocks = 2 * torch.randint(BLOCKS // 2, (count,), device=device) + (split == "test")
-        first = (
-            held_out + block * blocks + torch.randint(block - steps + 1, (count,), device=device)
-        )
+    """Return (steps, count) consecutive positions in a stream. Its last tenth is held out."""
+    begin, end = (0, length * 9 // 10) if split == "train" else (length * 9 // 10, length)
+    first = torch.randint(begin, end - steps + 1, (count,), device=device)
     return first + torch.arange(steps, device=device).unsqueeze(1)
 
 

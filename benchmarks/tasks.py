@@ -1,8 +1,8 @@
 """Small tasks of the kinds that LSTMs are used for. Lower scores are better."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -63,6 +63,19 @@ class Reverser(nn.Module):
         return logits
 
 
+class Roller(Reader):
+    """In training it predicts each next value. Otherwise it goes on from its own predictions."""
+
+    KNOWN, AHEAD = 36, 30
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training:
+            return super().forward(input)
+        for _ in range(self.AHEAD):
+            input = torch.cat([input, super().forward(input)[-1:]])
+        return input[self.KNOWN :]
+
+
 def log_loss(logits: Tensor, target: Tensor) -> Tensor:
     return cross_entropy(logits.view(target.numel(), -1), target.flatten())
 
@@ -77,15 +90,36 @@ class Metric:
 ERRORS = Metric("error %", log_loss, lambda y, target: 100 * y.argmax(-1).ne(target).float().mean())
 BITS = Metric("bits", log_loss, lambda y, target: log_loss(y, target) / math.log(2))
 VARIANCE = Metric("MSE %", mse_loss, lambda y, target: 100 * mse_loss(y, target) / target.var())
+DEVIATION = Metric("RMSE %", mse_loss, lambda y, target: 10 * VARIANCE.score(y, target).sqrt())
+
+
+@dataclass(frozen=True)
+class Recipe:
+    optimizer: Callable[[Iterator[nn.Parameter], Tensor], torch.optim.Optimizer]
+    largest_norm: float
+    schedule: Callable[[Tensor], Tensor]
+    """The rate's factor, from the share of the steps that is done."""
+
+
+ADAM = Recipe(
+    lambda parameters, rate: torch.optim.Adam(
+        parameters, rate, fused=True, capturable=rate.is_cuda
+    ),
+    largest_norm=1,
+    schedule=lambda share: (4 * (1 - share)).clamp(max=1),
+)
 
 
 @dataclass(frozen=True)
 class Task:
     metric: Metric
     rate: float
-    """The middle of the learning rates that each model tries."""
     model: Callable[[Recurrent], nn.Module]
     draw: Callable[[Split, int], Batch]
+    recipe: Recipe = ADAM
+    steps: int = 3000
+    restart: Callable[[], object] = lambda: None
+    """For a task that draws its batches in order."""
 
 
 def symbol_reader(
@@ -162,6 +196,38 @@ def forecast(device: torch.device) -> Task:
     return Task(VARIANCE, 1e-2, regressor(1), draw)
 
 
+def raw_forecast(device: torch.device) -> Task:
+    """The same from values between about 0 and 255, as a sensor or an image gives them."""
+    standard = forecast(device)
+
+    def draw(split: Split, count: int) -> Batch:
+        known, target = standard.draw(split, count)
+        return 128 + 56 * known, target
+
+    return replace(standard, draw=draw)
+
+
+def roll_out(device: torch.device) -> Task:
+    """The next value of two noisy sines, and then 30 more from the model's own."""
+
+    def draw(split: Split, count: int) -> Batch:
+        length = 48 if split == "train" else Roller.KNOWN + Roller.AHEAD
+        times = torch.arange(length, device=device).view(-1, 1, 1)
+        fast, slow = math.tau * torch.rand(2, count, 1, device=device)
+        clean = torch.sin(math.tau / 12 * times + fast) + torch.sin(0.17 * times + slow) / 2
+        seen = clean + 0.03 * torch.randn_like(clean)
+        return (
+            (seen[:-1], seen[1:])
+            if split == "train"
+            else (seen[: Roller.KNOWN], clean[Roller.KNOWN :])
+        )
+
+    def model(recurrent: Recurrent) -> nn.Module:
+        return Roller(nn.Identity(), nn.Linear(32, 1), recurrent(1, 32), reads_h_n=False)
+
+    return Task(DEVIATION, 5e-3, model, draw)
+
+
 def add(device: torch.device) -> Task:
     """The sum of two marked numbers, one in each half of 50."""
     half = torch.arange(25, device=device).view(1, -1, 1, 1)
@@ -184,23 +250,23 @@ def reverse(device: torch.device) -> Task:
     return Task(ERRORS, 5e-3, Reverser, draw)
 
 
-def parity(device: torch.device) -> Task:
-    """Whether the ones so far are odd, at each of 32 bits. The state must steer itself."""
+def running_sum(modulus: int, device: torch.device) -> Task:
+    """The sum of the digits so far, modulo their base, at each of 32."""
 
     def draw(split: Split, count: int) -> Batch:
-        bits = torch.randint(2, (32, count), device=device)
-        return bits, bits.cumsum(0) % 2
+        digits = torch.randint(modulus, (32, count), device=device)
+        return digits, digits.cumsum(0) % modulus
 
-    return Task(ERRORS, 5e-3, symbol_reader(2, EMBEDDING, 64, 2), draw)
+    return Task(ERRORS, 1e-2, symbol_reader(modulus, 16, 64, modulus), draw)
 
 
-#: Each task, and how many texts it takes after the device.
-TASKS: dict[str, tuple[Callable[..., Task], int]] = {
-    "classify": (classify, 2),
-    "tag": (tag, 1),
-    "characters": (predict_characters, 1),
-    "forecast": (forecast, 0),
-    "add": (add, 0),
-    "reverse": (reverse, 0),
-    "parity": (parity, 0),
-}
+def shuffle(device: torch.device) -> Task:
+    """Where a ball is under three cups, after each of 16 swaps. Their order matters."""
+    signs = 1 - torch.arange(16, device=device).unsqueeze(1) % 2 * 2
+
+    def draw(split: Split, count: int) -> Batch:
+        # Swap s takes place p to s - p, so the places are an alternating sum.
+        swaps = torch.randint(3, (16, count), device=device)
+        return swaps, signs * (signs * swaps).cumsum(0) % 3
+
+    return Task(ERRORS, 1e-2, symbol_reader(3, 16, 64, 3), draw)

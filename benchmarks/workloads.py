@@ -130,6 +130,42 @@ def on_the_cpu(device: torch.device) -> Iterator[Row]:
     yield from streamed_steps(device)
 
 
+def quasi_lstm(device: torch.device) -> Iterator[Row]:
+    """Against nn.LSTM and against two stages, which do the same products. A CPU gets a tenth."""
+    title = f"{device.type} QuasiLSTM"
+    for whole in (*LARGE, *SMALL):
+        case = replace(
+            whole,
+            quasi=True,
+            batch=whole.batch if device.type == "cuda" else round(whole.batch / 10),
+        )
+        batch = case.input(device)
+        modules = {
+            "ours": case.module(device),
+            "two stages": replace(case, quasi=False, stages=2).module(device),
+            "lstm": case.lstm(device),
+        }
+        for precision, autocast in precisions(device).items():
+            check(case.module(device), batch, autocast)
+            for mode in MODES:
+                series = f"{precision} {mode}"
+                calls = {
+                    name: make_call(own, batch, mode, autocast) for name, own in modules.items()
+                }
+                ours, two, lstm = time_eagerly(calls, device, 5, SAMPLE_SECONDS).values()
+                yield compare(
+                    f"{title}: speed-up over nn.LSTM", case.name, ours, lstm, series=series
+                )
+                yield compare(f"{title}: time over two stages", case.name, two, ours, series=series)
+                for other, table in (
+                    ("lstm", MEMORY),
+                    ("two stages", "peak memory over two stages"),
+                ):
+                    yield compare_peaks(
+                        f"{title}: {table}", case.name, calls[other], calls["ours"], device, series
+                    )
+
+
 def two_stages(device: torch.device) -> Iterator[Row]:
     for case in (*LARGE, *SMALL):
         yield from measure(replace(case, stages=2), device, "two stages")

@@ -9,7 +9,7 @@ from .quasi import QuasiGRU, QuasiLSTM
 
 
 class _WithoutCuDNN(nn.RNNBase):
-    """Comes between our classes and torch's, whose methods here keep a list of weights for cuDNN."""
+    """Comes between our classes and torch's, whose methods here list the weights for cuDNN."""
 
     __init__ = nn.Module.__init__  # type: ignore[assignment]
     __setattr__ = nn.Module.__setattr__

@@ -37,13 +37,14 @@ class Marked(RNNInterface):
         has_other_state = type(self).get_extra_state is not Marked.get_extra_state
         if has_weights and prefix + MARKER not in state_dict:
             raise RuntimeError(
-                f"The checkpoint has no '{prefix}{MARKER}', so it holds the weights of an LSTM, a GRU "
-                f"or a DropInLSTM. They cannot be converted: a {self._name_for_users()} must be retrained. "
-                "Leave those keys out to load the rest."
+                f"The checkpoint has no '{prefix}{MARKER}', so it holds the weights of an LSTM, "
+                f"a GRU or a DropInLSTM. They cannot be converted: a {self._name_for_users()} must "
+                "be retrained. Leave those keys out to load the rest."
             )
         owner = owner_of(state_dict, prefix)
         if has_weights and owner != self._name_for_users() and not has_other_state:
             raise RuntimeError(
-                f"The checkpoint holds a {owner or 'layer of another kind'}, and this is a {self._name_for_users()}."
+                f"The checkpoint holds a {owner or 'layer of another kind'}, "
+                f"and this is a {self._name_for_users()}."
             )
         super()._load_from_state_dict(state_dict, prefix, *rest)

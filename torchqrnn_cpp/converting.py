@@ -30,8 +30,8 @@ def convert(model: Model, *, keep_class: bool = False, **options: Any) -> Model:
     methods. One warning names whatever is left or removed. Returns `model`.
 
     Args:
-        keep_class: Keep plain modules instances of torch's classes too. The compiler then breaks its
-            graph there.
+        keep_class: Keep plain modules instances of torch's classes too. The compiler then breaks
+            its graph there.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -126,7 +126,8 @@ def _remove_misfits(module: Any, fresh: RNNBase) -> Iterator[str]:
             parametrize.remove_parametrizations(
                 module, name, leave_parametrized=not steps.is_tensor
             )
-            yield f"the parametrization {' and '.join(type(step).__name__ for step in steps)} on {name}"
+            classes = " and ".join(type(step).__name__ for step in steps)
+            yield f"the parametrization {classes} on {name}"
 
 
 def _become(module: Any, fresh: RNNBase, new_class: type[nn.Module]) -> None:

@@ -73,7 +73,7 @@ def main() -> None:
 
     steps, seconds, reports = arguments.steps, arguments.seconds or SECONDS, []
     fewest_steps = 1 if arguments.seconds else FEWEST_STEPS
-    for kind, name in (("lstm", "nn.LSTM"), ("drop-in", "DropInLSTM(stages=2)")):
+    for kind, name in (("lstm", "nn.LSTM"), ("quasi", "QuasiLSTM")):
         torch.manual_seed(0)
         model = LanguageModel(kind, len(alphabet), SIZE, LAYERS).to(arguments.device)
         steps, elapsed = train(model, streams, name, steps, seconds, fewest_steps)

@@ -24,7 +24,12 @@ from lm_trainer import Trainer, common_parser, perplexity
 def parse_arguments() -> argparse.Namespace:
     parser = common_parser(__doc__)
     add = parser.add_argument
-    add("--model", choices=["qrnn", "lstm", "drop-in"], default="qrnn", help="the recurrent layer")
+    add(
+        "--model",
+        choices=["qrnn", "lstm", "quasi", "drop-in"],
+        default="qrnn",
+        help="quasi is QuasiLSTM, the LSTM's replacement",
+    )
     add("--int8", action="store_true", help="score it again with that layer quantized, on the CPU")
     add("--compile", action="store_true", help="train through torch.compile")
     add("--profile", action="store_true", help="at the end, list the paths of a training step")

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNState
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNState, QuasiLSTM
 
 State = tuple[Tensor, ...]
 
@@ -61,6 +61,7 @@ class LanguageModel(TextModel):
         kinds: dict[str, Callable[..., nn.Module]] = {
             "qrnn": partial(QRNN, window=window, zoneout=zoneout),
             "lstm": nn.LSTM,
+            "quasi": QuasiLSTM,
             "drop-in": partial(DropInLSTM, stages=2),
         }
         self.rnn = kinds[kind](size, size, layers, dropout=between)

@@ -105,9 +105,12 @@ HOLDERS = {
         DropInLSTM(4, 3, stages=2, window=2, carry_history=True), uses, 1, (3, 3, 4)
     ),
     "QuasiLSTM": lambda uses: WithTriple(
-        QuasiLSTM(4, 10, proj_size=3, window=2, zoneout=0.25, carry_history=True), uses, 1, (3, 10, 4)
+        QuasiLSTM(4, 10, proj_size=3, window=2, zoneout=0.25, carry_history=True),
+        uses, 1, (3, 10, 4),
     ),
-    "QuasiGRU": lambda uses: WithCell(QuasiGRU(4, 7, batch_first=True, bidirectional=True), uses, 2, (1, 7, 1)),
+    "QuasiGRU": lambda uses: WithCell(
+        QuasiGRU(4, 7, batch_first=True, bidirectional=True), uses, 2, (1, 7, 1)
+    ),
     "ForgetMult": lambda uses: Scan(ForgetMult(), uses, 1, (1, 4, 1)),
 }  # fmt: skip
 

@@ -21,7 +21,7 @@ FUSED: Decompositions = {
 _MOST_STEPS = 2**32
 
 
-def decayed(f: Tensor, value: Tensor, turns: bool) -> Tensor:
+def _decayed(f: Tensor, value: Tensor, turns: bool) -> Tensor:
     """What a step of the recurrence keeps. If it `turns`, pairs of units are complex numbers."""
     if not turns:
         return value - f * value
@@ -52,12 +52,12 @@ def _recurrence_by_doubling(
         cut = opens | earlier(resets[..., None], 1)
     elif resets is not None:
         opens, cut = opens & ~resets[..., None], opens | resets[..., None]
-    x = torch.where(opens, x + decayed(f, first, turns), x)
+    x = torch.where(opens, x + _decayed(f, first, turns), x)
     span = 1
     while span < _MOST_STEPS and not statically_known_true(steps <= span):
         before, earlier_f = earlier(x, span), earlier(f, span)
-        x = torch.where(cut, x, x + decayed(f, before, turns))
-        f = decayed(f, earlier_f, turns) if turns else f + decayed(f, earlier_f, turns)
+        x = torch.where(cut, x, x + _decayed(f, before, turns))
+        f = _decayed(f, earlier_f, turns) if turns else f + _decayed(f, earlier_f, turns)
         cut = cut | earlier(cut, span)
         span *= 2
     return x

@@ -13,12 +13,20 @@ from torch._higher_order_ops.scan import scan_op
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from .._native import ops
-from .aten import FUSED, decayed
+from .aten import FUSED
 
 
-def _step(turns: bool, cell: Tensor, f: Tensor, x: Tensor, *cut: Tensor) -> list[Tensor]:
+def _step(cell: Tensor, f: Tensor, x: Tensor, *cut: Tensor) -> list[Tensor]:
     cell = cell.masked_fill(cut[0], 0) if cut else cell
-    cell = decayed(f, cell, turns) + x
+    cell = cell - f * cell + x
+    return [cell, cell.clone()]
+
+
+def _turning_step(pairs: int, cell: Tensor, f: Tensor, x: Tensor, *cut: Tensor) -> list[Tensor]:
+    """The real parts come first, and then the imaginary ones."""
+    cell = cell.masked_fill(cut[0], 0) if cut else cell
+    a, b, c, d = f[:, :pairs], f[:, pairs:], cell[:, :pairs], cell[:, pairs:]
+    cell = torch.cat([a * c - b * d, a * d + b * c], 1) + x
     return [cell, cell.clone()]
 
 
@@ -30,11 +38,18 @@ def _recurrence_by_scan(
         tensor = tensor.flip(0) if reverse else tensor
         return torch.constant_pad_nd(tensor, (0, 0, 0, 0, delay, 1 - delay))
 
+    step: Callable[..., list[Tensor]] = _step
+    if turns:
+        step = partial(_turning_step, pairs := int(x.size(2)) // 2)
+        f, x, first = (torch.cat([own[..., ::2], own[..., 1::2]], 2) for own in (f, x, first))
     steps = [in_order(f), in_order(x)]
     if resets is not None:
         # A reset lies before its step in time, so a reversed scan meets it a step later.
         steps.append(in_order(resets.unsqueeze(2), delay=int(reverse)))
-    cells: Tensor = scan_op(partial(_step, turns), [first[0]], steps, ())[1][:-1]
+    cells: Tensor = scan_op(step, [first[0]], steps, ())[1][:-1]
+    if turns:
+        units = torch.arange(2 * pairs, device=x.device)
+        cells = cells.index_select(2, units % 2 * pairs + units // 2)
     return cells.flip(0) if reverse else cells
 
 

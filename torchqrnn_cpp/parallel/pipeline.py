@@ -46,7 +46,8 @@ class Pipeline(nn.Module):
         super().__init__()
         if not isinstance(qrnn, (QRNN, RNNBase)):
             raise TypeError(
-                f"qrnn must be a QuasiLSTM, a QuasiGRU, a QRNN or a DropInLSTM, got {type(qrnn).__name__}"
+                "qrnn must be a QuasiLSTM, a QuasiGRU, a QRNN or a DropInLSTM, "
+                f"got {type(qrnn).__name__}"
             )
         check_sizes(chunks=chunks)
         if not devices:

@@ -19,10 +19,10 @@ struct TurningPooling : RuleDefaults {
   template <typename Index, typename AsValue>
   static TORCHQRNN_INLINE auto constants(const Index& pair, std::int64_t units,
                                          const AsValue& real) {
-    const auto four_to_the_j_mod_4 = real((pair % 2 * 3 + 1) * ((pair % 4 > 1) * 15 + 1));
-    return Constants<decltype(real(pair))>{real(pair * 3 % 7 - 2),
-                                           real((pair * 7 % 17 - 8) * (pair < units / 2)) / 4,
-                                           1 / four_to_the_j_mod_4};
+    // 4^−(j mod 4), in operations that integers and tensors both have.
+    const auto damping = real((pair % 2 * -3 + 4) * ((pair % 4 > 1) * -15 + 16)) / 64;
+    return Constants<decltype(real(pair))>{
+        real(pair * 3 % 7 - 2), real((pair * 7 % 17 - 8) * (pair < units / 2)) / 4, damping};
   }
 
   template <typename Math>
@@ -44,7 +44,7 @@ struct TurningPooling : RuleDefaults {
       const Value turned = Math::sigmoid(Math::fma(raw[1].of[1], own.damping, own.turn_offset));
       const Cell turn = Math::half_turns(Math::fma(turned, Math::number(2), Math::number(-1)));
       const Value kept = Math::negated_fma(f, scale, scale);
-      const Value held = Math::number(1) - scale;
+      const Value held = Math::fma(scale, Math::number(-1), Math::number(1));
       const Value gain =
           Math::sqrt(f * Math::fma(f, Math::number(-0.25), Math::number(0.5))) * scale;
       return {{{Math::fma(kept, turn.of[0], held), kept * turn.of[1]},

@@ -66,7 +66,13 @@ at::Tensor autograd_window(const SequenceLayout& layout, const at::Tensor& input
 std::tuple<at::Tensor, at::Tensor> autograd_window_backward(const SequenceLayout& layout,
                                                             const at::Tensor& grad,
                                                             bool with_history, std::int64_t width) {
-  if (needs_grad({grad}) || grad._fw_grad(/*level=*/0).defined()) {
+  if (const at::Tensor& tangent = grad._fw_grad(/*level=*/0); tangent.defined()) {
+    // It is linear, so the tangents go the same way.
+    auto [input, history] = window_backward(layout, grad._fw_primal(0), with_history, width);
+    const auto [of_input, of_history] = window_backward(layout, tangent, with_history, width);
+    return {at::_make_dual(input, of_input, 0), at::_make_dual(history, of_history, 0)};
+  }
+  if (needs_grad({grad})) {
     const variable_list results =
         WindowFunction::apply(grad, OptionalTensor(), layout, width, with_history, true);
     return {results[0], results[1]};

@@ -9,8 +9,9 @@ import torch
 
 import accuracy
 import tasks
+import words
 from helpers import assert_close, assert_equal
-from learning import Learner, Result
+from learning import Contender, Learner
 from streams import CorpusError, positions, read_text, words_of
 
 CPU = torch.device("cpu")
@@ -19,12 +20,12 @@ TEXT = " ".join(random.Random(0).choices(WORDS, k=4000)).replace("mats", "mats,\
 
 
 def test_the_splits_share_no_position():
-    train, valid, test = (
+    train, test = (
         set(positions(10_007, split, 65, 20_000, CPU).flatten().tolist())
-        for split in ("train", "valid", "test")
+        for split in ("train", "test")
     )
-    assert len(train) + len(valid) + len(test) == len(train | valid | test) > 10_000
-    assert max(train) < min(valid | test) < max(valid | test) < 10_007
+    assert len(train) + len(test) > 10_000
+    assert max(train) < min(test) < max(test) < 10_007
 
 
 def test_targets_follow_from_the_inputs():
@@ -33,8 +34,15 @@ def test_targets_follow_from_the_inputs():
     assert_close(target[:, 0], x.prod(2).sum(0))
     letters, ends = tasks.tag(CPU, "ab, c " * 3000).draw("test", 9)
     assert_equal(ends, (letters > 0).long())
-    letters, labels = tasks.classify(CPU, "abc" * 5000, "def" * 4000).draw("valid", 99)
+    letters, labels = tasks.classify(CPU, "abc" * 5000, "def" * 4000).draw("test", 99)
     assert_equal(labels, letters[0] // 3 + 2 * ((letters[1] - letters[0]) % 3 - 1))
+    swaps, places = tasks.shuffle(CPU).draw("train", 9)
+    assert_equal(places, (swaps - torch.cat([0 * places[:1], places[:-1]])) % 3)
+    known, target = tasks.raw_forecast(CPU).draw("train", 999)
+    assert -10 < known.min() < 40 < 200 < known.max() < 265
+    task = words.predict_words(CPU, TEXT, TEXT)
+    (first, following), (second, _) = (task.draw("train", 0) for _ in range(2))
+    assert_equal(following, torch.cat([first[1:], second[:1]]))
     assert words_of("The <unk> of N_1, N cafés") == "the of n cafés"
 
 
@@ -50,15 +58,16 @@ def test_the_decoder_is_scored_on_its_own_digits():
 
 @pytest.fixture(autouse=True)
 def few_samples(monkeypatch):
-    monkeypatch.setattr("learning.HELD_OUT", {"valid": 128, "test": 128})
+    monkeypatch.setattr("learning.HELD_OUT", 128)
 
 
-def test_a_run_learns_and_repeats(device):
+def test_a_run_learns_and_stops_after_its_own_steps(device):
     device = torch.device(device)
     learner = Learner(tasks.tag(device, TEXT), device)
-    with torch.get_device_module(device).stream(torch.get_device_module(device).Stream()):
-        first, second = (learner.train(torch.nn.GRU, 0.02, 30, 0) for _ in range(2))
-    assert first.test == second.test < 3 < first.curve[0]
+    gru = Contender(torch.nn.GRU)
+    (long, short), again = learner.train([(gru, 60), (gru, 3)], 1), learner.train([(gru, 3)], 1)
+    assert long[0] < 3 < short[0]
+    assert again == [short]
 
 
 def test_a_text_as_editors_save_it_is_read_or_named(tmp_path):
@@ -75,37 +84,39 @@ def test_a_text_as_editors_save_it_is_read_or_named(tmp_path):
 
 
 class Scripted(Learner):
-    """Validation prefers a low rate and the test a high one. Our layers are three times as fast."""
+    """A score is the count of steps, and the seed. Our layers are three times as fast."""
 
-    def train(self, recurrent, rate, steps, seed):
-        return Result(rate, steps, [rate], seed - rate, 1)
+    def train(self, plan, seeds):
+        return [[steps + seed for seed in range(seeds)] for _, steps in plan]
 
-    def eager_step_seconds(self, layers):
-        return {name: 3 if name == "nn.LSTM" else 1 for name in layers}
-
-
-def test_validation_chooses_the_rate_and_the_lstm_sets_the_time():
-    ours = "stages=2,window=1"
-    results = accuracy.compare(Scripted(tasks.add(CPU), CPU), [ours], 100, 2, "")
-    for runs, steps in [
-        (results[ours].equal_steps, 100),
-        (results[ours].equal_time, 300),
-        (results["nn.LSTM"].equal_time, 100),
-    ]:
-        assert [(run.rate, run.steps, run.test) for run in runs] == [
-            (0.005, steps, seed - 0.005) for seed in range(2)
-        ]
-    assert f"| {ours} | 0.495 ± 0.500 |" in accuracy.report({"add": results})
+    def eager_step_seconds(self, contenders):
+        return {name: {"nn.LSTM": 3, "nn.GRU": 2}.get(name, 1) for name in contenders}
 
 
-def test_the_command_runs_the_tasks_that_need_no_text(tmp_path, monkeypatch, capsys):
-    options = ["--models", "stages=2,window=2", "--steps=4", "--seeds=1", "--device=cpu"]
-    monkeypatch.setattr(sys, "argv", ["accuracy.py", *options, f"--out={tmp_path}"])
-    accuracy.main()
-    assert "left out for want of --texts: classify, tag, characters" in capsys.readouterr().out
-    results = json.loads((tmp_path / "accuracy.json").read_text())["tasks"]
-    assert list(results) == ["forecast, MSE %", "add, MSE %", "reverse, error %"]
-    assert (tmp_path / "accuracy.png").exists()
+def test_torchs_layer_sets_the_time():
+    results = accuracy.compare(Scripted(tasks.add(CPU), CPU), ["QuasiLSTM", "QuasiGRU"], 100, 2)
+    assert {name: (own.equal_steps[0], own.equal_time[0]) for name, own in results.items()} == {
+        "nn.LSTM": (100, 100),
+        "QuasiLSTM": (100, 300),
+        "nn.GRU": (100, 100),
+        "QuasiGRU": (100, 200),
+    }
+    assert "| add | 100.500 ± 0.500 | 300.500 ± 0.500 |" in accuracy.report({"add": results})
+
+
+@pytest.mark.slow
+def test_the_command_runs_every_task_that_has_its_texts(tmp_path, monkeypatch, capsys):
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    options = ["--models", "QuasiGRU,bfloat16", "--steps=4", "--seeds=1", "--device=cpu"]
+    command = ["accuracy.py", *options, f"--out={tmp_path}"]
+    for extra, count in (
+        (["--texts", *[str(text)] * 3, "--tasks", "words", "classify"], 2),
+        ([], 8),
+    ):
+        monkeypatch.setattr(sys, "argv", [*command, *extra])
+        accuracy.main()
+        assert len(json.loads((tmp_path / "accuracy.json").read_text())["tasks"]) == count
+    assert "for want of --texts: words, classify, tag, characters" in capsys.readouterr().out
     sys.argv += ["--tasks", "tag"]
     with pytest.raises(SystemExit):
         accuracy.main()

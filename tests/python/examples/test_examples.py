@@ -188,7 +188,7 @@ def test_a_bad_path_fails_before_training(tmp_path, program, place):
 
 
 def test_int8_keeps_the_perplexity(tmp_path):
-    options = ["--model", "drop-in", "--int8", "--epochs", 4, "--dropout", 0]
+    options = ["--model", "quasi", "--int8", "--epochs", 4, "--dropout", 0]
     output = Example("python", tmp_path).run("a.pt", *options).stdout
     scores = dict(re.findall(r"in (\w+): test perplexity (\S+)", output))
     assert float(scores["int8"]) == pytest.approx(float(scores["float32"]), rel=0.01)
@@ -227,7 +227,7 @@ def test_python_under_torchrun_with_an_lstm_on_the_gpu(tmp_path):
 def test_demo(device):
     output = run(sys.executable, EXAMPLES / "demo.py", "--steps", 25, "--device", device).stdout
     losses = dict(re.findall(r"(\S+): held-out loss (\S+) after", output))
-    assert list(losses) == ["nn.LSTM", "DropInLSTM(stages=2)"]
+    assert list(losses) == ["nn.LSTM", "QuasiLSTM"]
     assert all(float(loss) < 3.6 for loss in losses.values())
 
 

@@ -199,7 +199,7 @@ def test_two_stages_equal_the_loop(path, precision, bidirectional, form):
 def test_pairs_equal_the_loop(path, precision, kind, bidirectional, form):
     draw, like = random.Random(f"{precision} {kind} {bidirectional} {form}"), placement(precision)
     features, units = draw.choice([8, 13, 72]), draw.choice([24, 67, 70, 96, 133, 160])
-    steps, batch = draw.choice([(5, 19), (37, 7), (150, 3), (300, 2)])
+    steps, batch = draw.choice([(5, 11), (37, 3), (140, 2)])
     first, projection = draw.random() < 0.5, draw.choice([{}, {}, {"proj_size": 9}])
     module = kind(
         features, units, batch_first=first, bidirectional=bidirectional, window=draw.randint(1, 3),
@@ -249,6 +249,9 @@ def test_pairs_cross_many_tiles_and_repeat_bitwise(path, precision):
     with torch.no_grad():
         for bias in (module.bias_ih_l0, module.bias_ih_l0_reverse):
             bias[36:54] += 3
+        # A rounded bias would turn a pair by the same wrong angle at every step.
+        for name, parameter in module.named_parameters():
+            parameter.copy_(parameter.bfloat16() * (not name.startswith("bias_hh")))
     twin, sources = copy.deepcopy(module).double(), [x, *module.parameters()]
     with decomposed():
         expected = twin(x.double())

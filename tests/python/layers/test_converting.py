@@ -162,8 +162,13 @@ def test_one_warning_names_all_that_is_left_or_removed():
         convert(model)
     (warning,) = caught
     assert warning.filename == __file__
-    for words in ("GRUCell 'cell'", "RNN 'plain'", "SpectralNorm on weight_hh_l0 of 'normed'",
-                  "WeightNorm on weight_ih_l0 of 'old'", "Identity on bias_ih_l0 of 'pruned'"):  # fmt: skip
+    for words in (
+        "GRUCell 'cell'",
+        "RNN 'plain'",
+        "SpectralNorm on weight_hh_l0 of 'normed'",
+        "WeightNorm on weight_ih_l0 of 'old'",
+        "Identity on bias_ih_l0 of 'pruned'",
+    ):
         assert words in str(warning.message)
     for name in ("normed", "old", "pruned"):
         assert_is_our_cell(model[name])
