@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence, unpack_sequence
 import exact
 from cases import MODES, Case, make_call
 from timing import Call, Row, compare, compare_peaks, require_close, time_eagerly
-from torchqrnn_cpp import DropInLSTM
+from torchqrnn_cpp import DropInLSTM, QuasiLSTM
 from workloads import DEEP, RL, WIDE
 from workloads import REVIEWS as BATCH_FIRST_REVIEWS
 
@@ -38,7 +38,7 @@ def sized_for(device: torch.device, case: Case) -> Case:
     )
 
 
-def check_piece(module: DropInLSTM, output: Tensor, piece: Tensor) -> None:
+def check_piece(module: DropInLSTM | QuasiLSTM, output: Tensor, piece: Tensor) -> None:
     """One sequence's output, and the gradient that it sends to the first weight."""
     results = output, exact.drop_in_lstm(module, piece)
     grads = [torch.autograd.grad(r.square().sum(), module.all_weights[0][0])[0] for r in results]

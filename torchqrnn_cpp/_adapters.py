@@ -11,8 +11,8 @@ from .quasi import QuasiGRU, QuasiLSTM
 class _WithoutCuDNN(nn.RNNBase):
     """Comes between our classes and torch's, whose methods here list the weights for cuDNN."""
 
-    __init__ = nn.Module.__init__  # type: ignore[assignment]
-    __setattr__ = nn.Module.__setattr__
+    __init__ = nn.Module.__init__
+    __setattr__ = nn.Module.__setattr__  # type: ignore[assignment]
     __getstate__ = nn.Module.__getstate__
     __setstate__ = nn.Module.__setstate__
     _apply = nn.Module._apply
@@ -48,6 +48,6 @@ def adapted(kind: type[nn.RNNBase]) -> type[nn.Module]:
     return made
 
 
-def new_module(kind: type[nn.RNNBase]) -> nn.Module:
+def new_module(kind: type) -> nn.Module:
     """Stored pickles name this function."""
     return object.__new__(adapted(kind))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils.prune import BasePruningMethod
 
 from ._adapters import adapted
 from ._plain import WEIGHT_HOOKS
@@ -62,7 +63,7 @@ def convert(model: Model, *, keep_class: bool = False, **options: Any) -> Model:
 def _fresh_layer(module: nn.RNNBase, options: dict[str, Any]) -> RNNBase:
     like = next(module.parameters())
     kind = QuasiLSTM if isinstance(module, nn.LSTM) else QuasiGRU
-    projection = {"proj_size": module.proj_size} if module.proj_size else {}
+    projection: dict[str, Any] = {"proj_size": module.proj_size} if module.proj_size else {}
     # Torch's module has already warned of dropout in a single layer.
     return kind(
         module.input_size, module.hidden_size, module.num_layers, module.bias, module.batch_first,
@@ -83,7 +84,7 @@ def _stored_name(module: nn.Module, name: str) -> str:
 def _weight_hooks(module: nn.Module) -> dict[int, tuple[str, Any]]:
     """By key, the name of a weight and the hook of torch's that computes it."""
     return {
-        key: (getattr(hook, "name", None) or hook._tensor_name, hook)
+        key: (hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name, hook)
         for key, hook in module._forward_pre_hooks.items()
         if isinstance(hook, WEIGHT_HOOKS)
     }

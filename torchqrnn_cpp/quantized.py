@@ -112,7 +112,9 @@ class QuantizedQuasiGRU(Marked, _Quantized, GRUInterface):
 DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS.update(
     {
         DropInLSTM: QuantizedDropInLSTM,
-        **dict.fromkeys((QuasiLSTM, QuasiLSTMAdapter), QuantizedQuasiLSTM),
-        **dict.fromkeys((QuasiGRU, QuasiGRUAdapter), QuantizedQuasiGRU),
+        QuasiLSTM: QuantizedQuasiLSTM,
+        QuasiLSTMAdapter: QuantizedQuasiLSTM,
+        QuasiGRU: QuantizedQuasiGRU,
+        QuasiGRUAdapter: QuantizedQuasiGRU,
     }
 )

@@ -41,8 +41,8 @@ struct UnitStep {
 
   Gates<Value> gates;
 
-  static TORCHQRNN_INLINE UnitStep activate(const Value (&raw)[R::kGates], Value scale, Value sign,
-                                            const Constants<Value>& /*own*/) {
+  static TORCHQRNN_INLINE UnitStep activate(const Value (&raw)[R::kGates], const Value& scale,
+                                            const Value& sign, const Constants<Value>& /*own*/) {
     return {R::template activate<Math>(&raw[0], scale, sign)};
   }
 

@@ -22,11 +22,12 @@ def _step(cell: Tensor, f: Tensor, x: Tensor, *cut: Tensor) -> list[Tensor]:
     return [cell, cell.clone()]
 
 
-def _turning_step(pairs: int, cell: Tensor, f: Tensor, x: Tensor, *cut: Tensor) -> list[Tensor]:
-    """The real parts come first, and then the imaginary ones."""
+def _turning_step(
+    cell: Tensor, real: Tensor, imag: Tensor, x: Tensor, *cut: Tensor
+) -> list[Tensor]:
+    """It takes no slice and broadcasts no factor, since a Scan's backward cannot keep a size."""
     cell = cell.masked_fill(cut[0], 0) if cut else cell
-    a, b, c, d = f[:, :pairs], f[:, pairs:], cell[:, :pairs], cell[:, pairs:]
-    cell = torch.cat([a * c - b * d, a * d + b * c], 1) + x
+    cell = real * cell + imag * cell.flip(2) + x
     return [cell, cell.clone()]
 
 
@@ -38,18 +39,17 @@ def _recurrence_by_scan(
         tensor = tensor.flip(0) if reverse else tensor
         return torch.constant_pad_nd(tensor, (0, 0, 0, 0, delay, 1 - delay))
 
-    step: Callable[..., list[Tensor]] = _step
+    steps, cell = [in_order(f), in_order(x)], first[0]
     if turns:
-        step = partial(_turning_step, pairs := int(x.size(2)) // 2)
-        f, x, first = (torch.cat([own[..., ::2], own[..., 1::2]], 2) for own in (f, x, first))
-    steps = [in_order(f), in_order(x)]
+        pair = (int(x.size(2)) // 2, 2)
+        f, x, cell = (own.unflatten(-1, pair) for own in (*steps, cell))
+        real, imag = f[..., :1], f[..., 1:]
+        steps = [torch.cat([real, real], 3), torch.cat([-imag, imag], 3), x]
     if resets is not None:
         # A reset lies before its step in time, so a reversed scan meets it a step later.
-        steps.append(in_order(resets.unsqueeze(2), delay=int(reverse)))
-    cells: Tensor = scan_op(step, [first[0]], steps, ())[1][:-1]
-    if turns:
-        units = torch.arange(2 * pairs, device=x.device)
-        cells = cells.index_select(2, units % 2 * pairs + units // 2)
+        cuts = in_order(resets.unsqueeze(2), delay=int(reverse))
+        steps.append(cuts.unsqueeze(3) if turns else cuts)
+    cells: Tensor = scan_op(_turning_step if turns else _step, [cell], steps, ())[1][:-1].flatten(2)
     return cells.flip(0) if reverse else cells
 
 

@@ -62,7 +62,7 @@ def _call(g: Any, node: fx.Node, args: Any, kwargs: Any) -> Any:
 
 
 def _value(g: Any, argument: Any) -> Any:
-    if isinstance(argument, torch.Value):
+    if isinstance(argument, (torch.Value, str)):
         return argument
     if argument is None or isinstance(argument, (torch.device, torch.layout, torch.memory_format)):
         return g.op("prim::Constant").setType(torch._C.OptionalType.ofTensor())

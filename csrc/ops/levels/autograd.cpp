@@ -16,13 +16,6 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-/// A transform must look inside, and a user's tensor subclass knows only ATen's operators.
-bool needs_composed_form(const at::Tensor& tensor) {
-  return tensor.defined() &&
-         (is_transformed({tensor}) || tensor.key_set().has(c10::DispatchKey::Batched) ||
-          (tensor.key_set().has(c10::DispatchKey::Python) && !is_being_traced()));
-}
-
 at::DimVector plan_training(const Call& call) {
   const Backend& backend = backend_of(call.input);
   Levels levels = checked_levels(call);

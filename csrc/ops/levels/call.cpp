@@ -4,6 +4,7 @@
 #include <ATen/ops/native_dropout_backward.h>
 
 #include "ops/common/dispatch.h"
+#include "ops/common/modes.h"
 
 namespace torchqrnn::ops::levels {
 
@@ -41,7 +42,20 @@ Call Call::with_sources(at::TensorList sources) const {
   return call;
 }
 
+bool needs_composed_form(const at::Tensor& tensor) {
+  return tensor.defined() &&
+         (is_transformed({tensor}) || tensor.key_set().has(c10::DispatchKey::Batched) ||
+          (tensor.key_set().has(c10::DispatchKey::Python) && !is_being_traced()));
+}
+
 std::vector<at::Tensor> forward(Call call) {
+  // The dispatcher takes no keys from an optional list, so it would miss such a tensor there.
+  for (const at::TensorList list : {call.cells, call.histories, call.weights, call.biases,
+                                    call.zoneout_masks, call.dropout_masks}) {
+    if (std::ranges::any_of(list, needs_composed_form)) {
+      return composed(call);
+    }
+  }
   static const auto op = find_operator<Flat<>::ForwardSignature>("torchqrnn::_levels");
   return Flat<>::call(op, call);
 }

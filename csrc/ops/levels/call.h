@@ -67,6 +67,9 @@ enum Plan : std::uint8_t {
 
 std::vector<at::Tensor> forward(Call call);
 
+/// A transform must look inside, and a user's tensor subclass knows only ATen's operators.
+bool needs_composed_form(const at::Tensor& tensor);
+
 /// Undefined if the list is empty.
 inline at::Tensor entry(at::TensorList list, std::size_t index) {
   return list.empty() ? at::Tensor() : list[index];
@@ -98,7 +101,7 @@ struct Backward {
 template <typename Field>
 struct Passing {
   using type = std::conditional_t<std::is_trivially_copyable_v<Field>, Field, const Field&>;
-  static type received(type value) { return value; }
+  static Field received(type value) { return value; }
 };
 
 template <typename Entry>

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import func
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from helpers import TOLERANCES, assert_close, assert_equal, assert_same_with_gradients, gradients
@@ -48,6 +49,26 @@ def test_vmap_then_backward(model, device):
         torch.stack(parts) for parts in zip(*[model(x, lengths) for x in xs.unbind(1)], strict=True)
     ]
     assert_same_with_gradients(actual, expected, [xs, *model.parameters()])
+
+
+def test_vmap_over_one_parameter_alone(model, device):
+    sample = example(6, 2, device)
+    for name, parameter in model.named_parameters():
+
+        def call(value, name=name):
+            return func.functional_call(model, {name: value}, sample)
+
+        values = torch.stack([parameter, parameter / 2]).detach()
+        expected = [torch.stack(parts) for parts in zip(*map(call, values), strict=True)]
+        assert_close(func.vmap(call)(values), expected)
+
+
+def test_a_subclass_in_the_state_alone_without_autograd(device):
+    qrnn = QRNN(3, 4).to(device)
+    with torch.inference_mode():
+        x, cells = torch.randn(5, 2, 3, device=device), torch.randn(2, 1, 2, 4, device=device)
+        both = qrnn(x, TwoTensor(*cells))[0]
+        assert_close([both.a, both.b], [qrnn(x, cell)[0] for cell in cells])
 
 
 def test_jvp_and_hessian(model, device):

@@ -10,7 +10,17 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
 
 from helpers import assert_close, assert_same_with_gradients, leaf, tensors
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState, forget_mult, parallel
+from torchqrnn_cpp import (
+    QRNN,
+    DropInLSTM,
+    QRNNDecoder,
+    QRNNLayer,
+    QRNNState,
+    QuasiGRU,
+    QuasiLSTM,
+    forget_mult,
+    parallel,
+)
 
 two_gpus = pytest.mark.two_gpus
 ORDERS = [pytest.param(order, marks=two_gpus, id=str(order)) for order in ([0, 1], [1, 0], [1])]
@@ -52,12 +62,14 @@ def test_the_original_report():
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("kind", [QRNN, DropInLSTM, partial(DropInLSTM, stages=2)])
+@pytest.mark.parametrize(
+    "kind", [QRNN, DropInLSTM, partial(DropInLSTM, stages=2), QuasiLSTM, QuasiGRU]
+)
 def test_stock_data_parallel_with_a_state(kind, order):
     module = kind(3, 4, 2, bidirectional=True).to(order[0]).double()
     x, cell = leaf(6, 5, 3, device=order[0]), leaf(4, 5, 4, device=order[0])
     wrapper = nn.DataParallel(module, order, dim=1)
-    assert_wrapper_matches(wrapper, module, x, cell if kind is QRNN else (cell, cell))
+    assert_wrapper_matches(wrapper, module, x, cell if kind in (QRNN, QuasiGRU) else (cell, cell))
 
 
 def calls(batch, batch_first, device):
@@ -86,6 +98,9 @@ def calls(batch, batch_first, device):
         (packed, (history, cell)),
         {},
     )
+    yield QuasiLSTM(4, 4, 2, bidirectional=True, **options), (packed, (history, cell)), {}
+    yield QuasiGRU(4, 4, 4, **options), (x, cell), {"lengths": lengths}
+    yield QuasiGRU(4, 4, **options), (leaf(6, 4, device=device),), {}
     yield DropInLSTM(4, 4, **options), (leaf(6, 4, device=device),), {}
     resets = torch.rand(x.shape[:2]) < 0.3
     yield QRNNLayer(4, window=3, **options), (memory,), {"resets": memory[..., 0] > 0}

@@ -1,6 +1,7 @@
 """Pipeline gives what its stack gives."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.nn.utils.parametrizations import weight_norm
 from torch.nn.utils.rnn import pack_sequence
 
 from helpers import assert_close, assert_same_with_gradients, gradients, leaf, tensors
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, parallel
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QuasiGRU, QuasiLSTM, parallel
 
 two_gpus = pytest.mark.two_gpus
 PIPELINES = [
@@ -76,7 +77,7 @@ def test_a_pipeline_of_replaced_and_hooked_layers(devices):
 
 
 @pytest.mark.parametrize("devices", PIPELINES, ids=str)
-@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("kind", [DropInLSTM, partial(DropInLSTM, stages=2), QuasiLSTM])
 @pytest.mark.parametrize(
     "options",
     [
@@ -87,8 +88,8 @@ def test_a_pipeline_of_replaced_and_hooked_layers(devices):
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore:With (window|carry_history)")
-def test_a_pipeline_of_a_drop_in_lstm(devices, stages, options):
-    module = DropInLSTM(3, 4, 3, stages=stages, **options).to(devices[0]).double()
+def test_a_pipeline_of_an_lstm(devices, kind, options):
+    module = kind(3, 4, 3, **options).to(devices[0]).double()
     pipeline = parallel.Pipeline(copy.deepcopy(module), devices)
     homes = [{p.device for p in row} for row in pipeline.module.all_weights]
     assert (homes[0], homes[-1]) == tuple({torch.device(device)} for device in devices)
@@ -103,6 +104,18 @@ def test_a_pipeline_of_a_drop_in_lstm(devices, stages, options):
         ((x[0], [part[:, 0] for part in state]), {}),
     ]:
         assert_pipeline_matches(pipeline, module, [x, *state], *args, **kwargs)
+
+
+@pytest.mark.parametrize("devices", PIPELINES, ids=str)
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_pipeline_of_a_gru(devices, bidirectional):
+    module = QuasiGRU(3, 7, 3, bidirectional=bidirectional).to(devices[0]).double()
+    pipeline = parallel.Pipeline(copy.deepcopy(module), devices)
+    x = leaf(9, 5, 3, device=devices[0])
+    state = module(x)[1].detach().requires_grad_()
+    ragged = {"lengths": [9, 0, 4, 1, 7], "resets": torch.rand(9, 5) < 0.3}
+    for kwargs in ({}, {"hx": state, **ragged}):
+        assert_pipeline_matches(pipeline, module, [x, state], x, **kwargs)
 
 
 @pytest.mark.parametrize("devices", PIPELINES, ids=str)
