@@ -113,7 +113,7 @@ class GRUInterface(RNNInterface, ScriptableGRU):
         *,
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
-    ) -> tuple[Batch, Any]:
+    ) -> tuple[Batch, Tensor | tuple[Tensor, ...]]:
         """Return the output and ``h_n``, or ``(h_n, history)`` with `carry_history`.
 
         `lengths` and `resets` mean what `QRNN`'s do.

@@ -67,7 +67,7 @@ def test_a_subclass_in_the_state_alone_without_autograd(device):
     qrnn = QRNN(3, 4).to(device)
     with torch.inference_mode():
         x, cells = torch.randn(5, 2, 3, device=device), torch.randn(2, 1, 2, 4, device=device)
-        both = qrnn(x, TwoTensor(*cells))[0]
+        both = qrnn(x, TwoTensor(*map(torch.clone, cells)))[0]
         assert_close([both.a, both.b], [qrnn(x, cell)[0] for cell in cells])
 
 
