@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,20 +14,25 @@ import plots
 import quantized
 import scans
 import sequences
+import serving
+import small
 import workloads
 from reporting import hardware_name, markdown_table, usable_devices
 from timing import Row, geometric_mean
 from torchqrnn_cpp import build_info
 
 SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
-    "quasi": ("cuda", workloads.quasi_lstm),
-    "workloads": ("cuda", workloads.on_the_gpu),
-    "two-stages": ("cuda", workloads.two_stages),
+    "workloads": ("cuda", workloads.quasi_lstm),
+    "small": ("cuda", partial(small.grid, "QuasiLSTM")),
+    "step": ("cuda", workloads.streamed_steps),
+    "gru": ("cuda", partial(workloads.another_kind, "QuasiGRU")),
+    "small-gru": ("cuda", partial(small.grid, "QuasiGRU")),
+    "one-stage": ("cuda", partial(workloads.another_kind, "one stage")),
+    "two-stages": ("cuda", workloads.over_two_stages),
     "callers": ("cuda", callers.compiled_and_exported),
     "weight-norm": ("cuda", callers.weight_norm),
     "portable": ("cuda", workloads.portable),
     "one-thread": ("cuda", workloads.one_thread),
-    "small": ("cuda", workloads.small_stacks),
     "product": ("cuda", workloads.over_its_product),
     "unaligned": ("cuda", workloads.unaligned),
     "floor": ("cuda", scans.against_the_floor),
@@ -36,9 +42,11 @@ SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
     "length": ("cuda", layers.scaling),
     "ragged": ("cuda", sequences.ragged_batches),
     "resets": ("cuda", sequences.resets),
-    "cpu-quasi": ("cpu", workloads.quasi_lstm),
-    "cpu-workloads": ("cpu", workloads.on_the_cpu),
-    "cpu-two-stages": ("cpu", workloads.two_stages_on_the_cpu),
+    "cpu-workloads": ("cpu", workloads.quasi_lstm),
+    "cpu-serving": ("cpu", serving.by_threads),
+    "cpu-growth": ("cpu", serving.growth_of_memory),
+    "cpu-step": ("cpu", workloads.streamed_steps),
+    "cpu-two-stages": ("cpu", workloads.over_two_stages),
     "cpu-int8": ("cpu", quantized.against_float_and_lstm),
     "cpu-scan": ("cpu", scans.against_a_sum),
     "cpu-length": ("cpu", layers.scaling),

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from cases import MODES, check, make_call
+from cases import MODES, check, make_call, precisions
 from timing import Row, compare, compare_peaks, require_close, time_eagerly
 from torchqrnn_cpp import QRNN
-from workloads import DEEP, LARGE, SAMPLE_SECONDS, WIDE, precisions
+from workloads import DEEP, LARGE, SAMPLE_SECONDS, WIDE
 
 
 def over_eager(
@@ -38,7 +38,7 @@ def over_eager(
 
 def compiled_and_exported(device: torch.device) -> Iterator[Row]:
     """A graph cannot hold a PackedSequence, so those workloads are padded and whole."""
-    for case in (*LARGE, replace(WIDE, name="wide, two stages", stages=2)):
+    for case in LARGE:
         module, batch = case.module(device), replace(case, packed="").input(device)
         torch.compiler.reset()
         compiled: Any = torch.compile(module, fullgraph=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,9 +13,15 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 import exact
 from timing import Call, require_close
-from torchqrnn_cpp import DropInLSTM, QuasiLSTM
+from torchqrnn_cpp import DropInLSTM, QuasiGRU, QuasiLSTM
 
 MODES = ("inference", "training")
+KINDS: dict[str, Callable[..., exact.Stack]] = {
+    "QuasiLSTM": QuasiLSTM,
+    "QuasiGRU": QuasiGRU,
+    "one stage": DropInLSTM,
+    "two stages": partial(DropInLSTM, stages=2),
+}
 
 
 @dataclass(frozen=True)
@@ -31,19 +37,17 @@ class Case:
     batch_first: bool = False
     packed: str = ""
     """How the lengths of a packed batch are drawn: "uniform" or "skewed"."""
-    stages: int = 1
-    quasi: bool = False
-    """A QuasiLSTM, rather than a DropInLSTM with those stages."""
+    kind: str = "QuasiLSTM"
 
-    def module(self, device: torch.device) -> DropInLSTM | QuasiLSTM:
-        kind = QuasiLSTM if self.quasi else partial(DropInLSTM, stages=self.stages)
-        return kind(
+    def module(self, device: torch.device) -> exact.Stack:
+        return KINDS[self.kind](
             self.features, self.units, self.layers, batch_first=self.batch_first,
             bidirectional=self.bidirectional, window=self.window, device=device,
         )  # fmt: skip
 
-    def lstm(self, device: torch.device) -> nn.LSTM:
-        return nn.LSTM(
+    def rival(self, device: torch.device) -> nn.RNNBase:
+        """The layer of torch's that it replaces."""
+        return (nn.GRU if self.kind == "QuasiGRU" else nn.LSTM)(
             self.features, self.units, self.layers, batch_first=self.batch_first,
             bidirectional=self.bidirectional, device=device,
         )  # fmt: skip
@@ -82,6 +86,11 @@ def forced_path(path: str) -> Iterator[None]:
         os.environ["TORCHQRNN_PATH"] = before
 
 
+def precisions(device: torch.device) -> dict[str, bool]:
+    """Whether each is autocast."""
+    return {"TF32": False, "bfloat16": True} if device.type == "cuda" else {"float32": False}
+
+
 def make_call(
     module: nn.Module, batch: Any, mode: str, autocast: bool = False, **arguments: Any
 ) -> Call:
@@ -100,7 +109,14 @@ def make_call(
     return lambda: torch.autograd.grad(run(), sources, grad)
 
 
-def check(module: DropInLSTM | QuasiLSTM, batch: Any, autocast: bool = False) -> None:
+def tolerance_of(module: exact.Stack, data: Tensor, autocast: bool = False) -> float:
+    rounding = 2**-10 if data.is_cuda else 1e-5
+    rounding = 2**-7 if autocast or data.dtype == torch.bfloat16 else rounding
+    # A turn's error adds up over the steps that a cell remembers.
+    return rounding * module.num_layers * (1 if isinstance(module, DropInLSTM) else 4)
+
+
+def check(module: exact.Stack, batch: Any, autocast: bool = False) -> None:
     """Hold the whole batch's call to float64, by its first sequence's output and gradients."""
 
     def first_sequence(whole: Any) -> Tensor:
@@ -110,19 +126,13 @@ def check(module: DropInLSTM | QuasiLSTM, batch: Any, autocast: bool = False) ->
         return sequence
 
     data = data_of(batch).requires_grad_()
-    if autocast or data.dtype == torch.bfloat16:
-        tolerance = 2**-7 * module.num_layers
-    else:
-        tolerance = (2**-10 if data.is_cuda else 1e-5) * module.num_layers
-    # A turn's error adds up over the steps that a cell remembers.
-    tolerance *= 4 if isinstance(module, QuasiLSTM) else 1
     with torch.autocast(data.device.type, torch.bfloat16, autocast):
         trained = first_sequence(module(batch)[0])
         with torch.no_grad():
             inferred = first_sequence(module(batch)[0])
-    expected = exact.drop_in_lstm(module, first_sequence(batch))
+    expected = exact.stack(module, first_sequence(batch))
     sources, grad = [data, *module.parameters()], torch.randn_like(trained)
     actual = [inferred, trained, *torch.autograd.grad(trained, sources, grad)]
     wanted = [expected, expected, *torch.autograd.grad(expected, sources, grad.double())]
     for got, right in zip(actual, wanted, strict=True):
-        require_close(got, right, tolerance, repr(module))
+        require_close(got, right, tolerance_of(module, data, autocast), repr(module))

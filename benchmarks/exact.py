@@ -1,11 +1,13 @@
 """Float64 results from plain PyTorch, against which each benchmark checks before it times."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from torchqrnn_cpp import DropInLSTM, QuasiLSTM
+from torchqrnn_cpp import DropInLSTM, QuasiGRU, QuasiLSTM
+
+Stack = DropInLSTM | QuasiLSTM | QuasiGRU
 
 
 def recurrence(kept: Tensor, cells: Tensor) -> Tensor:
@@ -33,9 +35,9 @@ def gates(x: Tensor, weight: Tensor, bias: Tensor | float = 0) -> Tensor:
     return torch.cat(shifted, 2).double() @ weight.double().T + bias
 
 
-def layer(x: Tensor, weight: Tensor, bias: Tensor, lstm_sign: bool = True) -> Tensor:
+def layer(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     z, f, o = gates(x, weight, bias).chunk(3, 2)
-    return fo_pooling(z, -f if lstm_sign else f, o)
+    return fo_pooling(z, -f, o)
 
 
 def two_stages(x: Tensor, weight_ih: Tensor, weight_hh: Tensor, *biases: Tensor) -> Tensor:
@@ -47,8 +49,8 @@ def two_stages(x: Tensor, weight_ih: Tensor, weight_hh: Tensor, *biases: Tensor)
     return f_pooling(second + gates(f_pooling(first), weight_hh))
 
 
-def quasi(x: Tensor, weight_ih: Tensor, weight_hh: Tensor, *biases: Tensor) -> Tensor:
-    """For an even count of units."""
+def quasi_gru(x: Tensor, weight_ih: Tensor, weight_hh: Tensor, *biases: Tensor) -> Tensor:
+    """[h, c], for stages with the same even count of units."""
     pairs = len(weight_hh) // 4
     sizes, j = [2 * pairs, pairs, pairs], torch.arange(pairs, device=x.device).double()
     damping = torch.nn.functional.pad(4 ** -(j % 4), (3 * pairs, 4 * pairs), value=1)
@@ -62,20 +64,19 @@ def quasi(x: Tensor, weight_ih: Tensor, weight_hh: Tensor, *biases: Tensor) -> T
     cells = torch.view_as_real(recurrence(torch.polar(a, angle), drive)).flatten(2)
     z, keep, out = (second + gates(cells, weight_hh)).split(sizes, 2)
     f, o = (gate.sigmoid().repeat_interleave(2, 2) for gate in (-keep, out))
-    return scan(f, o * z.tanh())
+    return torch.cat([scan(f, o * z.tanh()), cells], 2)
 
 
-def layers(x: Tensor, parameters: Sequence[Tensor], lstm_sign: bool) -> Tensor:
-    for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
-        x = layer(x, weight, bias, lstm_sign)
-    return x
+def quasi_lstm(x: Tensor, *parameters: Tensor) -> Tensor:
+    return quasi_gru(x, *parameters).chunk(2, 2)[0]
 
 
-def drop_in_lstm(module: DropInLSTM | QuasiLSTM, sequence: Tensor) -> Tensor:
+def stack(module: Stack, sequence: Tensor) -> Tensor:
     """The output for one (T, I) sequence."""
     x, directions = sequence[:, None], 1 + module.bidirectional
     run: Callable[..., Tensor] = layer if module.stages == 1 else two_stages
-    run = quasi if isinstance(module, QuasiLSTM) else run
+    if not isinstance(module, DropInLSTM):
+        run = quasi_gru if isinstance(module, QuasiGRU) else quasi_lstm
     for first in range(0, len(module.all_weights), directions):
         forwards, *backwards = module.all_weights[first : first + directions]
         x = torch.cat([run(x, *forwards), *(run(x.flip(0), *own).flip(0) for own in backwards)], 2)

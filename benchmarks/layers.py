@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from cases import MODES, check, make_call
 from timing import Row, compare, time_eagerly
-from torchqrnn_cpp import DropInLSTM
+from torchqrnn_cpp import QuasiLSTM
 
 GRID_BATCHES = [8, 16, 32, 64, 128, 256]
 GRID_STEPS = [32, 64, 128, 256, 512]
 GRID_UNITS = 320
 
 
-def checked(module: DropInLSTM, x: Tensor) -> DropInLSTM:
+def checked(module: QuasiLSTM, x: Tensor) -> QuasiLSTM:
     check(module.to(x.device), x.detach())
     return module
 
@@ -40,7 +40,7 @@ def against_lstm(device: torch.device) -> Iterator[Row]:
         yield from race(
             "speed-up over nn.LSTM",
             x,
-            checked(DropInLSTM(units, units), x),
+            checked(QuasiLSTM(units, units), x),
             nn.LSTM(units, units).to(device),
         )
 
@@ -48,7 +48,7 @@ def against_lstm(device: torch.device) -> Iterator[Row]:
 def wider_window(device: torch.device) -> Iterator[Row]:
     for shape in [(512, 256, 320), (500, 128, 1024)]:
         x, units = torch.randn(shape, device=device), shape[2]
-        narrow, wide = (checked(DropInLSTM(units, units, window=window), x) for window in (1, 2))
+        narrow, wide = (checked(QuasiLSTM(units, units, window=window), x) for window in (1, 2))
         yield from race("time of window 2 over window 1", x, narrow, wide)
 
 
@@ -72,7 +72,7 @@ def scaling(device: torch.device) -> Iterator[Row]:
     short, long = (
         torch.randn(length, batch, units, device=device) for length in (steps, 10 * steps)
     )
-    module, case = checked(DropInLSTM(units, units), short), str(tuple(short.shape))
+    module, case = checked(QuasiLSTM(units, units), short), str(tuple(short.shape))
     table = f"{device.type}: ten times the length"
     for mode in MODES:
         calls = {"short": make_call(module, short, mode), "long": make_call(module, long, mode)}

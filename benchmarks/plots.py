@@ -13,7 +13,7 @@ from timing import Row
 
 def grid_heat_map(rows: list[Row], hardware: str, path: Path) -> None:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
-    figure.suptitle(f"Speed-up of DropInLSTM over nn.LSTM, H = {layers.GRID_UNITS}, {hardware}")
+    figure.suptitle(f"Speed-up of QuasiLSTM over nn.LSTM, H = {layers.GRID_UNITS}, {hardware}")
     for axes, mode in zip(figure.subplots(1, 2), MODES, strict=True):
         ratios = {tuple(row["shape"][:2]): row["ratio"] for row in rows if row["series"] == mode}
         cells = [

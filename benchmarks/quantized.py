@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from timing import Row, compare, require_close, time_eagerly
-from torchqrnn_cpp import QRNN, DropInLSTM
+from torchqrnn_cpp import QRNN, DropInLSTM, QuasiLSTM
 
 STEPS, BATCH, UNITS = 128, 8, 512
 
@@ -28,8 +28,8 @@ def against_float_and_lstm(device: torch.device) -> Iterator[Row]:
     table, x = f"int8 at {(STEPS, BATCH, UNITS)}", torch.randn(STEPS, BATCH, UNITS)
     lstm = in_int8(nn.LSTM(UNITS, UNITS))
     for case, layer in {
+        "QuasiLSTM": QuasiLSTM(UNITS, UNITS),
         "DropInLSTM": DropInLSTM(UNITS, UNITS),
-        "stages=2": DropInLSTM(UNITS, UNITS, stages=2),
         "QRNN": QRNN(UNITS, UNITS),
     }.items():
         layers = {"int8": in_int8(layer), "float32": layer.eval(), "int8 nn.LSTM": lstm}

@@ -1,4 +1,4 @@
-"""What ragged batches and resets cost, in `DropInLSTM` called eagerly with default flags."""
+"""What ragged batches and resets cost, in `QuasiLSTM` called eagerly with default flags."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,14 +8,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_sequence, pad_sequence, unpack_sequence
 
 import exact
-from cases import MODES, Case, make_call
+from cases import MODES, Case, make_call, tolerance_of
 from timing import Call, Row, compare, compare_peaks, require_close, time_eagerly
-from torchqrnn_cpp import DropInLSTM, QuasiLSTM
 from workloads import DEEP, RL, WIDE
 from workloads import REVIEWS as BATCH_FIRST_REVIEWS
 
 RESET_RATE = 0.02
-TF32_TOLERANCE = 2e-3
 
 REVIEWS = replace(BATCH_FIRST_REVIEWS, batch_first=False)
 ONE_LONG = Case("one long", 4505, 100, 64, 64)
@@ -38,12 +36,12 @@ def sized_for(device: torch.device, case: Case) -> Case:
     )
 
 
-def check_piece(module: DropInLSTM | QuasiLSTM, output: Tensor, piece: Tensor) -> None:
+def check_piece(module: exact.Stack, output: Tensor, piece: Tensor) -> None:
     """One sequence's output, and the gradient that it sends to the first weight."""
-    results = output, exact.drop_in_lstm(module, piece)
+    results = output, exact.stack(module, piece)
     grads = [torch.autograd.grad(r.square().sum(), module.all_weights[0][0])[0] for r in results]
     for got, wanted in (results, grads):
-        require_close(got, wanted, TF32_TOLERANCE if piece.is_cuda else 1e-5, repr(module))
+        require_close(got, wanted, tolerance_of(module, piece), repr(module))
 
 
 def against(

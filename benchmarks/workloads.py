@@ -1,4 +1,4 @@
-"""Whole stacks as people run them: against their own products' limit, and against nn.LSTM."""
+"""Whole stacks as people run them: against their own products' limit, and against torch's."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 import exact
-from cases import MODES, Case, check, data_of, forced_path, make_call
+from cases import MODES, Case, check, data_of, forced_path, make_call, precisions, tolerance_of
 from timing import Call, Row, Timing, compare, compare_peaks, require_close, time_eagerly
-from torchqrnn_cpp import QRNN, DropInLSTM
 
 WIDE = Case("wide", 512, 256, 320, 320)
 DEEP = Case("deep", 256, 128, 512, 512, layers=4, window=2)
@@ -37,7 +36,6 @@ SQUARE = 8192
 SAMPLE_SECONDS = 0.02
 
 SHARE = "share of the limit"
-MEMORY = "peak memory over nn.LSTM's"
 
 
 def large_product(autocast: bool, device: torch.device) -> Call:
@@ -53,14 +51,9 @@ def limit(module: nn.Module, tokens: int, mode: str, product: Timing) -> Timing:
     return Timing(product.median * multiplications / SQUARE**3, product.spread)
 
 
-def precisions(device: torch.device) -> dict[str, bool]:
-    """Whether each is autocast."""
-    return {"TF32": False, "bfloat16": True} if device.type == "cuda" else {"float32": False}
-
-
 def measure(case: Case, device: torch.device, versus: str = "", share: str = "") -> Iterator[Row]:
-    """Fill the tables against nn.LSTM and against the limit, where they are given a title."""
-    module, lstm, batch = case.module(device), case.lstm(device), case.input(device)
+    """Fill the tables against torch's layer and against the limit, where they are given a title."""
+    module, rival, batch = case.module(device), case.rival(device), case.input(device)
     tokens = data_of(batch).numel() // case.features
     for precision, autocast in precisions(device).items():
         check(module, batch, autocast)
@@ -68,7 +61,7 @@ def measure(case: Case, device: torch.device, versus: str = "", share: str = "")
             series = f"{precision} {mode}"
             calls = {"ours": make_call(module, batch, mode, autocast)}
             if versus:
-                calls["lstm"] = make_call(lstm, batch, mode, autocast)
+                calls["rival"] = make_call(rival, batch, mode, autocast)
             yardstick = {"product": large_product(autocast, device)} if share else {}
             times = time_eagerly(calls | yardstick, device, 5, SAMPLE_SECONDS)
             if share:
@@ -76,105 +69,64 @@ def measure(case: Case, device: torch.device, versus: str = "", share: str = "")
                 rate = 2e-6 * SQUARE**3 / times["product"].median
                 yield compare(share, case.name, times["ours"], least, series=series, tflops=rate)
             if versus:
-                table = f"{versus}: speed-up over nn.LSTM"
-                yield compare(table, case.name, times["ours"], times["lstm"], series=series)
+                table = f"{versus}: speed-up over nn.{rival.mode}"
+                yield compare(table, case.name, times["ours"], times["rival"], series=series)
             if versus and device.type == "cuda":
-                table = f"{versus}: {MEMORY}"
-                yield compare_peaks(table, case.name, calls["lstm"], calls["ours"], device, series)
+                table = f"{versus}: peak memory over nn.{rival.mode}'s"
+                yield compare_peaks(table, case.name, calls["rival"], calls["ours"], device, series)
 
 
-def streamed_steps(device: torch.device) -> Iterator[Row]:
-    """One step with a state. With a window, the state holds a history too."""
-    x = torch.randn(2, 1, STEP.features, device=device)
-    first, second = x.split(1)
-    sizes, title = (STEP.features, STEP.units, STEP.layers), f"{device.type} step"
-    lstm = STEP.lstm(device)
-    modules: dict[str, nn.Module] = {}
-    for window in (1, 2):
-        modules[f"DropInLSTM, window {window}"] = DropInLSTM(
-            *sizes, window=window, carry_history=window > 1, device=device
-        )
-        modules[f"QRNN.stream, window {window}"] = QRNN(*sizes, window=window, device=device)
-    for precision, autocast in precisions(device).items():
-        for name, module in modules.items():
-            step = module.stream if isinstance(module, QRNN) else module
-            expected = exact.layers(x, list(module.parameters()), isinstance(module, DropInLSTM))
-            with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, autocast):
-                ours = partial(step, second, step(first)[1])
-                other = partial(lstm, second, lstm(first)[1])
-                require_close(
-                    ours()[0], expected[1:], 2**-7 * STEP.layers if autocast else 1e-5, name
-                )
-                times = time_eagerly({"ours": ours, "lstm": other}, device, 15).values()
-                rows = [compare(f"{title}: speed-up over nn.LSTM", name, *times, series=precision)]
-                if device.type == "cuda":
-                    rows.append(
-                        compare_peaks(f"{title}: {MEMORY}", name, other, ours, device, precision)
-                    )
-            yield from rows
-
-
-def on_the_gpu(device: torch.device) -> Iterator[Row]:
+def workloads_for(device: torch.device, kind: str = "QuasiLSTM") -> Iterator[Case]:
+    """A CPU gets a tenth of each batch."""
     for case in (*LARGE, *SMALL):
-        yield from measure(
-            case, device, "workloads", SHARE if case in LARGE else f"{SHARE}, bound by the host"
-        )
-    yield from streamed_steps(device)
-
-
-def on_the_cpu(device: torch.device) -> Iterator[Row]:
-    """At a tenth of the batch."""
-    for case in (*LARGE, *SMALL):
-        smaller = replace(case, batch=round(case.batch / 10))
-        yield from measure(smaller, device, "CPU workloads")
-    yield from streamed_steps(device)
+        batch = case.batch if device.type == "cuda" else round(case.batch / 10)
+        yield replace(case, batch=batch, kind=kind)
 
 
 def quasi_lstm(device: torch.device) -> Iterator[Row]:
-    """Against nn.LSTM and against two stages, which do the same products. A CPU gets a tenth."""
-    title = f"{device.type} QuasiLSTM"
-    for whole in (*LARGE, *SMALL):
-        case = replace(
-            whole,
-            quasi=True,
-            batch=whole.batch if device.type == "cuda" else round(whole.batch / 10),
-        )
+    for case in workloads_for(device):
+        share = SHARE if device.type == "cuda" and case in LARGE else ""
+        yield from measure(case, device, f"{device.type} workloads", share)
+
+
+def another_kind(kind: str, device: torch.device) -> Iterator[Row]:
+    for case in workloads_for(device, kind):
+        yield from measure(case, device, f"{device.type} {kind}")
+
+
+def over_two_stages(device: torch.device) -> Iterator[Row]:
+    """`DropInLSTM(stages=2)` does the same products, so this is what the cell itself costs."""
+    table = f"{device.type} QuasiLSTM over two stages"
+    for case in workloads_for(device):
         batch = case.input(device)
-        modules = {
-            "ours": case.module(device),
-            "two stages": replace(case, quasi=False, stages=2).module(device),
-            "lstm": case.lstm(device),
-        }
+        modules = [replace(case, kind="two stages").module(device), case.module(device)]
         for precision, autocast in precisions(device).items():
-            check(case.module(device), batch, autocast)
+            for module in modules:
+                check(module, batch, autocast)
             for mode in MODES:
                 series = f"{precision} {mode}"
-                calls = {
-                    name: make_call(own, batch, mode, autocast) for name, own in modules.items()
-                }
-                ours, two, lstm = time_eagerly(calls, device, 5, SAMPLE_SECONDS).values()
-                yield compare(
-                    f"{title}: speed-up over nn.LSTM", case.name, ours, lstm, series=series
-                )
-                yield compare(f"{title}: time over two stages", case.name, two, ours, series=series)
-                for other, table in (
-                    ("lstm", MEMORY),
-                    ("two stages", "peak memory over two stages"),
-                ):
-                    yield compare_peaks(
-                        f"{title}: {table}", case.name, calls[other], calls["ours"], device, series
-                    )
+                two, ours = (make_call(module, batch, mode, autocast) for module in modules)
+                times = time_eagerly({"two": two, "ours": ours}, device, 5, SAMPLE_SECONDS)
+                yield compare(f"{table}: time", case.name, *times.values(), series=series)
+                yield compare_peaks(f"{table}: peak memory", case.name, two, ours, device, series)
 
 
-def two_stages(device: torch.device) -> Iterator[Row]:
-    for case in (*LARGE, *SMALL):
-        yield from measure(replace(case, stages=2), device, "two stages")
-
-
-def two_stages_on_the_cpu(device: torch.device) -> Iterator[Row]:
-    for window in (1, 2):
-        case = Case(f"(512, 8, 320), window {window}", 512, 8, 320, 320, window=window, stages=2)
-        yield from measure(case, device, "CPU, two stages")
+def streamed_steps(device: torch.device) -> Iterator[Row]:
+    """One step with a state."""
+    x = torch.randn(2, 1, STEP.features, device=device)
+    first, second = x.split(1)
+    table = f"{device.type} step: speed-up over torch's layer"
+    for kind in ("QuasiLSTM", "QuasiGRU", "one stage"):
+        case = replace(STEP, kind=kind)
+        module, rival = case.module(device), case.rival(device)
+        expected = exact.stack(module, x[:, 0])[1:]
+        for precision, autocast in precisions(device).items():
+            with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, autocast):
+                ours = partial(module, second, module(first)[1])
+                other = partial(rival, second, rival(first)[1])
+                require_close(ours()[0][0], expected, tolerance_of(module, x, autocast), kind)
+                times = time_eagerly({"ours": ours, "rival": other}, device, 15).values()
+            yield compare(table, kind, *times, series=precision)
 
 
 def portable(device: torch.device) -> Iterator[Row]:
@@ -190,15 +142,8 @@ def one_thread(device: torch.device) -> Iterator[Row]:
             yield from measure(case, device, share=f"{SHARE}, one thread")
 
 
-def small_stacks(device: torch.device) -> Iterator[Row]:
-    for units in (64, 100, 128, 192, 256):
-        for steps, batch in ((50, 32), (200, 128)):
-            case = Case(f"({steps}, {batch}, {units})", steps, batch, units, units, layers=2)
-            yield from measure(case, device, "small stacks")
-
-
 def over_its_product(device: torch.device) -> Iterator[Row]:
-    module = WIDE.module(device).bfloat16()
+    module = replace(WIDE, kind="one stage").module(device).bfloat16()
     x = data_of(WIDE.input(device)).bfloat16()
     check(module, x)
     with torch.no_grad():
