@@ -79,8 +79,8 @@ if(TORCHQRNN_WITH_CUDA)
     target_sources(torchqrnn PRIVATE "$<TARGET_OBJECTS:${name}>")
   endfunction()
   add_cuda_kernels(cuda_kernels
-    scan/backward.cu scan/forward.cu copy/copy.cu step/step.cu sum/sum.cu summary/summary.cu
-    window/window.cu)
+    scan/backward.cu scan/forward.cu copy/copy.cu stack/backward.cu stack/forward.cu stack/step.cu
+    sum/sum.cu summary/summary.cu window/window.cu)
   # Hopper's own instructions need a target of their own, which runs on no other card.
   if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
     add_cuda_kernels(sm90_kernels sm90/backward.cu sm90/forward.cu sm90/tables.cu)
@@ -88,7 +88,8 @@ if(TORCHQRNN_WITH_CUDA)
     target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_SM90)
   endif()
   add_source_group(cuda
-    ops/levels/cuda.cpp ops/levels/fused.cpp ops/linear/cuda.cpp ops/scan/cuda.cpp ops/window/cuda.cpp)
+    ops/levels/cuda.cpp ops/levels/fused.cpp ops/levels/one_launch.cpp ops/linear/cuda.cpp
+    ops/scan/cuda.cpp ops/window/cuda.cpp)
   target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_CUDA)
   target_link_libraries(torchqrnn PRIVATE CUDA::cudart CUDA::cublasLt
     "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_cuda.so" "${TORCHQRNN_TORCH_ROOT}/lib/libc10_cuda.so")

@@ -49,7 +49,7 @@ std::string describe_call(const Batch& batch, Layers layers, const State& state)
   for (const ops::Layer& layer : layers) {
     lines << "a layer of " << layer.weights[0].sym_sizes() << ", window " << layer.window
           << (layer.reverse ? ", reversed" : "")
-          << (ops::needs_grad({layer.weights[0], layer.weights[1], layer.bias})
+          << (ops::needs_grad({layer.weights[0], layer.weights[1], layer.bias, layer.addend})
                   ? ", with a gradient"
                   : "")
           << "\n";
@@ -61,8 +61,8 @@ std::vector<ops::Layer> summing_their_grads(const ProcessGroup& group, Layers gi
   std::vector<ops::Layer> layers = given.vec();
   std::vector<at::Tensor*> places;
   for (ops::Layer& layer : layers) {
-    places.insert(places.end(),
-                  {&layer.weights[0], &layer.weights[1], &layer.bias, &layer.projection});
+    places.insert(places.end(), {&layer.weights[0], &layer.weights[1], &layer.bias, &layer.addend,
+                                 &layer.projection});
   }
   std::erase_if(places, [](const at::Tensor* place) { return !ops::needs_grad({*place}); });
   const std::vector<at::Tensor> aliases =

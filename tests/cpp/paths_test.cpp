@@ -13,13 +13,14 @@ namespace torchqrnn::testing {
 namespace {
 
 namespace sm90 = kernels::cuda::sm90;
+using kernels::cuda::BatchSizes;
 
 // This is why the kernel cannot deadlock.
 TEST(FusedTiling, EveryJobIsDrawnOnceAndAfterTheOneThatItWaitsFor) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests repeat
   const auto size = [&](unsigned most) -> std::int64_t { return 1 + random() % most; };
   for (int trial = 0; trial < 200; ++trial) {
-    const sm90::BatchSizes batch{size(600), size(30)};
+    const BatchSizes batch{size(600), size(30)};
     const sm90::Tiling tiling =
         sm90::tile_layer(batch, size(1300), 2 + trial % 3, 1, 1 + trial % 2);
     ASSERT_GE(tiling.tokens(), batch.tokens());
@@ -43,7 +44,7 @@ TEST(FusedTiling, EveryJobIsDrawnOnceAndAfterTheOneThatItWaitsFor) {
 }
 
 TEST(FusedTiling, ThePlanLeavesWhatItWouldLoseOrCannotIndex) {
-  const auto is_fused = [](const sm90::BatchSizes& batch, std::int64_t features, bool training) {
+  const auto is_fused = [](const BatchSizes& batch, std::int64_t features, bool training) {
     const kernels::cuda::LayerSizes sizes{batch, batch.steps, features, 1,       3,
                                           1,     2,           training, features};
     return fits_fused(sizes) && fused_is_faster(sizes, 132);
@@ -56,21 +57,23 @@ TEST(FusedTiling, ThePlanLeavesWhatItWouldLoseOrCannotIndex) {
   EXPECT_FALSE(is_fused({1 << 20, 1 << 11}, 64, false));
 }
 
-bool is_hopper([[maybe_unused]] at::Device device) {
+/// Only Hopper has the fused kernel, and no card before Ampere the small one.
+std::string available(const std::string& path, [[maybe_unused]] at::Device device) {
   int major = 0;
 #ifdef TORCHQRNN_WITH_CUDA
   if (device.is_cuda()) {
     EXPECT_EQ(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0), cudaSuccess);
   }
 #endif
-  return major == 9;
+  const bool is_there = path == "fused" ? major == 9 : major >= (path == "small" ? 8 : 1);
+  return is_there ? path : "portable";
 }
 
 /// Forces a path, and expects the profiler to see it. Only a single step's is left to the plan.
 class OnPath {
  public:
   OnPath(const std::string& path, at::Device device)
-      : expected_((path == "fused" ? is_hopper(device) : device.is_cuda()) ? path : "portable"),
+      : expected_(available(path, device)),
         callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(note))) {
     setenv("TORCHQRNN_PATH", path == "step" ? "auto" : path.c_str(), 1);
     seen().clear();
@@ -158,6 +161,22 @@ class Paths : public OnDevices {
   }
 
   template <typename Layer>
+  static void expect_packed_equals_float64(Layer exact, double tolerance) {
+    Layer layer(std::dynamic_pointer_cast<typename Layer::Impl>(exact->clone(device())));
+    exact->to(torch::kDouble);
+    const at::Tensor x = torch::randn({700, 5, layer->options.input_size()}).requires_grad_();
+    const auto run = [&](Layer& module, const at::Tensor& padded) {
+      return module->forward_with_packed_input(torch::nn::utils::rnn::pack_padded_sequence(
+          padded, torch::tensor({700, 690, 513, 160, 2})));
+    };
+    const auto actual = run(layer, x.to(device()));
+    const auto expected = run(exact, x.to(torch::kDouble));
+    expect_same_with_gradients(actual, expected, {x}, tolerance);
+    expect_close(gradients(actual, layer->parameters()), gradients(expected, exact->parameters()),
+                 tolerance);
+  }
+
+  template <typename Layer>
   static void expect_lstm_equals_float64(Layer lstm, std::int64_t steps, double tolerance) {
     const std::int64_t units = lstm->options.hidden_size();
     lstm->to(torch::kHalf);
@@ -165,7 +184,7 @@ class Paths : public OnDevices {
     exact->to(torch::kDouble);
     lstm->to(device());
     const at::Tensor x = torch::randn({steps, 3, 13}, torch::kHalf).requires_grad_();
-    const at::Tensor state = torch::randn({2, 2, 3, units}, torch::kHalf).requires_grad_();
+    const at::Tensor state = torch::randn({2, 2 * lstm->options.num_layers(), 3, units}, torch::kHalf).requires_grad_();
     const at::Tensor resets = steps > 1 ? torch::rand({steps, 3}) < 0.02 : at::Tensor();
     const auto run = [&](Layer& module, auto place) {
       return module(x.to(place), std::tuple(state[0].to(place), state[1].to(place)), at::Tensor(),
@@ -210,23 +229,26 @@ TEST_P(Paths, TwoStagesWithProducts) {
   }
 }
 
+TEST_P(Paths, ASmallStackInOneLaunch) {
+  const OnPath forced("small", device());
+  for (const std::int64_t units : {48, 37}) {
+    for (const std::int64_t steps : {9, 150}) {
+      expect_lstm_equals_float64(
+          QuasiLSTM(QuasiLSTMOptions(13, units).num_layers(3).bidirectional(true)), steps, 0x1p-6);
+    }
+  }
+}
+
+TEST_P(Paths, APackedBatchInOneLaunch) {
+  const OnPath forced("small", device());
+  expect_packed_equals_float64(QuasiGRU(QuasiGRUOptions(13, 37).num_layers(2).window(2).bidirectional(true)), 0x1p-7);
+}
+
 TEST_P(Paths, APackedBatchInTf32WithProducts) {
   for (const char* path : {"portable", "fused"}) {
     const OnPath forced(path, device());
     // Large enough for both operands to be transposed.
-    DropInLSTM exact(DropInLSTMOptions(301, 350).bidirectional(true));
-    DropInLSTM lstm(std::dynamic_pointer_cast<DropInLSTMImpl>(exact->clone(device())));
-    exact->to(torch::kDouble);
-    const at::Tensor x = torch::randn({700, 5, 301}).requires_grad_();
-    const auto run = [&](DropInLSTM& module, const at::Tensor& padded) {
-      return module->forward_with_packed_input(torch::nn::utils::rnn::pack_padded_sequence(
-          padded, torch::tensor({700, 690, 513, 160, 2})));
-    };
-    const auto actual = run(lstm, x.to(device()));
-    const auto expected = run(exact, x.to(torch::kDouble));
-    expect_same_with_gradients(actual, expected, {x}, 0x1p-9);
-    expect_close(gradients(actual, lstm->parameters()), gradients(expected, exact->parameters()),
-                 0x1p-9);
+    expect_packed_equals_float64(DropInLSTM(DropInLSTMOptions(301, 350).bidirectional(true)), 0x1p-9);
   }
 }
 

@@ -30,7 +30,9 @@ def paths_taken():
     passes = []
     with torch.autograd.profiler.profile(use_kineto=True) as profile:
         yield passes
-    pattern = re.compile(r"torchqrnn::((?:fused|portable|step|composed)_(?:forward|backward))")
+    pattern = re.compile(
+        r"torchqrnn::((?:fused|portable|step|small|composed)_(?:forward|backward))"
+    )
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     passes += [found[1] for event in events if (found := pattern.fullmatch(event.name()))]
 

@@ -3,6 +3,9 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/sm90/tiling.h"
+#include "kernels/cuda/stack/tiling.h"
+
 namespace torchqrnn::kernels::cuda {
 namespace {
 
@@ -26,6 +29,13 @@ constexpr JobTimes kBackward{0.65, 10, 12};
 
 /// For a cell to pass from one tile to the next.
 constexpr double kLink = 0.4;
+
+/// A turn of a small stack's block, and each 32 terms of its sums. Its blocks share a
+/// multiprocessor.
+constexpr double kSmallEpilogue = 2.5;
+constexpr double kSmallSlab = 0.5;
+constexpr double kSmallOverlap = 1.5;
+constexpr double kSmallTraining = 3.5;
 
 double real(std::int64_t count) {
   return static_cast<double>(count);
@@ -107,7 +117,55 @@ double portable_time(const LayerSizes& layer, int multiprocessors) {
   return call_time(layer, launches, rows * layer.element_bytes / multiprocessors * per_byte);
 }
 
+/// The products of backward, which both of those paths leave to the library.
+double products_time(const LayerSizes& layer, int multiprocessors) {
+  const double weights =
+      real(layer.gates * ((layer.units + layer.second_units) * layer.window * layer.features +
+                          layer.second_units * kCellTaps * layer.units));
+  return call_time(layer, 8 + 8 * layer.directions,
+                   2 * weights * real(layer.batch.tokens() * layer.directions) *
+                       layer.element_bytes / (kProductBytes * multiprocessors));
+}
+
+double small_time(const LayerSizes& layer, int multiprocessors) {
+  const stack::Tiling tiling =
+      stack::tile_batch(layer.batch, layer.units, layer.directions, multiprocessors);
+  const double tokens = real(tiling.tokens) / tiling.groups;
+  double time = 0;
+  for (int index = 0; index < 2; ++index) {
+    const Stage stage = stage_of(layer, index);
+    const double slabs = real(layer.window * ceil_div(layer.features, stack::kWarp) +
+                              stage.cells.taps * ceil_div(stage.cells.features, stack::kWarp));
+    const double jobs =
+        real(ceil_div(stage.units, stack::kColumnUnits)) * layer.directions * tiling.groups;
+    const double turns =
+        std::max(real(ceil_div(layer.longest, stack::kThreads)),
+                 jobs * tokens / (stack::kThreads * kSmallOverlap * multiprocessors));
+    time += kGap + turns * (kSmallEpilogue + slabs * kSmallSlab);
+  }
+  return layer.training ? kSmallTraining * time : time;
+}
+
 }  // namespace
+
+bool fits_small(const LayerSizes& layer) {
+  constexpr double kLargest = 1 << 30;
+  const double widest =
+      real(layer.features * layer.window + 4 * (layer.units + layer.second_units + 8));
+  const double tokens = real(layer.batch.tokens() + layer.batch.sequences * kCheckpointSteps);
+  return std::max(tokens, widest) * widest < kLargest;
+}
+
+bool small_is_faster(std::span<const LayerSizes> layers, bool may_fuse, int multiprocessors) {
+  double gain = 0;
+  for (const LayerSizes& layer : layers) {
+    const double portable = portable_time(layer, multiprocessors);
+    gain += may_fuse ? std::min(portable, fused_time(layer, multiprocessors)) : portable;
+    gain += layer.training ? products_time(layer, multiprocessors) : 0;
+    gain -= small_time(layer, multiprocessors);
+  }
+  return gain > 0;
+}
 
 bool fits_fused(const LayerSizes& layer) {
   constexpr std::int64_t kWidest = 1 << 24;

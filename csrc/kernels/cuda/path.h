@@ -1,18 +1,21 @@
 // Which kernels run a layer. It is chosen from sizes alone, so that a call repeats bitwise.
 #pragma once
 
-#include "kernels/cuda/sm90/tiling.h"
+#include <span>
+
+#include "kernels/cuda/common/geometry.h"
 
 namespace torchqrnn::kernels::cuda {
 
 enum class Path : std::uint8_t {
   Portable,  ///< The library's product, and then the scan.
   Fused,     ///< sm90/
-  Step,      ///< step/
+  Step,      ///< stack/, as is the next. All levels of a call take these, or none.
+  Small,     ///< It keeps for backward what the portable path does.
 };
 
 struct LayerSizes {
-  sm90::BatchSizes batch;
+  BatchSizes batch;
   std::int64_t longest = 0;  ///< The steps of the longest sequence.
   std::int64_t features = 0;
   std::int64_t window = 1;
@@ -29,6 +32,13 @@ bool fits_fused(const LayerSizes& layer);
 
 /// Only for a layer that fits.
 bool fused_is_faster(const LayerSizes& layer, int multiprocessors);
+
+/// Whether its indices reach.
+bool fits_small(const LayerSizes& layer);
+
+/// Than the faster of the portable path and, if it may run, the fused one. Only for layers that
+/// fit.
+bool small_is_faster(std::span<const LayerSizes> layers, bool may_fuse, int multiprocessors);
 
 /// For a single step with nothing to train, skip or reset.
 bool step_is_faster(const LayerSizes& layer);

@@ -27,7 +27,12 @@ Layer& Layer::with(std::string_view name, const at::Tensor& parameter) {
       check_shape(name.starts_with("bias_hh") ? "bias_hh" : "bias", parameter, {rows});
       check_matches_weight("bias", parameter, weights[0]);
     }
-    bias = bias.defined() ? bias.add(parameter) : parameter;
+    if (bias.dim() == 1 && bias.defined() && !addend.defined() && !is_condition) {
+      addend = parameter;
+    } else {
+      bias = bias.defined() ? bias.add(parameter) : parameter;
+      bias = addend.defined() ? bias.add(std::exchange(addend, {})) : bias;
+    }
   }
   return *this;
 }

@@ -13,6 +13,7 @@ struct Layer {
   bool training = false;
   PerStage<at::Tensor> weights{};
   at::Tensor bias{};        ///< Optional. With a condition it has a row for each sequence.
+  at::Tensor addend{};      ///< Optional: a second bias.
   at::Tensor projection{};  ///< Optional (P, H), applied to the output.
   /// Torch's packed form of each weight, and then of the projection. With them, those tensors only
   /// give their shapes.

@@ -21,7 +21,8 @@ using levels::Tensors;
 bool share_a_call(const Layer& first, const Layer& other) {
   return first.kind == other.kind && first.zoneout == other.zoneout &&
          first.training == other.training && first.bias.dim() == other.bias.dim() &&
-         first.bias.defined() == other.bias.defined() && !other.projection.defined();
+         first.bias.defined() == other.bias.defined() &&
+         first.addend.defined() == other.addend.defined() && !other.projection.defined();
 }
 
 /// Whole levels, or one direction alone.
@@ -34,7 +35,7 @@ std::size_t rows_of_next_call(Layers layers, std::size_t row, const LoopOptions&
   };
   std::size_t end = row;
   while (row % directions == 0 && end < layers.size() && fits(end) &&
-         (end == row || !options.dense)) {
+         (end == row || !options.dense) && end - row < levels::kMostLayers) {
     end += directions;
   }
   return std::max<std::size_t>(end - row, 1);
@@ -110,8 +111,10 @@ class Loop {
       lists.windows.push_back(layer.window);
     }
     lists.reversed.push_back(layer.reverse ? 1 : 0);
-    if (layer.bias.defined()) {
-      lists.biases.push_back(layer.bias);
+    for (const at::Tensor* bias : {&layer.bias, &layer.addend}) {
+      if (bias->defined()) {
+        lists.biases.push_back(*bias);
+      }
     }
     for (int stage = 0; stage < layer.kind->stages; ++stage) {
       lists.weights.push_back(layer.weights[stage]);

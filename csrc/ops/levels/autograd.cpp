@@ -28,11 +28,11 @@ at::DimVector plan_training(const Call& call) {
                          first.padded_features != first.features ||
                          !call.input.is_contiguous_or_false();
   at::DimVector plan{backend.alignment, may_change || is_copied ? 1 : 0};
-  for (Level& level : levels) {
-    if (backend.plan != nullptr) {
-      backend.plan(level, call.input, /*training=*/true);
-    }
-    plan.push_back(level.path == Path::Portable ? 1 : 0);
+  if (backend.plan != nullptr) {
+    backend.plan(levels, call.input, /*training=*/true);
+  }
+  for (const Level& level : levels) {
+    plan.push_back(level.path == Path::Fused ? 0 : 1);
   }
   return plan;
 }

@@ -10,6 +10,7 @@ namespace torchqrnn::ops::levels {
 struct Copy {
   at::Tensor source;
   at::Tensor target;
+  at::Tensor addend{};  ///< Optional, with the source's sizes.
 };
 
 /// What the fused backward fills.
@@ -30,22 +31,28 @@ struct Backend {
 
   // Only a GPU has these.
 
-  /// Sets the level's precision, and the path that would be fastest. The input may be symbolic.
-  void (*plan)(Level& level, const at::Tensor& input, bool training) = nullptr;
+  /// Sets each level's precision, and the path that would be fastest. The input may be symbolic.
+  void (*plan)(Levels& levels, const at::Tensor& input, bool training) = nullptr;
   /// Of a matrix with contiguous rows.
   void (*clear)(const at::Tensor& matrix) = nullptr;
   /// A copy of a contiguous float32 matrix's transpose, with zeros up to this many columns.
   at::Tensor (*transposed)(const at::Tensor& matrix, std::int64_t columns) = nullptr;
-  /// The paths on which a stage is one kernel. Its outputs, or their gradients, have contiguous and
-  /// evenly spaced rows.
-  void (*forward_at_once)(const Level& level, int stage, const States& states,
-                          const PerDirection<at::Tensor>& outputs) = nullptr;
-  void (*backward_at_once)(const Level& level, int stage, const States& states,
-                           const PerDirection<at::Tensor>& output_grads,
-                           const GateGrads& grads) = nullptr;
+  /// Of a stage. Its outputs, or their gradients, have contiguous and evenly spaced rows.
+  void (*fused_forward)(const Level& level, int stage, const States& states,
+                        const PerDirection<at::Tensor>& outputs) = nullptr;
+  void (*fused_backward)(const Level& level, int stage, const States& states,
+                         const PerDirection<at::Tensor>& output_grads,
+                         const GateGrads& grads) = nullptr;
   at::Tensor (*allocate_bias_sums)(const Level& level) = nullptr;
   /// Writes nothing of the scan's. The result starts with a relay's `decay` and `leaving`.
   ScanKernel summarize = nullptr;
+  /// All levels, with the dropout between them. Returns the output.
+  at::Tensor (*forward_in_one_launch)(const Call& call, Levels& levels,
+                                      const StageStates& states) = nullptr;
+  /// From the last level down to `lowest`, without the histories. The gradient may be undefined.
+  void (*backward_in_one_launch)(const Call& call, Levels& levels, const at::Tensor& output_grad,
+                                 const StageStates& states, c10::ArrayRef<Wanted> wanted,
+                                 std::size_t lowest, c10::SmallVectorImpl<Grads>& grads) = nullptr;
 };
 
 const Backend& cpu_backend();

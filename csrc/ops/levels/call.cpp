@@ -65,9 +65,8 @@ at::Tensor joined(at::TensorList parts, int dim) {
 }
 
 at::Tensor dropped(const at::Tensor& tensor, const at::Tensor& mask, double dropout) {
-  return mask.defined()
-             ? at::native_dropout_backward(tensor, mask, dropout < 1 ? 1 / (1 - dropout) : 0)
-             : tensor;
+  return mask.defined() ? at::native_dropout_backward(tensor, mask, dropout_scale(dropout))
+                        : tensor;
 }
 
 }  // namespace torchqrnn::ops::levels

@@ -10,6 +10,9 @@ namespace torchqrnn::ops::levels {
 
 using Tensors = c10::SmallVector<at::Tensor, 4>;
 
+/// A call of more layers than this cannot be one launch.
+inline constexpr std::size_t kMostLayers = 8;
+
 /// The pair's arguments: levels of one kind, each fed by the one before. A list is by layer and
 /// then by stage, and all but the weights may be empty. The pair draws nothing itself.
 struct Call {
@@ -17,7 +20,8 @@ struct Call {
   at::TensorList cells;      ///< For each stage (layers, B, units), in float32 at least.
   at::TensorList histories;  ///< For each layer with a window above 1, (window − 1, B, I).
   at::TensorList weights;
-  at::TensorList biases;  ///< (rows), or (B, rows) to differ between sequences.
+  /// For each layer (rows), or two that add up, or (B, rows) to differ between sequences.
+  at::TensorList biases;
   at::TensorList zoneout_masks;
   at::TensorList dropout_masks;  ///< Of the input of each level but the first.
   std::string_view kind;
@@ -40,6 +44,10 @@ struct Call {
   }
 
   std::size_t directions() const { return reversed.size() / windows.size(); }
+  std::size_t bias_terms() const { return biases.size() / reversed.size(); }
+  at::TensorList biases_of(std::size_t row) const {
+    return biases.slice(row * bias_terms(), bias_terms());
+  }
   bool trains() const { return !plan.empty(); }
 
   /// Whether it has no steps or no units, and so nothing for a kernel.
@@ -77,6 +85,10 @@ inline at::Tensor entry(at::TensorList list, std::size_t index) {
 
 /// Never a view, so that detach_() works on it.
 at::Tensor joined(at::TensorList parts, int dim);
+
+inline double dropout_scale(double dropout) {
+  return dropout < 1 ? 1 / (1 - dropout) : 0;
+}
 
 /// The mask may be undefined.
 at::Tensor dropped(const at::Tensor& tensor, const at::Tensor& mask, double dropout);

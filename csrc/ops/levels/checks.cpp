@@ -19,7 +19,7 @@ void check_counts(const Call& call, const Kind& kind) {
   check_optional("cells", call.cells.size(), kind.stages);
   check_optional("histories", call.histories.size(),
                  layers - call.directions() * std::ranges::count(call.windows, 1));
-  check_optional("biases", call.biases.size(), layers);
+  check_optional("biases", call.biases.size(), call.bias_terms() == 2 ? 2 * layers : layers);
   check_optional("zoneout_masks", call.zoneout_masks.size(), call.weights.size());
   check_optional("dropout_masks", call.dropout_masks.size(), depth - 1);
   check_optional("plan", call.plan.size(), kKeepsGates + depth);
@@ -47,12 +47,14 @@ void add_direction(const Call& call, Level& level, int direction) {
     check_operand("weight_hh", call.weights[row * stages + 1],
                   {level.rows_of(1), kCellTaps * level.stages[0].units}, input);
   }
-  if (!call.biases.empty() && call.biases[0].dim() == 2 && !call.layout.is_ragged() &&
+  if (call.bias_terms() == 1 && call.biases[0].dim() == 2 && !call.layout.is_ragged() &&
       !level.kind->rules[0].turns) {
     level.conditions[direction] = call.biases[row];
     check_operand("bias", call.biases[row], {call.layout.rows(input), level.gate_rows}, input);
   } else {
-    check_operand("bias", entry(call.biases, row), {level.gate_rows}, input);
+    for (const at::Tensor& bias : call.biases_of(row)) {
+      check_operand("bias", bias, {level.gate_rows}, input);
+    }
   }
   check_operand("history", call.history(row),
                 {level.window - 1, call.layout.sequences(input), level.features}, input);

@@ -12,7 +12,9 @@ namespace {
 at::Tensor own_product(const Call& call, const Level& level, const at::Tensor& taps,
                        std::size_t row, int stage) {
   const Kind& kind = *level.kind;
-  at::Tensor bias = stage == 0 ? entry(call.biases, row) : at::Tensor();
+  const at::TensorList terms = call.biases_of(row);
+  at::Tensor bias = stage == 0 ? entry(terms, 0) : at::Tensor();
+  bias = bias.defined() && terms.size() > 1 ? bias + terms[1] : bias;
   if (bias.defined() && kind.rules[0].turns) {
     bias = bias * kind.bias_factors({level.stages[0].units, level.stages[1].units}, bias);
   }

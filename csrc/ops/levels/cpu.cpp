@@ -15,8 +15,8 @@ at::Tensor sum_rows_on_cpu(const at::Tensor& matrix) {
 }
 
 void copy_on_cpu(c10::ArrayRef<Copy> copies) {
-  for (const auto& [source, target] : copies) {
-    target.copy_(source);
+  for (const auto& [source, target, addend] : copies) {
+    target.copy_(addend.defined() ? source.add(addend) : source);
   }
 }
 

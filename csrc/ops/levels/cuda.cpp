@@ -9,11 +9,12 @@
 #include <c10/util/env.h>
 
 #include "kernels/cuda/copy/copy.h"
-#include "kernels/cuda/step/step.h"
+#include "kernels/cuda/stack/launch.h"
 #include "kernels/cuda/sum/sum.h"
 #include "kernels/cuda/summary/summary.h"
 #include "ops/common/modes.h"
 #include "ops/levels/fused.h"
+#include "ops/levels/one_launch.h"
 
 namespace torchqrnn::ops::levels {
 namespace {
@@ -40,44 +41,81 @@ at::Tensor sum_rows_on_cuda(const at::Tensor& matrix) {
 
 std::optional<Path> forced_path() {
   const std::string name = c10::utils::get_env("TORCHQRNN_PATH").value_or("");
-  TORCH_CHECK_VALUE(name.empty() || name == "auto" || name == "portable" || name == "fused",
-                    "TORCHQRNN_PATH must be auto, portable or fused, got '", name, "'");
-  if (name == "portable" || name == "fused") {
-    return name == "fused" ? Path::Fused : Path::Portable;
+  for (const auto& [own, path] :
+       {std::pair("portable", Path::Portable), {"fused", Path::Fused}, {"small", Path::Small}}) {
+    if (name == own) {
+      return path;
+    }
+  }
+  TORCH_CHECK_VALUE(name.empty() || name == "auto",
+                    "TORCHQRNN_PATH must be auto, portable, fused or small, got '", name, "'");
+  return std::nullopt;
+}
+
+gpu::LayerSizes sizes_of(const Level& level, const at::Tensor& input, bool training) {
+  const SequenceLayout& layout = level.layout;
+  const std::int64_t steps = example_size(layout.steps(input));
+  return {{steps, example_size(layout.sequences(input)), layout.is_ragged()},
+          layout.longest.value_or(steps),
+          level.features,
+          level.window,
+          level.kind->rules[0].gates,
+          level.directions,
+          static_cast<int>(c10::elementSize(level.dtype)),
+          training,
+          level.stages[0].units,
+          level.stages[1].units};
+}
+
+/// The step or the small path, if the whole call should take one.
+std::optional<Path> one_launch_path(const Levels& levels, std::span<const gpu::LayerSizes> sizes,
+                                    const cudaDeviceProp& card, std::optional<Path> forced) {
+  const Level& first = levels[0];
+  if (levels.size() * first.directions > kMostLayers || card.cooperativeLaunch == 0) {
+    return std::nullopt;
+  }
+  const bool is_plain_step = sizes[0].batch.steps == 1 && !sizes[0].training &&
+                             !first.layout.has_padding() && !first.layout.has_resets() &&
+                             !first.stages[0].masks[0].defined();
+  if (!forced && is_plain_step && std::ranges::all_of(sizes, gpu::step_is_faster)) {
+    return Path::Step;
+  }
+  const bool fits = first.kind->rules[0].turns && first.has_tensor_core_type() &&
+                    gpu::stack::has_small_kernels(card.major, card.minor) &&
+                    std::ranges::all_of(sizes, gpu::fits_small);
+  if (fits && (forced ? forced == Path::Small
+                      : gpu::small_is_faster(sizes, std::ranges::all_of(levels, &Level::may_fuse),
+                                             card.multiProcessorCount))) {
+    return Path::Small;
   }
   return std::nullopt;
 }
 
-void plan_on_cuda(Level& level, const at::Tensor& input, bool training) {
-  level.tf32 = level.dtype == at::kFloat && cuda::uses_tf32(level.kind->precision());
+void plan_on_cuda(Levels& levels, const at::Tensor& input, bool training) {
+  const bool tf32 = levels[0].dtype == at::kFloat && cuda::uses_tf32(levels[0].kind->precision());
   const std::optional<Path> forced = forced_path();
+  for (Level& level : levels) {
+    level.tf32 = tf32;
+  }
   // A relay reads the gates and a condition adds to them, and only the portable path stores those.
   // A graph may also be traced for a card that is not here.
-  if (Relaying::current() != nullptr || level.conditions[0].defined() ||
+  if (Relaying::current() != nullptr || levels[0].conditions[0].defined() ||
       input.get_device() >= c10::cuda::device_count()) {
     return;
   }
-  const SequenceLayout& layout = level.layout;
   const cudaDeviceProp& card = *at::cuda::getDeviceProperties(input.device().index());
-  const std::int64_t steps = example_size(layout.steps(input));
-  const gpu::LayerSizes sizes{{steps, example_size(layout.sequences(input)), layout.is_ragged()},
-                              layout.longest.value_or(steps),
-                              level.features,
-                              level.window,
-                              level.kind->rules[0].gates,
-                              level.directions,
-                              static_cast<int>(c10::elementSize(level.dtype)),
-                              training,
-                              level.stages[0].units,
-                              level.stages[1].units};
-  level.can_fuse = has_fused_kernels(card) && level.dtype != at::kDouble && gpu::fits_fused(sizes);
-  const bool is_plain_step = steps == 1 && !training && !layout.has_padding() &&
-                             !layout.has_resets() && !level.stages[0].masks[0].defined();
-  if (!forced && is_plain_step && gpu::step_is_faster(sizes)) {
-    level.path = Path::Step;
-  } else if (forced != Path::Portable && level.may_fuse() &&
-             (forced || gpu::fused_is_faster(sizes, card.multiProcessorCount))) {
-    level.path = Path::Fused;
+  c10::SmallVector<gpu::LayerSizes, kMostLayers> sizes;
+  for (Level& level : levels) {
+    sizes.push_back(sizes_of(level, input, training));
+    level.can_fuse =
+        has_fused_kernels(card) && level.dtype != at::kDouble && gpu::fits_fused(sizes.back());
+  }
+  const std::optional<Path> whole = one_launch_path(levels, sizes, card, forced);
+  for (std::size_t depth = 0; depth < levels.size(); ++depth) {
+    const bool fuses = !whole && levels[depth].may_fuse() &&
+                       (forced ? forced == Path::Fused
+                               : gpu::fused_is_faster(sizes[depth], card.multiProcessorCount));
+    levels[depth].path = whole.value_or(fuses ? Path::Fused : Path::Portable);
   }
 }
 
@@ -88,11 +126,18 @@ void copy_on_cuda(c10::ArrayRef<Copy> copies) {
   }
   gpu::Copies all;
   Tensors sources;
-  for (const auto& [given, target] : copies) {
-    const bool rounds = given.scalar_type() == at::kFloat && target.element_size() == 2;
-    const at::Tensor& source = sources.emplace_back(
-        rounds || given.dtype() == target.dtype() ? given : given.to(target.dtype()));
+  for (const auto& [given, target, addend] : copies) {
+    const bool adds =
+        addend.defined() && addend.dtype() == given.dtype() && addend.strides() == given.strides();
+    at::Tensor& source =
+        sources.emplace_back(addend.defined() && !adds ? given.add(addend) : given);
+    const bool rounds = source.scalar_type() == at::kFloat && target.element_size() == 2;
+    const bool fits = rounds || source.dtype() == target.dtype();
+    if (!fits) {
+      source = (adds ? source.add(addend) : source).to(target.dtype());
+    }
     all.of[all.count++] = {{address(source), source.stride(0), source.stride(1), source.stride(2)},
+                           adds && fits ? address(addend) : nullptr,
                            rounds ? 1 : 0,
                            {source.size(0), source.size(1), source.size(2)},
                            address(target),
@@ -127,44 +172,6 @@ at::Tensor transposed(const at::Tensor& matrix, std::int64_t columns) {
   return part(result, 1, 0, columns);
 }
 
-void step(const Level& level, int stage, const States& states, int direction,
-          const at::Tensor& output) {
-  const ScanOptions options = level.scan_options(stage);
-  const at::Tensor& weight = level.weights[direction];
-  const std::int64_t first_gate = level.first_gate(direction, stage);
-  gpu::StepArgs args{
-      .sources = {{address(level.input), address(level.histories[direction]),
-                   address(weight, first_gate * weight.size(1)), static_cast<int>(level.features),
-                   static_cast<int>(level.window)}},
-      .bias = address(level.biases[direction], first_gate),
-      .first_cell = states.of(states.entering, direction),
-      .last_cell = states.of(states.leaving, direction),
-      .last_output = states.of(states.last_outputs, direction),
-      .output = address(output),
-      .output_pitch = output.stride(1),
-      .batch = static_cast<int>(level.rows()),
-      .units = static_cast<int>(output.size(2)),
-      .gate_scale = options.gate_scale,
-      .forget_sign = options.forget_sign()};
-  if (stage > 0) {
-    const Cells& cells = level.cells[direction];
-    args.sources[1] = {address(cells.steps), address(cells.first), address(cells.weight),
-                       static_cast<int>(level.padded_cells), kCellTaps};
-  }
-  gpu::launch_step(args, options.rule, element_of(output), c10::cuda::getCurrentCUDAStream());
-  C10_CUDA_KERNEL_LAUNCH_CHECK();
-}
-
-void forward_at_once(const Level& level, int stage, const States& states,
-                     const PerDirection<at::Tensor>& outputs) {
-  if (level.path == Path::Fused) {
-    return launch_fused_forward(level, stage, states, outputs);
-  }
-  for (int direction = 0; direction < level.directions; ++direction) {
-    step(level, stage, states, direction, outputs[direction]);
-  }
-}
-
 at::Tensor summarize(const kernels::ScanArgs& args, const Rule& rule, ScanPass pass,
                      const at::Tensor& like) {
   const int chunks =
@@ -188,10 +195,12 @@ const Backend& cuda_backend() {
                                     plan_on_cuda,
                                     clear,
                                     transposed,
-                                    forward_at_once,
+                                    launch_fused_forward,
                                     launch_fused_backward,
                                     allocate_fused_bias_sums,
-                                    summarize};
+                                    summarize,
+                                    forward_in_one_launch,
+                                    backward_in_one_launch};
   return kBackend;
 }
 

@@ -30,11 +30,6 @@ at::Tensor room_for_states(const Call& call, std::int64_t units, at::ScalarType 
   return room(call, {std::ssize(call.reversed), call.layout.sequences(call.input), units}, dtype);
 }
 
-at::Tensor dense_as(const at::Tensor& tensor, at::ScalarType dtype) {
-  return tensor.defined() ? (tensor.scalar_type() == dtype ? tensor : tensor.to(dtype)).contiguous()
-                          : tensor;
-}
-
 /// In inference each level takes its fastest path. In training the plan has chosen.
 Levels planned_levels(const Call& call) {
   Levels levels = checked_levels(call);
@@ -42,11 +37,13 @@ Levels planned_levels(const Call& call) {
   const std::int64_t alignment = call.trains() ? call.plan[kAlignment] : backend.alignment;
   TORCH_CHECK(alignment == backend.alignment || call.input.is_meta(),
               "the plan was made for another device");
+  if (backend.plan != nullptr) {
+    backend.plan(levels, call.input, call.trains());
+  }
+  const bool is_small =
+      levels[0].path == Path::Small && std::ranges::all_of(levels, &Level::keeps_gates);
   for (Level& level : levels) {
-    if (backend.plan != nullptr) {
-      backend.plan(level, call.input, call.trains());
-    }
-    if (call.trains()) {
+    if (call.trains() && !is_small) {
       level.path = !level.keeps_gates && level.may_fuse() ? Path::Fused : Path::Portable;
     }
     pad_sizes(level, alignment, call.trains());
@@ -86,7 +83,7 @@ bool has_lost_its_path(const Call& call, const Level& level) {
 }
 
 at::Tensor run_level(const Call& call, Level& level, at::Tensor input, StageStates& states) {
-  stage_operands(level, call, input);
+  stage_operands({&level, 1}, call, input);
   input.reset();
   states[0].row = states[1].row = static_cast<std::int64_t>(level.row);
   if (!has_lost_its_path(call, level)) {
@@ -101,6 +98,39 @@ at::Tensor run_level(const Call& call, Level& level, at::Tensor input, StageStat
   return forward(portable, states, /*training=*/false);
 }
 
+/// Adds the later inputs to the results, if they are asked for and not kept.
+at::Tensor run_levels(const Call& call, Levels& levels, StageStates& states,
+                      std::vector<at::Tensor>& results) {
+  const bool returns_inputs = call.returns_inputs && !call.trains();
+  if (levels[0].is_one_launch() && !call.input.is_meta()) {
+    at::Tensor output = backend_of(call.input).forward_in_one_launch(call, levels, states);
+    for (std::size_t depth = 1; returns_inputs && depth < levels.size(); ++depth) {
+      results.push_back(without_padding(levels[depth], levels[depth].input).contiguous());
+    }
+    return output;
+  }
+  at::Tensor features = call.input;
+  bool has_rounded = true;
+  for (Level& level : levels) {
+    features =
+        call.input.is_meta() ? features : dropped(features, level.dropout_mask, call.dropout);
+    if (level.row > 0 && returns_inputs) {
+      results.push_back(features);
+    }
+    features = call.input.is_meta()
+                   ? room_for_steps(call, level.directions * level.width(), call.dtype)
+                   : run_level(call, level, std::move(features), states);
+    has_rounded = has_rounded && (level.path == Path::Fused || call.input.is_meta());
+    if (!call.trains()) {
+      level = {};
+    }
+  }
+  if (states[0].rounded_cells.defined() && !has_rounded) {
+    backend_of(features).copy(Copy{states[0].leaving, states[0].rounded_cells});
+  }
+  return features;
+}
+
 std::vector<at::Tensor> forward_kernel(const Call& call) {
   if (call.is_empty()) {
     return composed(call);
@@ -109,27 +139,11 @@ std::vector<at::Tensor> forward_kernel(const Call& call) {
   Levels levels = planned_levels(call);
   StageStates states = forward_states(call, levels[0]);
   const at::Tensor& rounded_cells = states[0].rounded_cells;
-  std::vector<at::Tensor> results{call.input,
+  std::vector<at::Tensor> results{at::Tensor(),
                                   rounded_cells.defined() ? rounded_cells : states[0].leaving,
                                   states[levels[0].last_stage()].last_outputs};
-  bool has_rounded = true;
-  for (Level& level : levels) {
-    at::Tensor input = std::move(results[kOutput]);
-    input = call.input.is_meta() ? input : dropped(input, level.dropout_mask, call.dropout);
-    if (level.row > 0 && call.returns_inputs && !call.trains()) {
-      results.push_back(input);
-    }
-    results[kOutput] = call.input.is_meta()
-                           ? room_for_steps(call, level.directions * level.width(), call.dtype)
-                           : run_level(call, level, std::move(input), states);
-    has_rounded = has_rounded && (level.path == Path::Fused || call.input.is_meta());
-    if (!call.trains()) {
-      level = {};
-    }
-  }
-  if (rounded_cells.defined() && !has_rounded) {
-    backend_of(rounded_cells).copy(Copy{states[0].leaving, rounded_cells});
-  }
+  at::Tensor output = run_levels(call, levels, states, results);
+  results[kOutput] = std::move(output);
   if (call.trains()) {
     visit_kept(call, levels, [&](at::Tensor& kept, c10::SymIntArrayRef shape, at::ScalarType type) {
       results.push_back(kept.defined() ? kept
@@ -143,7 +157,7 @@ std::vector<at::Tensor> forward_kernel(const Call& call) {
 struct Source {
   enum Role : std::uint8_t { Input, Cell, History, Weight, Bias } role;
   std::size_t row = 0;
-  int stage = 0;
+  int stage = 0;  ///< Or which of two biases it is.
 };
 
 c10::SmallVector<Source, 16> list_sources(const Call& call, const Levels& levels) {
@@ -160,8 +174,9 @@ c10::SmallVector<Source, 16> list_sources(const Call& call, const Levels& levels
   for (std::size_t index = 0; index < call.weights.size(); ++index) {
     all.push_back({Source::Weight, index / stages, static_cast<int>(index % stages)});
   }
-  for (std::size_t row = 0; row < call.biases.size(); ++row) {
-    all.push_back({Source::Bias, row});
+  for (std::size_t index = 0; index < call.biases.size(); ++index) {
+    all.push_back(
+        {Source::Bias, index / call.bias_terms(), static_cast<int>(index % call.bias_terms())});
   }
   return all;
 }
@@ -210,6 +225,13 @@ PerStage<at::Tensor> run_backward(const Call& call, Levels& levels, const Tensor
   }
   states[levels[0].last_stage()].last_outputs = dense_as(result_grads[kLastOutputs], call.dtype);
   at::Tensor grad = result_grads[kOutput];
+  if (levels[0].path == Path::Small && std::ranges::none_of(wanted, &Wanted::histories) &&
+      std::ranges::none_of(at::TensorList(result_grads).slice(kLaterInputs),
+                           &at::Tensor::defined)) {
+    backend_of(call.input)
+        .backward_in_one_launch(call, levels, grad, states, wanted, lowest, grads);
+    return {states[0].leaving, states[1].leaving};
+  }
   if (!grad.defined()) {
     grad = call.input.new_zeros({}, call.dtype)
                .expand({call.input.size(0), call.input.size(1),
@@ -217,7 +239,8 @@ PerStage<at::Tensor> run_backward(const Call& call, Levels& levels, const Tensor
   }
   for (std::size_t depth = levels.size(); depth-- > lowest;) {
     Level level = std::move(levels[depth]);
-    stage_operands(level, call, call.input);
+    level.path = level.path == Path::Fused ? Path::Fused : Path::Portable;
+    stage_operands({&level, 1}, call, call.input);
     states[0].row = states[1].row = static_cast<std::int64_t>(level.row);
     if (has_lost_its_path(call, level)) {
       StageStates again = forward_states(call, level);
@@ -257,6 +280,7 @@ std::vector<at::Tensor> backward_kernel(const Backward& given, const Call& call)
     const auto [role, row, stage] = sources[position];
     Wanted& own = wanted[row / call.directions()];
     own.input = own.input || role == Source::Input || role == Source::History;
+    own.histories = own.histories || role == Source::History;
     own.weights[stage] = own.weights[stage] || role == Source::Weight;
     own.biases = own.biases || role == Source::Bias;
     own.cells = own.cells || role == Source::Cell;
@@ -285,11 +309,15 @@ std::vector<at::Tensor> backward_kernel(const Backward& given, const Call& call)
     }
     const Grads& own = grads[row / call.directions()];
     const std::size_t direction = row % call.directions();
-    const std::array by_role{&own.input, &cell_grads[stage], &own.histories[direction],
-                             &own.weights[stage][direction], &own.biases[direction]};
+    const std::array by_role{
+        &own.input, &cell_grads[stage], &own.histories[direction], &own.weights[stage][direction],
+        stage > 0 && own.addends[direction].defined() ? &own.addends[direction]
+                                                      : &own.biases[direction]};
     const at::Tensor grad =
         dense_as(role == Source::Input ? steps_of(own.input, call.input) : *by_role[role], dtype);
-    results.push_back(grad.storage_offset() > 0 && !given.may_share ? grad.clone() : grad);
+    const bool is_shared =
+        grad.storage_offset() > 0 || (stage > 0 && grad.is_same(own.biases[direction]));
+    results.push_back(is_shared && !given.may_share ? grad.clone() : grad);
   }
   return results;
 }

@@ -3,6 +3,7 @@
 #include <ATen/OpMathType.h>
 #include <ATen/record_function.h>
 
+#include "kernels/cuda/sm90/tiling.h"
 #include "ops/levels/operands.h"
 #include "ops/levels/pieces.h"
 #include "ops/levels/portable.h"
@@ -21,9 +22,9 @@ PerDirection<at::Tensor> sides_of(const Level& level, const at::Tensor& matrix) 
   return {own(0), level.directions > 1 ? own(1) : at::Tensor()};
 }
 
-at::Tensor forward_by_stages(Level& level, const StageStates& states) {
+at::Tensor fused_forward(Level& level, const StageStates& states) {
   const auto run_stage = [&](int stage, const PerDirection<at::Tensor>& outputs) {
-    backend_of(level.input).forward_at_once(level, stage, states[stage], outputs);
+    backend_of(level.input).fused_forward(level, stage, states[stage], outputs);
   };
   if (level.has_two_stages()) {
     run_stage(0, {allocate_cells(level, 0),
@@ -39,7 +40,7 @@ at::Tensor forward_by_stages(Level& level, const StageStates& states) {
 
 at::Tensor with_contiguous_rows(const at::Tensor& steps) {
   constexpr std::int64_t kLongestPitch = 1 << 28;
-  const at::Tensor rows = steps.is_contiguous() ? matrix_of(steps) : as_rows(steps);
+  const at::Tensor rows = rows_of(steps);
   return rows.stride(1) == 1 && rows.stride(0) < kLongestPitch
              ? rows
              : rows.clone(at::MemoryFormat::Contiguous);
@@ -53,8 +54,8 @@ void fused_backward(const Level& level, const at::Tensor& output_grad, const Sta
     gates.of_groups[group] = allocate_gate_grads(level, group);
   }
   const int last = level.last_stage();
-  backend.backward_at_once(level, last, states[last],
-                           sides_of(level, with_contiguous_rows(output_grad)), gates);
+  backend.fused_backward(level, last, states[last],
+                         sides_of(level, with_contiguous_rows(output_grad)), gates);
   if (level.has_two_stages()) {
     PerDirection<at::Tensor> cells;
     for (int direction = 0; direction < level.directions; ++direction) {
@@ -63,7 +64,7 @@ void fused_backward(const Level& level, const at::Tensor& output_grad, const Sta
           cell_grads(level, direction, gates.of_groups[level.group_of(direction)], wanted, grads),
           side_of(level, direction, output_grad));
     }
-    backend.backward_at_once(level, 0, states[0], cells, gates);
+    backend.fused_backward(level, 0, states[0], cells, gates);
   }
   const at::Tensor biases = wanted.biases ? backend.sum_rows(gates.bias_sums) : at::Tensor();
   for (int direction = 0; wanted.biases && direction < level.directions; ++direction) {
@@ -114,18 +115,23 @@ c10::SymInt count_checkpoints(const Level& level, int stage, const at::Tensor& i
          level.directions;
 }
 
-at::Tensor forward(Level& level, const StageStates& states, bool training) {
-  static constexpr std::array kNames{"torchqrnn::portable_forward", "torchqrnn::fused_forward",
-                                     "torchqrnn::step_forward"};
-  RECORD_FUNCTION(kNames[static_cast<int>(level.path)], c10::ArrayRef<const c10::IValue>());
+void allocate_checkpoints(Level& level, const at::Tensor& input) {
   for (int stage = 0; stage < level.kind->stages; ++stage) {
     level.stages[stage].checkpoints =
-        training ? allocate({count_checkpoints(level, stage, level.input).expect_int()},
-                            level.input, at::toOpMathType(level.dtype))
-                 : at::Tensor();
+        allocate({count_checkpoints(level, stage, input).expect_int()}, input,
+                 at::toOpMathType(level.dtype));
   }
-  if (level.path != Path::Portable) {
-    return forward_by_stages(level, states);
+}
+
+at::Tensor forward(Level& level, const StageStates& states, bool training) {
+  const bool is_fused = level.path == Path::Fused;
+  RECORD_FUNCTION(is_fused ? "torchqrnn::fused_forward" : "torchqrnn::portable_forward",
+                  c10::ArrayRef<const c10::IValue>());
+  if (training) {
+    allocate_checkpoints(level, level.input);
+  }
+  if (is_fused) {
+    return fused_forward(level, states);
   }
   return !training && states[0].relay == nullptr && suits_pieces(level)
              ? forward_in_pieces(level, states)

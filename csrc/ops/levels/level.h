@@ -68,7 +68,9 @@ struct Level {
   PerDirection<at::Tensor> gates{};  ///< Per group, if it keeps them.
 
   bool has_two_stages() const { return kind->stages == 2; }
-  bool may_fuse() const { return can_fuse && (tf32 || dtype != at::kFloat); }
+  bool has_tensor_core_type() const { return tf32 || c10::elementSize(dtype) == 2; }
+  bool may_fuse() const { return can_fuse && has_tensor_core_type(); }
+  bool is_one_launch() const { return path == Path::Step || path == Path::Small; }
   int last_stage() const { return kind->stages - 1; }
   std::int64_t output_units() const { return stages[last_stage()].units; }
   /// A direction's share of the output. A GRU's has the first stage's cells after the last one's.
@@ -125,7 +127,8 @@ struct States {
 using StageStates = PerStage<States>;
 
 struct Wanted {
-  bool input = false;  ///< And the histories.
+  bool input = false;  ///< Or the histories, which come with it.
+  bool histories = false;
   PerStage<bool> weights{};
   bool biases = false;
   bool cells = false;
@@ -136,12 +139,15 @@ struct Grads {
   at::Tensor input{};
   PerStage<PerDirection<at::Tensor>> weights{};
   PerDirection<at::Tensor> biases{};
+  PerDirection<at::Tensor> addends{};  ///< Optional copies of those, for the second biases.
   PerDirection<at::Tensor> histories{};
   PerDirection<at::Tensor> first_cells{};  ///< The part that comes through a second stage's window.
 };
 
 /// Of a stage. They differ between the paths.
 c10::SymInt count_checkpoints(const Level& level, int stage, const at::Tensor& input);
+
+void allocate_checkpoints(Level& level, const at::Tensor& input);
 
 /// Returns the output. In training, the level keeps what backward needs.
 at::Tensor forward(Level& level, const StageStates& states, bool training);

@@ -43,10 +43,12 @@ bool differs(const Level& level, const at::Tensor& source, at::IntArrayRef shape
   return source.scalar_type() != level.dtype || source.sym_numel() != c10::multiply_integers(shape);
 }
 
+using Copies = c10::SmallVector<Copy, 8>;
+
 /// Collects a level's copies, so that they are one launch.
 class Stager {
  public:
-  explicit Stager(const Level& level) : level_(level) {}
+  Stager(const Level& level, Copies& copies) : level_(level), copies_(copies) {}
 
   /// An input, a history or a first cell.
   void steps(at::Tensor& target, const at::Tensor& source, std::int64_t features, bool copies) {
@@ -56,11 +58,11 @@ class Stager {
     }
   }
 
-  /// A group's weight or bias. `source(direction)` is a direction's.
+  /// A group's weight or bias. `source(direction)` lists a direction's, or two that add up.
   template <typename Source>
   void gate_rows(at::Tensor& target, at::IntArrayRef shape, int group, const Source& source) {
     const int first = group * level_.group_size;
-    if (!makes_room(target, source(first), shape)) {
+    if (!makes_room(target, source(first)[0], shape, source(first).size() > 1)) {
       return;
     }
     const auto some_rows = [&](const at::Tensor& all, std::int64_t row, std::int64_t count) {
@@ -71,9 +73,12 @@ class Stager {
       // A copy must start aligned, which a second stage is sure to do only after a gap.
       for (int stage = 0; stage < (level_.has_gap() ? 2 : 1); ++stage) {
         const std::int64_t rows = level_.has_gap() ? level_.rows_of(stage) : level_.gate_rows;
+        const at::TensorList terms = source(direction);
+        const std::int64_t row = level_.first_row_of(stage);
         copies_.push_back(
-            {some_rows(source(direction), level_.first_row_of(stage), rows),
-             some_rows(target, level_.first_gate(direction, stage), padded(level_, rows))});
+            {some_rows(terms[0], row, rows),
+             some_rows(target, level_.first_gate(direction, stage), padded(level_, rows)),
+             terms.size() > 1 ? some_rows(terms[1], row, rows) : at::Tensor()});
       }
     }
   }
@@ -81,12 +86,6 @@ class Stager {
   void cell_weight(at::Tensor& target, const at::Tensor& source) {
     if (makes_room(target, source, weight_shape(level_, 1))) {
       copies_.push_back({by_taps(source, kCellTaps), by_taps(target, kCellTaps)});
-    }
-  }
-
-  void copy() const {
-    if (!copies_.empty()) {
-      backend_of(level_.input).copy(copies_);
     }
   }
 
@@ -104,8 +103,35 @@ class Stager {
   }
 
   const Level& level_;
-  c10::SmallVector<Copy, 7> copies_;
+  Copies& copies_;
 };
+
+void stage_level(Level& level, const Call& call, const at::Tensor& input, Copies& copies) {
+  Stager stager(level, copies);
+  const bool keeps_input = call.trains() && call.plan[kKeepsInput] != 0;
+  stager.steps(level.input, input, level.padded_features, keeps_input && level.row == 0);
+  for (int group = 0; group < level.groups(); ++group) {
+    const std::array<std::int64_t, 2> shape = weight_shape(level, 0);
+    stager.gate_rows(level.weights[group], shape, group, [&](int direction) {
+      return call.weights.slice((level.row + direction) * level.kind->stages, 1);
+    });
+    if (!call.biases.empty() && !level.conditions[0].defined() && !level.is_one_launch()) {
+      stager.gate_rows(level.biases[group], shape[0], group,
+                       [&](int direction) { return call.biases_of(level.row + direction); });
+    }
+  }
+  for (int direction = 0; direction < level.directions; ++direction) {
+    const std::size_t row = level.row + direction;
+    stager.steps(level.histories[direction], call.history(row), level.padded_features, keeps_input);
+    if (level.has_two_stages()) {
+      stager.cell_weight(level.cells[direction].weight, call.weights[2 * row + 1]);
+    }
+    if (level.has_two_stages() && !call.cells.empty()) {
+      stager.steps(level.cells[direction].first, part(call.cells[0], 0, row, 1), level.padded_cells,
+                   call.trains());
+    }
+  }
+}
 
 void visit_parameters_and_gates(const Call& call, Level& level, VisitKept visit) {
   const at::Tensor& input = call.input;
@@ -119,7 +145,8 @@ void visit_parameters_and_gates(const Call& call, Level& level, VisitKept visit)
     const std::size_t row = level.row + group * level.group_size;
     const std::array<std::int64_t, 2> shape = weight_shape(level, 0);
     visit_copy(level.weights[group], call.weights[row * level.kind->stages], shape);
-    if (!call.biases.empty() && !level.conditions[0].defined()) {
+    // The small path makes no copy of a bias, and the others make a sum of two in each pass.
+    if (call.bias_terms() == 1 && !level.conditions[0].defined() && !level.kind->rules[0].turns) {
       visit_copy(level.biases[group], call.biases[row], shape[0]);
     }
     if (level.keeps_gates) {
@@ -154,32 +181,14 @@ void pad_sizes(Level& level, std::int64_t alignment, bool training) {
   level.group_size = has_products && level.window == 1 && alignment > 1 ? level.directions : 1;
 }
 
-void stage_operands(Level& level, const Call& call, const at::Tensor& input) {
-  Stager stager(level);
-  const bool keeps_input = call.trains() && call.plan[kKeepsInput] != 0;
-  stager.steps(level.input, input, level.padded_features, keeps_input && level.row == 0);
-  for (int group = 0; group < level.groups(); ++group) {
-    const std::array<std::int64_t, 2> shape = weight_shape(level, 0);
-    stager.gate_rows(level.weights[group], shape, group, [&](int direction) -> auto& {
-      return call.weights[(level.row + direction) * level.kind->stages];
-    });
-    if (!call.biases.empty() && !level.conditions[0].defined()) {
-      stager.gate_rows(level.biases[group], shape[0], group,
-                       [&](int direction) -> auto& { return call.biases[level.row + direction]; });
-    }
+void stage_operands(std::span<Level> levels, const Call& call, const at::Tensor& input) {
+  Copies copies;
+  for (Level& level : levels) {
+    stage_level(level, call, input, copies);
   }
-  for (int direction = 0; direction < level.directions; ++direction) {
-    const std::size_t row = level.row + direction;
-    stager.steps(level.histories[direction], call.history(row), level.padded_features, keeps_input);
-    if (level.has_two_stages()) {
-      stager.cell_weight(level.cells[direction].weight, call.weights[2 * row + 1]);
-    }
-    if (level.has_two_stages() && !call.cells.empty()) {
-      stager.steps(level.cells[direction].first, part(call.cells[0], 0, row, 1), level.padded_cells,
-                   call.trains());
-    }
+  if (!copies.empty()) {
+    backend_of(input).copy(copies);
   }
-  stager.copy();
 }
 
 void visit_kept(const Call& call, Levels& levels, VisitKept visit) {
@@ -235,6 +244,11 @@ at::Tensor own_weight(const Level& level, int direction, const at::Tensor& of_gr
   backend_of(rows).copy(
       Copy{without_padding(level, by_taps(rows, level.window)), by_taps(weight, level.window)});
   return weight;
+}
+
+at::Tensor dense_as(const at::Tensor& tensor, at::ScalarType dtype) {
+  return tensor.defined() ? (tensor.scalar_type() == dtype ? tensor : tensor.to(dtype)).contiguous()
+                          : tensor;
 }
 
 at::Tensor aligned_again(const at::Tensor& operand) {

@@ -8,8 +8,9 @@ namespace torchqrnn::ops::levels {
 /// Sets the padded sizes and the groups, for rows aligned to this many bytes.
 void pad_sizes(Level& level, std::int64_t alignment, bool training);
 
-/// Gives the level each operand that it lacks: the caller's tensor, or a copy if that does not fit.
-void stage_operands(Level& level, const Call& call, const at::Tensor& input);
+/// Gives the levels each operand that they lack: the caller's tensor, or a copy if that does not
+/// fit.
+void stage_operands(std::span<Level> levels, const Call& call, const at::Tensor& input);
 
 /// Calls `visit(tensor, shape, dtype)` for all that the call's plan keeps, in order.
 using VisitKept = c10::function_ref<void(at::Tensor&, c10::SymIntArrayRef, at::ScalarType)>;
@@ -25,6 +26,9 @@ at::Tensor without_padding(const Level& level, const at::Tensor& steps);
 
 /// A direction's weight gradient, out of its group's.
 at::Tensor own_weight(const Level& level, int direction, const at::Tensor& of_group);
+
+/// It may be undefined.
+at::Tensor dense_as(const at::Tensor& tensor, at::ScalarType dtype);
 
 /// A tensor that a hook gave back may lie anywhere.
 at::Tensor aligned_again(const at::Tensor& operand);

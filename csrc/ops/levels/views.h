@@ -32,6 +32,9 @@ inline at::Tensor matrix_of(const at::Tensor& contiguous) {
   return restrided(contiguous, {contiguous.size(0) * contiguous.size(1), contiguous.size(2)},
                    {contiguous.size(2), 1});
 }
+inline at::Tensor rows_of(const at::Tensor& steps) {
+  return steps.is_contiguous() ? matrix_of(steps) : steps.reshape({-1, steps.size(2)});
+}
 inline at::Tensor steps_of(const at::Tensor& matrix, const at::Tensor& like) {
   return restrided(matrix, {like.size(0), like.size(1), matrix.size(1)},
                    {like.size(1) * matrix.stride(0), matrix.stride(0), matrix.stride(1)});

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import reference
+from gpu_paths import available
 from helpers import gradients, leaf, on_path, run
 from torchqrnn_cpp import DropInLSTM, QRNNLayer
 
@@ -102,8 +103,7 @@ print(((actual - expected).norm() / expected.norm()).item())
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("gate", ["Z", "O"])
 def test_small_gates_keep_their_relative_precision(monkeypatch, gate, dtype, path, steps):
-    if path == "fused" and torch.cuda.get_device_capability() != (9, 0):
-        path = "portable"
+    path = available(path)
     monkeypatch.setenv("TORCHQRNN_PATH", "auto" if path == "step" else path)
     module = DropInLSTM(64, 64, device="cuda", dtype=dtype).requires_grad_(False)
     # Down to where the output would be a denormal.

@@ -1,7 +1,7 @@
 """Each way that a GPU runs a layer, against float64, at sizes that are no multiple of a tile."""
 
 import copy
-import os
+import itertools
 import random
 from functools import partial
 
@@ -9,6 +9,17 @@ import pytest
 import torch
 
 import reference
+from gpu_paths import (
+    EPSILON,
+    assert_near,
+    assert_near_with_gradients,
+    available,
+    call,
+    draw_batch,
+    exact_twin,
+    on_the_forced_path,
+    placement,
+)
 from helpers import (
     assert_equal,
     call_packed,
@@ -19,68 +30,12 @@ from helpers import (
     tensors,
     with_nan_padding,
 )
-from models import assert_keeps_its_length, never_forgetting, quasi_state
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState, QuasiGRU, QuasiLSTM
 
 pytestmark = pytest.mark.cuda
 
-# The distance between neighbouring numbers, for operands of each precision.
-EPSILON = {"tf32": 2**-10, "float16": 2**-10, "bfloat16": 2**-7, "autocast": 2**-7}
 POOLINGS = {"f": {"output_gate": False}, "fo": {}, "ifo": {"input_gate": True}}
 DIRECTIONS = [{}, {"reverse": True}, {"bidirectional": True}]
-
-
-@pytest.fixture(params=["portable", "fused"])
-def path(request, monkeypatch):
-    monkeypatch.setenv("TORCHQRNN_PATH", request.param)
-    return request.param
-
-
-@pytest.fixture(params=EPSILON)
-def precision(request):
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
-    yield request.param
-    torch.backends.cuda.matmul.allow_tf32 = False
-
-
-def placement(precision):
-    halves = {"float16": torch.float16, "bfloat16": torch.bfloat16}
-    return {"device": "cuda", "dtype": halves.get(precision, torch.float32)}
-
-
-def on_the_forced_path():
-    """Only Hopper has the fused kernel, and the tests that force no path take single steps."""
-    forced = os.environ.get("TORCHQRNN_PATH", "step")
-    is_missing = forced == "fused" and torch.cuda.get_device_capability() != (9, 0)
-    return on_path("portable" if is_missing else forced)
-
-
-def call(module, precision, *arguments, **options):
-    with torch.autocast("cuda", torch.bfloat16, precision == "autocast"), on_the_forced_path():
-        return module(*arguments, **options)
-
-
-def assert_near(actual, expected, tolerance):
-    """In the norm, and twice as much for any one element."""
-    for index, (got, wanted) in enumerate(zip(tensors(actual), tensors(expected), strict=True)):
-        assert got.shape == wanted.shape
-        wanted = reference.exact(wanted.detach())
-        error = reference.exact(got.detach()) - wanted
-        assert error.norm() <= tolerance * wanted.norm(), index
-        assert not error.numel() or error.abs().max() <= 2 * tolerance * wanted.abs().max(), index
-
-
-def exact_twin(module):
-    """The loops would add up the gradients of half parameters in half precision."""
-    return copy.deepcopy(module).to("cpu", torch.float64)
-
-
-def assert_near_with_gradients(actual, expected, sources, modules, tolerance):
-    assert_near(actual, expected, tolerance)
-    with torch.autograd.set_multithreading_enabled(False):
-        with on_the_forced_path():
-            grads = gradients(actual, [*sources, *modules[0].parameters()])
-        assert_near(grads, gradients(expected, [*sources, *modules[1].parameters()]), tolerance)
 
 
 def remember_long(module):
@@ -172,12 +127,7 @@ def test_two_stages_equal_the_loop(path, precision, bidirectional, form):
         proj_size=draw.choice([0, 0, 9]), stages=2, window=window, zoneout=draw.choice([0, 0.2]),
         carry_history=not bidirectional, **like,
     ).eval()  # fmt: skip
-    x, lengths = leaf(*((batch, steps) if first else (steps, batch)), features, **like), None
-    if form != "whole":
-        lengths = [steps] + [draw.randint(1, steps) for _ in range(batch - 1)]
-        lengths[-1] = 0 if form == "lengths" else lengths[-1]
-        with_nan_padding(x, lengths, first)
-    resets = torch.rand(x.shape[:2]) < 0.05 if form == "resets" else None
+    x, lengths, resets = draw_batch(draw, form, steps, batch, features, first, like)
     sizes = [module.proj_size or units, units, (window - 1) * features][: 3 - bidirectional]
     h, c, *history = state = [leaf(1 + bidirectional, batch, size, **like) for size in sizes]
     if form == "packed":
@@ -191,74 +141,6 @@ def test_two_stages_equal_the_loop(path, precision, bidirectional, form):
     assert_near_with_gradients(
         (output, last), expected, [x, *state], (module, twin), EPSILON[precision]
     )
-
-
-@pytest.mark.parametrize("form", ["whole", "lengths", "resets", "packed"])
-@pytest.mark.parametrize("bidirectional", [False, True])
-@pytest.mark.parametrize("kind", [QuasiLSTM, QuasiGRU])
-def test_pairs_equal_the_loop(path, precision, kind, bidirectional, form):
-    draw, like = random.Random(f"{precision} {kind} {bidirectional} {form}"), placement(precision)
-    features, units = draw.choice([8, 13, 72]), draw.choice([24, 67, 70, 96, 133, 160])
-    steps, batch = draw.choice([(5, 11), (37, 3), (140, 2)])
-    first, projection = draw.random() < 0.5, draw.choice([{}, {}, {"proj_size": 9}])
-    module = kind(
-        features, units, batch_first=first, bidirectional=bidirectional, window=draw.randint(1, 3),
-        zoneout=draw.choice([0, 0.2]), carry_history=not bidirectional,
-        **(projection if kind is QuasiLSTM else {}), **like,
-    ).eval()  # fmt: skip
-    x, lengths = leaf(*((batch, steps) if first else (steps, batch)), features, **like), None
-    if form != "whole":
-        lengths = [steps] + [draw.randint(1, steps) for _ in range(batch - 1)]
-        lengths[-1] = 0 if form == "lengths" else lengths[-1]
-        with_nan_padding(x, lengths, first)
-    resets = torch.rand(x.shape[:2]) < 0.05 if form == "resets" else None
-    hx, state = quasi_state(module, batch, **like)
-    if form == "packed":
-        actual = call_packed(partial(call, module, precision), x, lengths, hx, batch_first=first)
-    else:
-        actual = call(module, precision, x, hx, lengths=lengths, resets=resets)
-    twin = exact_twin(module)
-    expected = reference.drop_in_lstm(twin, x, lengths=lengths, resets=resets, **state)
-    # A turn's error adds up over the steps that a cell remembers.
-    tolerance = 4 * EPSILON[precision]
-    assert_near_with_gradients(actual, expected, [x, *state.values()], (module, twin), tolerance)
-
-
-@pytest.mark.parametrize("units", [64, 75])
-def test_zoneout_in_training_holds_the_pairs_that_were_drawn(path, precision, units):
-    like = placement(precision)
-    module, x = QuasiLSTM(24, units, zoneout=0.4, **like), leaf(43, 9, 24, **like)
-    twin = copy.deepcopy(module).double()
-    torch.manual_seed(1)
-    with decomposed():
-        expected = twin(x.double())
-    torch.manual_seed(1)
-    actual = call(module, precision, x)
-    assert_near_with_gradients(actual, expected, [x], (module, twin), 4 * EPSILON[precision])
-
-
-def test_a_cell_that_forgets_nothing_keeps_its_length(path):
-    torch.backends.cudnn.allow_tf32 = True
-    module, x, hx = never_forgetting("cuda")
-    assert_keeps_its_length(call(module, "tf32", x, hx)[1][1])
-
-
-def test_pairs_cross_many_tiles_and_repeat_bitwise(path, precision):
-    like = placement(precision)
-    module, x = QuasiLSTM(8, 36, bidirectional=True, **like), leaf(5000, 2, 8, **like)
-    with torch.no_grad():
-        for bias in (module.bias_ih_l0, module.bias_ih_l0_reverse):
-            bias[36:54] += 3
-        # A rounded bias would turn a pair by the same wrong angle at every step.
-        for name, parameter in module.named_parameters():
-            parameter.copy_(parameter.bfloat16() * (not name.startswith("bias_hh")))
-    twin, sources = copy.deepcopy(module).double(), [x, *module.parameters()]
-    with decomposed():
-        expected = twin(x.double())
-    actual = call(module, precision, x)
-    assert_near_with_gradients(actual, expected, [x], (module, twin), 16 * EPSILON[precision])
-    first, second = (call(module, precision, x) for _ in range(2))
-    assert_equal((first, gradients(first, sources)), (second, gradients(second, sources)))
 
 
 @pytest.mark.parametrize("kind", [partial(DropInLSTM, stages=2), QuasiLSTM])
@@ -365,7 +247,11 @@ def test_a_long_bfloat16_run_with_a_tiny_forget_gate_does_not_drift(path):
     torch.testing.assert_close(reference.exact(output), expected, rtol=2**-7, atol=0)
 
 
-@pytest.mark.parametrize("kind", [DropInLSTM, QuasiLSTM])
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [*itertools.product([DropInLSTM, QuasiLSTM], ["portable", "fused"]), (QuasiLSTM, "small")],
+    indirect=["path"],
+)
 def test_a_nan_stays_in_its_piece_and_its_sequence(path, kind):
     module = kind(16, 70, bidirectional=True, window=2, **placement("bfloat16"))
     x, resets = torch.randn(400, 3, 16).cuda().bfloat16(), torch.zeros(400, 3, dtype=torch.bool)
@@ -378,8 +264,9 @@ def test_a_nan_stays_in_its_piece_and_its_sequence(path, kind):
     assert_equal(output, clean)
 
 
+@pytest.mark.parametrize("path", ["portable", "fused", "small"], indirect=True)
 def test_calls_on_two_streams_finish_with_the_same_bits(path):
-    layer = QRNNLayer(64, 512, **placement("bfloat16"))
+    layer = (QuasiLSTM if path == "small" else QRNNLayer)(64, 512, **placement("bfloat16"))
     x = leaf(6000, 8, 64, **placement("bfloat16"))
 
     def work():
@@ -451,6 +338,17 @@ def test_single_steps_of_two_stages_equal_the_loop(precision, kind, window):
         assert_near((torch.cat(outputs), state), expected, 2 * EPSILON[precision])
 
 
+@pytest.mark.parametrize("kind", [QRNN, QuasiGRU])
+def test_a_single_step_drops_what_its_decomposition_does(kind):
+    module = kind(13, 21, 3, dropout=0.4, bidirectional=True, device="cuda").double()
+    x, results = torch.randn(1, 5, 13).cuda().double(), []
+    for taken in (on_path("step"), decomposed()):
+        torch.manual_seed(1)
+        with torch.no_grad(), taken:
+            results.append(module(x))
+    assert_near(*results, 1e-12)
+
+
 def test_the_plan_and_the_switch_choose_the_kernels(monkeypatch):
     module = DropInLSTM(128, 128, **placement("bfloat16"))
     exact = copy.deepcopy(module).float()
@@ -466,8 +364,13 @@ def test_the_plan_and_the_switch_choose_the_kernels(monkeypatch):
     assert "scan_forward" in launched(module, many, "portable")
     assert "scan_forward" in launched(exact, many.float(), "fused")
     assert "scan_forward" in launched(module, many.new_ones(200_000, 1, 128))
+    quasi = QuasiLSTM(128, 128, 3, **placement("bfloat16"))
+    assert available("small") + "_forward" in launched(quasi, many[:30, :16]).replace(
+        "scan", "portable"
+    )
+    assert "small_forward" not in launched(quasi, many.new_ones(2000, 256, 128))
     assert "::step<" in launched(module, many[:1, :2])
     with pytest.raises(
-        ValueError, match="TORCHQRNN_PATH must be auto, portable or fused, got 'on'"
+        ValueError, match="TORCHQRNN_PATH must be auto, portable, fused or small, got 'on'"
     ):
         launched(module, many, "on")

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import reference
+from gpu_paths import available
 from helpers import assert_close, assert_equal, decomposed, gradients, leaf, on_path, paths_taken
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QuasiGRU, QuasiLSTM
 
@@ -19,7 +20,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is 
 
 @pytest.fixture(
     params=[("cpu", "portable")]
-    + [pytest.param(("cuda", path), marks=pytest.mark.cuda) for path in ("portable", "fused")],
+    + [
+        pytest.param(("cuda", path), marks=pytest.mark.cuda)
+        for path in ("portable", "fused", "small")
+    ],
     ids="-".join,
 )
 def place(request, monkeypatch):
@@ -27,8 +31,7 @@ def place(request, monkeypatch):
     device, path = request.param
     monkeypatch.setenv("TORCHQRNN_PATH", path)
     torch.compiler.reset()
-    if path == "fused" and torch.cuda.get_device_capability() != (9, 0):
-        path = "portable"
+    path = available(path) if device == "cuda" else path
     return {"device": device, "dtype": torch.float32 if device == "cpu" else torch.float16}, path
 
 
@@ -89,6 +92,8 @@ MODULES = {
 @pytest.mark.parametrize("caller", CALLERS)
 def test_each_caller_gets_the_eager_kernels_and_bits(place, caller, name):
     like, path = place
+    path = "portable" if path == "small" and not name.startswith("Quasi") else path
+    launches = 1 if path == "small" else 2
     module, x = MODULES[name](**like), leaf(37, 5, 13, **like)
     called = CALLERS[caller](module, x)
     own = list((called if caller == "lowered" else module).parameters())
@@ -100,7 +105,7 @@ def test_each_caller_gets_the_eager_kernels_and_bits(place, caller, name):
     with paths_taken() as passes:
         results = called(x)
         grads = gradients(results, [x, *own])
-    assert passes == [f"{path}_forward"] * 2 + [f"{path}_backward"] * 2
+    assert passes == [f"{path}_forward"] * launches + [f"{path}_backward"] * launches
     expected = module(x)
     assert_equal(results, expected)
     assert_close(grads, gradients(expected, [x, *module.parameters()]))
@@ -108,9 +113,11 @@ def test_each_caller_gets_the_eager_kernels_and_bits(place, caller, name):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("switched", ["before forward", "before backward"])
-@pytest.mark.parametrize("kind", [DropInLSTM, QuasiLSTM])
-def test_a_compiled_graph_is_right_after_tf32_is_switched_off(monkeypatch, kind, switched):
-    monkeypatch.setenv("TORCHQRNN_PATH", "fused")
+@pytest.mark.parametrize(
+    ("kind", "path"), [(DropInLSTM, "fused"), (QuasiLSTM, "fused"), (QuasiLSTM, "small")]
+)
+def test_a_compiled_graph_is_right_after_tf32_is_switched_off(monkeypatch, kind, path, switched):
+    monkeypatch.setenv("TORCHQRNN_PATH", path)
     torch.compiler.reset()
     module = kind(13, 21, 2, window=2, device="cuda")
     x = leaf(37, 5, 13, device="cuda", dtype=torch.float32)
@@ -168,7 +175,7 @@ def test_weight_norm_keeps_the_kernels_in_a_graph(place):
     compiled(x)
     with paths_taken() as passes:
         assert_close(compiled(x), module(x))
-    assert passes == [f"{path}_forward"] * 4
+    assert passes == ["fused_forward" if path == "fused" else "portable_forward"] * 4
 
 
 def test_a_global_hook_sees_each_linear_and_leaves_an_lstm_its_kernels():

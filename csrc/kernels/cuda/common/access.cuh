@@ -16,26 +16,33 @@ using Bits =
 #define TORCHQRNN_IF(condition, instruction) \
   "{.reg .pred p; setp.ne.b32 p, " condition ", 0; @p " instruction ";}"
 
-/// The assembler may still move a load down, unless it is `InOrder`. Only wide loads can be.
-template <int Bytes, bool InOrder = false>
+#define TORCHQRNN_WIDE_LOAD(instruction)                                          \
+  if constexpr (Bytes == 16) {                                                    \
+    asm volatile(TORCHQRNN_IF("%5", instruction ".v4.b32 {%0, %1, %2, %3}, [%4]") \
+                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)         \
+                 : "l"(source), "r"(wanted));                                     \
+  } else {                                                                        \
+    asm volatile(TORCHQRNN_IF("%3", instruction ".v2.b32 {%0, %1}, [%2]")         \
+                 : "+r"(bits.x), "+r"(bits.y)                                     \
+                 : "l"(source), "r"(wanted));                                     \
+  }
+
+/// Only wide loads have a choice.
+enum class Load : std::uint8_t {
+  ReadOnly,  ///< The assembler may still move it down.
+  InOrder,   ///< It may not.
+  Written,   ///< Of what this kernel has stored.
+};
+
+template <int Bytes, Load How = Load::ReadOnly>
 __device__ __forceinline__ Bits<Bytes> load_or_zero(const void* source, int wanted) {
   Bits<Bytes> bits{};
-  if constexpr (Bytes == 16 && InOrder) {
-    asm volatile(TORCHQRNN_IF("%5", "ld.volatile.global.v4.b32 {%0, %1, %2, %3}, [%4]")
-                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-                 : "l"(source), "r"(wanted));
-  } else if constexpr (Bytes == 8 && InOrder) {
-    asm volatile(TORCHQRNN_IF("%3", "ld.volatile.global.v2.b32 {%0, %1}, [%2]")
-                 : "+r"(bits.x), "+r"(bits.y)
-                 : "l"(source), "r"(wanted));
-  } else if constexpr (Bytes == 16) {
-    asm volatile(TORCHQRNN_IF("%5", "ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]")
-                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-                 : "l"(source), "r"(wanted));
-  } else if constexpr (Bytes == 8) {
-    asm volatile(TORCHQRNN_IF("%3", "ld.global.nc.v2.b32 {%0, %1}, [%2]")
-                 : "+r"(bits.x), "+r"(bits.y)
-                 : "l"(source), "r"(wanted));
+  if constexpr (Bytes >= 8 && How == Load::InOrder) {
+    TORCHQRNN_WIDE_LOAD("ld.volatile.global")
+  } else if constexpr (Bytes >= 8 && How == Load::Written) {
+    TORCHQRNN_WIDE_LOAD("ld.global")
+  } else if constexpr (Bytes >= 8) {
+    TORCHQRNN_WIDE_LOAD("ld.global.nc")
   } else if constexpr (Bytes == 4) {
     asm volatile(TORCHQRNN_IF("%2", "ld.global.nc.b32 %0, [%1]")
                  : "+r"(bits)
@@ -78,6 +85,7 @@ __device__ __forceinline__ void store_if(void* target, Bits<Bytes> bits, int wan
   }
 }
 
+#undef TORCHQRNN_WIDE_LOAD
 #undef TORCHQRNN_IF
 
 }  // namespace torchqrnn::kernels::cuda

@@ -7,6 +7,14 @@ namespace torchqrnn::kernels::cuda {
 
 inline constexpr int kMaxThreads = 256;
 
+struct BatchSizes {
+  std::int64_t steps;  ///< Of a ragged batch, those of all its sequences.
+  std::int64_t sequences;
+  bool is_ragged = false;
+
+  std::int64_t tokens() const { return is_ragged ? steps : steps * sequences; }
+};
+
 inline bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
 }

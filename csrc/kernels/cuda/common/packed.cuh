@@ -28,9 +28,9 @@ struct Packed {
 
   Word words[kWords];
 
-  template <bool InOrder = false>
+  template <Load How = Load::ReadOnly>
   static __device__ __forceinline__ Packed load(const T* source, bool wanted) {
-    const Bits<kBytes> bits = load_or_zero<kBytes, InOrder>(source, wanted);
+    const Bits<kBytes> bits = load_or_zero<kBytes, How>(source, wanted);
     Packed packed;
     memcpy(packed.words, &bits, sizeof bits);
     return packed;
@@ -167,8 +167,13 @@ struct Math {
       // Either side errs by under 3e-5 of the result, at a third of the work of float32's.
       return fabsf(x) < 0x1p-7F ? x : fma(2, sigmoid(x, 2), -1);
     } else if constexpr (std::is_same_v<T, float>) {
-      // The library's tanh branches. Near zero, a series keeps the relative error small.
-      return fabsf(x) < kTanhSeriesLimit ? tanh_series<Math>(x) : fma(2, sigmoid(x, 2), -1);
+      // Near zero, a series keeps the relative error small. The library's tanh branches, and so
+      // would a conditional expression.
+      asm("{.reg .pred p; setp.lt.f32 p, %1, %2; selp.f32 %0, %3, %4, p;}"
+          : "=f"(x)
+          : "f"(fabsf(x)), "f"(kTanhSeriesLimit), "f"(tanh_series<Math>(x)),
+            "f"(fma(2, sigmoid(x, 2), -1)));
+      return x;
     } else {
       return ::tanh(x);
     }

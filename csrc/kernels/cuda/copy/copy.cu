@@ -29,7 +29,8 @@ __device__ __forceinline__ void copy_chunk(const Copy& copy, std::int64_t first)
   std::int64_t inner = divide(outer, copy.target_sizes[1]);
   const Source* source = copy.source.at<Source>(outer, inner, column);
   Lanes<Source, kCount> loaded;
-  if (outer < copy.sizes[0] && column + kCount <= copy.sizes[2] && copy.source.unit == 1) {
+  if (outer < copy.sizes[0] && column + kCount <= copy.sizes[2] && copy.source.unit == 1 &&
+      copy.addend == nullptr) {
     if (reinterpret_cast<std::uintptr_t>(source) % 16 == 0) {
       loaded = *reinterpret_cast<const Lanes<Source, kCount>*>(source);
     } else {
@@ -42,7 +43,12 @@ __device__ __forceinline__ void copy_chunk(const Copy& copy, std::int64_t first)
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const bool exists = outer < copy.sizes[0] && column < copy.sizes[2];
-      loaded.of[i] = exists ? *copy.source.at<Source>(outer, inner, column) : Source(0.0F);
+      const std::int64_t offset = copy.source.offset(outer, inner, column);
+      loaded.of[i] = exists ? static_cast<const Source*>(copy.source.data)[offset] : Source(0.0F);
+      if (exists && copy.addend != nullptr) {
+        loaded.of[i] = Accumulator<T>(loaded.of[i]) +
+                       Accumulator<T>(static_cast<const Source*>(copy.addend)[offset]);
+      }
       column = column + 1 < copy.target_sizes[2] ? column + 1 : 0;
       inner = column > 0 ? inner : (inner + 1 < copy.target_sizes[1] ? inner + 1 : 0);
       outer += column + inner == 0 ? 1 : 0;

@@ -10,14 +10,15 @@ namespace torchqrnn::kernels::cuda {
 /// From any three-dimensional array to a contiguous and aligned one, with zeros where it is larger.
 struct Copy {
   Strided source;
+  const void* addend = nullptr;      ///< Optional, and laid out as the source is.
   std::int64_t source_is_float = 0;  ///< Otherwise it has the target's element.
   std::int64_t sizes[3] = {};
   void* target = nullptr;
   std::int64_t target_sizes[3] = {};
 };
 
-/// Enough for a level of one stage: an input, and each direction's weight, bias and history.
-inline constexpr int kMaxCopies = 7;
+/// Enough for the parameters of five layers, and an input.
+inline constexpr int kMaxCopies = 16;
 
 struct Copies {
   Copy of[kMaxCopies];

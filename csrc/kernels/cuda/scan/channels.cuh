@@ -55,13 +55,13 @@ struct CellPack {
 
   template <bool InOrder>
   __device__ __forceinline__ void load(const T* source, const Seconds& seconds, bool wanted) {
+    constexpr Load kHow = InOrder ? Load::InOrder : Load::ReadOnly;
     if (is_one_run(seconds.are_apart)) {
-      const Whole whole = Whole::template load<InOrder>(source, wanted);
+      const Whole whole = Whole::template load<kHow>(source, wanted);
       memcpy(parts, &whole, sizeof whole);
     } else {
-      parts[0] = Part::template load<InOrder>(source, wanted);
-      parts[kUnits - 1] =
-          Part::template load<InOrder>(source + seconds.gap, wanted && seconds.exist);
+      parts[0] = Part::template load<kHow>(source, wanted);
+      parts[kUnits - 1] = Part::template load<kHow>(source + seconds.gap, wanted && seconds.exist);
     }
   }
 

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "kernels/args.h"
+#include "kernels/cuda/common/geometry.h"
 
 namespace torchqrnn::kernels::cuda::sm90 {
 
@@ -117,14 +118,6 @@ struct Tiling {
   std::size_t workspace_bytes() const {
     return 4 * (rows_word() + std::size_t{1} * directions * (taps + 1) * tokens());
   }
-};
-
-struct BatchSizes {
-  std::int64_t steps;  ///< Of a ragged batch, those of all its sequences.
-  std::int64_t sequences;
-  bool is_ragged = false;
-
-  std::int64_t tokens() const { return is_ragged ? steps : steps * sequences; }
 };
 
 /// `Size` may be symbolic.

@@ -1,0 +1,106 @@
+// Kernels that run a whole stack in one launch, for calls so small that launching is most of their
+// cost. Each stage is shared out among all blocks, which then wait for each other.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/cuda/stack/tiling.h"
+
+namespace torchqrnn::kernels::cuda::stack {
+
+/// An array in the kernel's element, or in float32. It may be missing.
+struct Mixed {
+  void* data = nullptr;
+  std::int64_t is_float = 0;
+};
+
+/// What all layers share of a stage. States are contiguous (layers, sequences, units).
+struct Stage {
+  int rule = 0;
+  int units = 0;
+  int first_gate = 0;
+  int output_column = 0;              ///< In a direction's output. Negative if it is not there.
+  const void* first_cells = nullptr;  ///< Optional.
+  const void* entering = nullptr;     ///< Optional in backward: the last cells' gradient.
+  void* leaving = nullptr;            ///< The last cells, or the gradient of the first.
+  void* rounded_cells = nullptr;      ///< Optional in forward: the last cells, as an output.
+  void* last_outputs = nullptr;       ///< In backward, their optional gradient.
+};
+
+/// One direction of a level. Its gates have two sources: the level's input, and for the second
+/// stage the first one's cells. Weights and histories are by source, and padded as those are.
+struct Layer {
+  const void* weights[2] = {};
+  const void* histories[2] = {};  ///< Optional (taps − 1, sequences, features), oldest first.
+  Mixed biases[2];                ///< They add up, and are not padded.
+  void* cells = nullptr;
+  const std::uint8_t* masks[2] = {};  ///< Optional, by stage.
+  float* checkpoints[2] = {};         ///< In training, as the portable path keeps them.
+  void* gates = nullptr;              ///< Likewise.
+  Mixed weight_grads[2];
+  Mixed bias_grads[2];
+  std::int64_t reverse = 0;
+};
+
+struct Level {
+  void* input = nullptr;  ///< The output of the level before.
+  const std::uint8_t* dropout_mask = nullptr;
+  int features = 0;
+  int padded_features = 0;
+  int window = 0;
+  int gate_pitch = 0;
+};
+
+struct Args {
+  Sequences sequences;  ///< In the order of time.
+  /// Step t of row b of the batch is row t · step_rows + b · batch_rows of the arrays.
+  int step_rows = 0;
+  int batch_rows = 0;
+  int depth = 0;
+  int directions = 0;
+  int stage_count = 0;
+  int padded_cells = 0;
+  int padded_gate_rows = 0;
+  int multiprocessors = 0;
+  double gate_scale = 1;
+  double inverse_gate_scale = 1;
+  double forget_sign = 1;
+  double dropout_scale = 1;
+  Tiling tiling;  ///< Not for a single step.
+  Stage stages[2];
+  Level levels[kMaxLayers + 1];  ///< One more describes the output.
+  Layer layers[kMaxLayers];
+
+  TORCHQRNN_INLINE Source source(int level, int index) const {
+    const Level& own = levels[level];
+    return index == 0 ? Source{own.features, own.padded_features, own.window, 0, padded_gate_rows}
+                      : Source{stages[0].units, padded_cells, kCellTaps, stages[1].first_gate,
+                               padded_gate_rows - stages[1].first_gate};
+  }
+
+  TORCHQRNN_INLINE WeightTiling weight_tiling(int level) const {
+    return tile_weights(source(level, 0), source(level, 1), directions, tiling, multiprocessors);
+  }
+};
+
+struct Grads {
+  Strided output;  ///< Optional; `step` is between rows.
+  Mixed input;     ///< Padded as the input is.
+  /// Room for the gates' gradients of two levels, or of the only one, with each layer's apart.
+  void* gates = nullptr;
+  float* partial_sums = nullptr;  ///< Room for the most `WeightTiling::sums()`.
+  int lowest = 0;                 ///< The last level that needs them.
+  int wants_first_cells = 0;
+};
+
+/// One step of a few sequences, of any kind, without tensor cores. Nothing is padded.
+cudaError_t launch_step(const Args& args, Element element, cudaStream_t stream);
+
+/// Whether the other two were built for a card of this compute capability. They run a turning
+/// stage and a gated one, and multiply in TF32, which holds any half exactly.
+bool has_small_kernels(int major, int minor);
+cudaError_t launch_forward(const Args& args, Element element, cudaStream_t stream);
+cudaError_t launch_backward(const Args& args, const Grads& grads, Element element,
+                            cudaStream_t stream);
+
+}  // namespace torchqrnn::kernels::cuda::stack

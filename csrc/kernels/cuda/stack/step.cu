@@ -1,0 +1,132 @@
+// One step of a few sequences: a warp for each cell of each sequence.
+#include "kernels/cuda/stack/layer.cuh"
+
+namespace torchqrnn::kernels::cuda::stack {
+namespace {
+
+constexpr int kStepBlocks = 4;
+
+/// Adds a lane's share of a source's products.
+template <typename T, typename R, int Rows>
+__device__ __forceinline__ void add_products(const Place<T, R>& place, int source, std::int64_t b,
+                                             Accumulator<T> (&sums)[Rows]) {
+  using Value = Accumulator<T>;
+  const Args& args = place.args;
+  const Source sizes = args.source(place.level, source);
+  const void* steps = source == 0 ? args.levels[place.level].input : place.layer().cells;
+  const void* history = place.layer().histories[source];
+  const T* weights[Rows];
+#pragma unroll
+  for (int r = 0; r < Rows; ++r) {
+    weights[r] = place.weights(source, r / R::kUnits, place.is_whole() ? r % R::kUnits : 0);
+  }
+  for (int lag = 0; lag < (history != nullptr ? sizes.taps : 1); ++lag) {
+    const std::int64_t row = lag == 0 ? b : (sizes.taps - 1 - lag) * args.sequences.count() + b;
+    const T* tap = static_cast<const T*>(lag == 0 ? steps : history) + row * sizes.features;
+#pragma unroll 8
+    for (int i = threadIdx.x % kWarp; i < sizes.features; i += kWarp) {
+#pragma unroll
+      for (int r = 0; r < Rows; ++r) {
+        sums[r] = fma(Value(weights[r][lag * sizes.features + i]), Value(tap[i]), sums[r]);
+      }
+    }
+  }
+}
+
+template <typename T, typename R, typename Cell>
+__device__ __forceinline__ void store_output(const Place<T, R>& place, int b, Cell output) {
+  const Args& args = place.args;
+  const Level& next = place.next();
+  if (place.stage + 1 < args.stage_count) {
+    store_cell(static_cast<T*>(place.layer().cells) + b * args.padded_cells + place.unit, output,
+               place.is_whole());
+  }
+  if (place.is_shown()) {
+    const int index = b * next.features + place.output_column();
+    for (int u = 0; u < R::kUnits && place.exists(u) && next.dropout_mask != nullptr; ++u) {
+      part(output, u) *= next.dropout_mask[index + u] != 0 ? args.dropout_scale : 0;
+    }
+    store_cell(static_cast<T*>(next.input) + index, output, place.is_whole());
+  }
+}
+
+template <typename T, typename R>
+__device__ __forceinline__ void step_cell(const Place<T, R>& place, int b) {
+  using Value = Accumulator<T>;
+  using Cell = typename Place<T, R>::Cell;
+  const Cell before = place.template load_state<Value>(place.own().first_cells, b);
+  Cell raw[R::kGates];
+#pragma unroll
+  for (int gate = 0; gate < R::kGates; ++gate) {
+    raw[gate] = place.bias(gate);
+  }
+  const Constants<Value> constants = place.constants(raw[1]);
+  Value sums[R::kGates * R::kUnits] = {};
+#pragma unroll 1
+  for (int source = 0; source <= place.stage; ++source) {
+    add_products(place, source, b, sums);
+  }
+#pragma unroll
+  for (int r = 0; r < R::kGates * R::kUnits; ++r) {
+#pragma unroll
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      sums[r] += __shfl_xor_sync(~0U, sums[r], distance);
+    }
+    part(raw[r / R::kUnits], r % R::kUnits) += place.exists(r % R::kUnits) ? sums[r] : 0;
+  }
+  if (threadIdx.x % kWarp == 0) {
+    const auto gates = Place<T, R>::Activated::activate(raw, place.args.gate_scale,
+                                                        place.args.forget_sign, constants);
+    const Cell cell = gates.advance(before);
+    place.store_last(b, cell, gates.gate_output(cell));
+    store_output(place, b, gates.gate_output(cell));
+  }
+}
+
+template <typename T, typename... Listed>
+__device__ __forceinline__ void step_stage(const Args& args, int level, int stage,
+                                           RuleList<Listed...> /*rules*/) {
+  const auto run_if_chosen = [&]<typename R>(R /*rule*/) {
+    if constexpr (R::kPooling) {
+      constexpr int kNumber = Rules::of<R>().number;
+      const int cells = parts(args.stages[stage].units, R::kUnits);
+      const int sequences = args.sequences.count();
+      if (args.stages[stage].rule == kNumber) {
+        for_each_warp_job(args.directions * sequences * cells, [&](int job) {
+          const int cell = job / sequences;
+          step_cell(Place<T, R>{args, level, cell / cells, stage, cell % cells * R::kUnits},
+                    job % sequences);
+        });
+      }
+    }
+  };
+  (run_if_chosen(Listed{}), ...);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kStepBlocks) step(const __grid_constant__ Args args) {
+  for (int index = 0; index < args.depth * args.stage_count; ++index) {
+    if (index > 0) {
+      wait_for_all_blocks();
+    }
+    step_stage<T>(args, index / args.stage_count, index % args.stage_count, Rules{});
+  }
+}
+
+}  // namespace
+
+cudaError_t launch_step(const Args& args, Element element, cudaStream_t stream) {
+  int cells = 0;
+  for (const Stage& stage : args.stages) {
+    cells = std::max(cells, Rules::all()[stage.rule].cells(stage.units));
+  }
+  const int jobs = args.directions * static_cast<int>(args.sequences.count()) * cells;
+  cudaError_t result = cudaSuccess;
+  with_element(element, [&]<typename T>() {
+    result = launch_together(step<T>, parts(jobs, kWarps), kStepBlocks * args.multiprocessors,
+                             stream, args);
+  });
+  return result;
+}
+
+}  // namespace torchqrnn::kernels::cuda::stack

@@ -1,0 +1,214 @@
+#include "ops/levels/one_launch.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/record_function.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "kernels/cuda/stack/launch.h"
+#include "ops/levels/operands.h"
+
+namespace torchqrnn::ops::levels {
+namespace {
+
+namespace stack = kernels::cuda::stack;
+
+static_assert(kMostLayers <= stack::kMaxLayers);
+
+stack::Mixed mixed(const at::Tensor& tensor) {
+  return {address(tensor), tensor.defined() && tensor.scalar_type() == at::kFloat ? 1 : 0};
+}
+
+/// The nearest to a parameter's dtype that the kernels read and write.
+at::ScalarType mixed_type(const at::Tensor& parameter, const Level& level) {
+  return parameter.scalar_type() == level.dtype ? level.dtype : at::toOpMathType(level.dtype);
+}
+
+int as_int(std::int64_t size) {
+  return static_cast<int>(size);
+}
+
+class StackLaunch {
+ public:
+  StackLaunch(const Call& call, const Levels& levels, const StageStates& states)
+      : steps_(call.layout, call.input) {
+    const Level& first = levels[0];
+    const ScanOptions options = first.scan_options(0);
+    const int across = as_int(call.input.size(1));
+    const int width = as_int(first.directions * first.width());
+    args.sequences = steps_.sequences;
+    args.step_rows = call.layout.batch_first ? 1 : across;
+    args.batch_rows = call.layout.batch_first ? across : 1;
+    args.depth = as_int(std::ssize(levels));
+    args.directions = first.directions;
+    args.stage_count = first.kind->stages;
+    args.padded_cells = as_int(first.padded_cells);
+    args.padded_gate_rows = as_int(first.padded_gate_rows);
+    args.multiprocessors = at::cuda::getCurrentDeviceProperties()->multiProcessorCount;
+    args.gate_scale = options.gate_scale;
+    args.inverse_gate_scale = options.inverse_gate_scale();
+    args.forget_sign = options.forget_sign();
+    args.dropout_scale = dropout_scale(call.dropout);
+    args.tiling = stack::tile_batch(
+        {args.sequences.steps, args.sequences.count(), args.sequences.is_ragged()},
+        first.stages[0].units, first.directions, args.multiprocessors);
+    for (int stage = 0; stage < args.stage_count; ++stage) {
+      const States& own = states[stage];
+      const int shown = first.kind->is_gru ? as_int(first.output_units()) : -1;
+      args.stages[stage] = {first.kind->rules[stage].number,
+                            as_int(first.stages[stage].units),
+                            as_int(first.stages[stage].first_gate),
+                            stage == first.last_stage() ? 0 : shown,
+                            address(own.first_cells),
+                            address(own.entering),
+                            address(own.leaving),
+                            address(own.rounded_cells),
+                            address(own.last_outputs)};
+    }
+    for (int depth = 0; depth < args.depth; ++depth) {
+      const Level& level = levels[depth];
+      args.levels[depth] = {
+          address(level.input),   static_cast<const std::uint8_t*>(address(level.dropout_mask)),
+          as_int(level.features), as_int(level.padded_features),
+          as_int(level.window),   as_int(level.group_size * level.padded_gate_rows)};
+      for (int direction = 0; direction < level.directions; ++direction) {
+        describe_layer(call, level, direction);
+      }
+    }
+    args.levels[args.depth] = {.features = width, .padded_features = width};
+  }
+
+  stack::Args args;
+
+ private:
+  void describe_layer(const Call& call, const Level& level, int direction) {
+    const std::size_t row = level.row + direction;
+    const at::Tensor& weight = level.weights[level.group_of(direction)];
+    const Cells& cells = level.cells[direction];
+    stack::Layer& layer = args.layers[row];
+    layer.weights[0] = address(weight, level.first_gate(direction) * weight.size(1));
+    layer.weights[1] = address(cells.weight);
+    layer.histories[0] = address(level.histories[direction]);
+    layer.histories[1] = address(cells.first);
+    layer.cells = address(cells.steps);
+    layer.gates = address(level.gates[level.group_of(direction)], level.first_gate(direction));
+    layer.reverse = level.reverse[direction] ? 1 : 0;
+    for (std::size_t term = 0; const at::Tensor& bias : call.biases_of(row)) {
+      layer.biases[term++] = mixed(biases_.emplace_back(dense_as(bias, mixed_type(bias, level))));
+    }
+    for (int stage = 0; stage < level.kind->stages; ++stage) {
+      const Stage& own = level.stages[stage];
+      layer.masks[stage] = static_cast<const std::uint8_t*>(address(own.masks[direction]));
+      layer.checkpoints[stage] = static_cast<float*>(
+          address(own.checkpoints, own.checkpoints.numel() / level.directions * direction));
+    }
+  }
+
+  KernelLayout steps_;
+  c10::SmallVector<at::Tensor, 2 * kMostLayers> biases_;
+};
+
+/// A matrix whose elements the kernel's 32-bit indices reach.
+at::Tensor with_near_rows(const at::Tensor& steps) {
+  const at::Tensor rows = rows_of(steps);
+  const std::int64_t extent = rows.size(0) * rows.stride(0) + rows.size(1) * rows.stride(1);
+  return extent <= std::numeric_limits<int>::max() ? rows : rows.contiguous();
+}
+
+/// What the kernel writes on its way to the output.
+void allocate_results(const Call& call, Level& level) {
+  const at::Tensor& input = call.input;
+  const auto steps = [&](std::int64_t features) {
+    return allocate({input.size(0), input.size(1), features}, input, level.dtype);
+  };
+  if (level.row > 0) {
+    level.input = steps(level.padded_features);
+  }
+  for (int direction = 0; level.has_two_stages() && direction < level.directions; ++direction) {
+    level.cells[direction].steps = steps(level.padded_cells);
+  }
+  for (int group = 0; call.trains() && group < level.groups(); ++group) {
+    level.gates[group] =
+        allocate({input.size(0) * input.size(1), level.group_size * level.padded_gate_rows}, input,
+                 level.dtype);
+  }
+  if (call.trains()) {
+    allocate_checkpoints(level, input);
+  }
+}
+
+void allocate_parameter_grads(const Call& call, const Level& level, const Wanted& wanted,
+                              Grads& grads, stack::Args& args) {
+  const auto room_for = [&](const at::Tensor& parameter, at::Tensor& grad) {
+    grad = allocate(parameter.sizes(), parameter, mixed_type(parameter, level));
+    return mixed(grad);
+  };
+  for (int direction = 0; direction < level.directions; ++direction) {
+    const std::size_t row = level.row + direction;
+    stack::Layer& layer = args.layers[row];
+    for (int stage = 0; stage < 2; ++stage) {
+      if (wanted.weights[stage]) {
+        layer.weight_grads[stage] =
+            room_for(call.weights[2 * row + stage], grads.weights[stage][direction]);
+      }
+    }
+    for (std::size_t term = 0; wanted.biases && term < call.bias_terms(); ++term) {
+      layer.bias_grads[term] = room_for(call.biases_of(row)[term],
+                                        (term == 0 ? grads.biases : grads.addends)[direction]);
+    }
+  }
+}
+
+}  // namespace
+
+at::Tensor forward_in_one_launch(const Call& call, Levels& levels, const StageStates& states) {
+  const bool is_step = levels[0].path == Path::Step;
+  RECORD_FUNCTION(is_step ? "torchqrnn::step_forward" : "torchqrnn::small_forward",
+                  c10::ArrayRef<const c10::IValue>());
+  for (Level& level : levels) {
+    allocate_results(call, level);
+  }
+  stage_operands(levels, call, call.input);
+  at::Tensor output = allocate_output(levels.back());
+  StackLaunch launch(call, levels, states);
+  launch.args.levels[levels.size()].input = address(output);
+  C10_CUDA_CHECK((is_step ? stack::launch_step : stack::launch_forward)(
+      launch.args, element_of(output), c10::cuda::getCurrentCUDAStream()));
+  return output;
+}
+
+void backward_in_one_launch(const Call& call, Levels& levels, const at::Tensor& output_grad,
+                            const StageStates& states, c10::ArrayRef<Wanted> wanted,
+                            std::size_t lowest, c10::SmallVectorImpl<Grads>& grads) {
+  RECORD_FUNCTION("torchqrnn::small_backward", c10::ArrayRef<const c10::IValue>());
+  stage_operands(levels, call, call.input);
+  StackLaunch launch(call, levels, states);
+  std::int64_t sums = 0;
+  for (std::size_t depth = lowest; depth < levels.size(); ++depth) {
+    allocate_parameter_grads(call, levels[depth], wanted[depth], grads[depth], launch.args);
+    sums = std::max(sums, launch.args.weight_tiling(static_cast<int>(depth)).sums());
+  }
+  const Level& first = levels[0];
+  if (wanted[0].input) {
+    grads[0].input =
+        allocate({first.rows(), first.padded_features}, first.input, grads[0].input_type);
+  }
+  const at::Tensor rows = output_grad.defined() ? with_near_rows(output_grad) : output_grad;
+  const at::Tensor partial_sums = allocate({sums}, first.input, at::kFloat);
+  const at::Tensor gates =
+      allocate({levels.size() > 1 ? 2 : 1, first.directions, first.rows(), first.padded_gate_rows},
+               first.input);
+  const stack::Grads own{rows.defined()
+                             ? kernels::Strided{address(rows), rows.stride(0), 0, rows.stride(1)}
+                             : kernels::Strided(),
+                         mixed(grads[0].input),
+                         address(gates),
+                         static_cast<float*>(address(partial_sums)),
+                         static_cast<int>(lowest),
+                         wanted[0].cells ? 1 : 0};
+  C10_CUDA_CHECK(stack::launch_backward(launch.args, own, element_of(gates),
+                                        c10::cuda::getCurrentCUDAStream()));
+}
+
+}  // namespace torchqrnn::ops::levels

@@ -1,0 +1,14 @@
+// Describes a whole call to the kernels in kernels/cuda/stack: the step and the small path.
+#pragma once
+
+#include "ops/levels/backend.h"
+
+namespace torchqrnn::ops::levels {
+
+/// See `Backend`.
+at::Tensor forward_in_one_launch(const Call& call, Levels& levels, const StageStates& states);
+void backward_in_one_launch(const Call& call, Levels& levels, const at::Tensor& output_grad,
+                            const StageStates& states, c10::ArrayRef<Wanted> wanted,
+                            std::size_t lowest, c10::SmallVectorImpl<Grads>& grads);
+
+}  // namespace torchqrnn::ops::levels
