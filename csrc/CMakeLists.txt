@@ -56,8 +56,9 @@ function(add_cpu_kernel capability)
                              CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
   target_compile_options(scan_${capability} PRIVATE -fopenmp -Wno-psabi ${ARGN})
   # With so many instances, GCC would run out of its budget and call the exponential.
+  # Nor would it interleave a step's activations, each of which is one long chain.
   target_compile_options(scan_${capability} PRIVATE
-                         "$<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=400>")
+    "$<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=400;-fschedule-insns;-fsched-pressure>")
   target_link_libraries(torchqrnn PRIVATE "$<BUILD_INTERFACE:$<TARGET_OBJECTS:scan_${capability}>>")
   add_dependencies(torchqrnn scan_${capability})
 endfunction()

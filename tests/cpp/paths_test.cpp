@@ -7,6 +7,7 @@
 #include <set>
 
 #include "kernels/cuda/path.h"
+#include "kernels/cuda/sm90/tiling.h"
 #include "support.h"
 
 namespace torchqrnn::testing {
@@ -184,7 +185,8 @@ class Paths : public OnDevices {
     exact->to(torch::kDouble);
     lstm->to(device());
     const at::Tensor x = torch::randn({steps, 3, 13}, torch::kHalf).requires_grad_();
-    const at::Tensor state = torch::randn({2, 2 * lstm->options.num_layers(), 3, units}, torch::kHalf).requires_grad_();
+    const at::Tensor state =
+        torch::randn({2, 2 * lstm->options.num_layers(), 3, units}, torch::kHalf).requires_grad_();
     const at::Tensor resets = steps > 1 ? torch::rand({steps, 3}) < 0.02 : at::Tensor();
     const auto run = [&](Layer& module, auto place) {
       return module(x.to(place), std::tuple(state[0].to(place), state[1].to(place)), at::Tensor(),
@@ -241,14 +243,16 @@ TEST_P(Paths, ASmallStackInOneLaunch) {
 
 TEST_P(Paths, APackedBatchInOneLaunch) {
   const OnPath forced("small", device());
-  expect_packed_equals_float64(QuasiGRU(QuasiGRUOptions(13, 37).num_layers(2).window(2).bidirectional(true)), 0x1p-7);
+  expect_packed_equals_float64(
+      QuasiGRU(QuasiGRUOptions(13, 37).num_layers(2).window(2).bidirectional(true)), 0x1p-7);
 }
 
 TEST_P(Paths, APackedBatchInTf32WithProducts) {
   for (const char* path : {"portable", "fused"}) {
     const OnPath forced(path, device());
     // Large enough for both operands to be transposed.
-    expect_packed_equals_float64(DropInLSTM(DropInLSTMOptions(301, 350).bidirectional(true)), 0x1p-9);
+    expect_packed_equals_float64(DropInLSTM(DropInLSTMOptions(301, 350).bidirectional(true)),
+                                 0x1p-9);
   }
 }
 

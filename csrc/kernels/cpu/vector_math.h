@@ -113,14 +113,29 @@ struct Math {
     return at::vec::fnmadd(a, b, c);
   }
 
+  /// 1 + 2^x to 2e-7, in half the instructions of ATen's `exp_u20`, which also swallows a NaN.
+  static TORCHQRNN_INLINE Value one_plus_exp2(Value x) {
+    // Adding this rounds to an integer, and leaves that as an exponent in the lowest bits.
+    const Value rounder(0x1.8p23F + 127);
+    x = at::vec::clamp(x, Value(-127), Value(128));
+    const Value rounded = x + rounder;
+    const Value rest = x - (rounded - rounder);
+    Value series(0.0013264727F);
+#pragma GCC unroll 5
+    for (const float factor : {0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1.0F}) {
+      series = fma(series, rest, Value(factor));
+    }
+    const auto power = at::vec::cast<std::int32_t>(rounded)
+                       << at::vec::Vectorized<std::int32_t>(23);
+    return fma(series, at::vec::cast<float>(power), one());
+  }
+
   /// σ(factor·x)
   static TORCHQRNN_INLINE Value sigmoid(Value x, Value factor = Value(1)) {
-    const Value exponent = negated_fma(factor, x, Value(0));
     if constexpr (std::is_same_v<Scalar, double>) {
-      return one() / (one() + exponent.map([](double value) { return std::exp(value); }));
+      return one() / (one() + (factor * x).map([](double value) { return std::exp(-value); }));
     } else {
-      // exp_u20 clamps its argument, which would swallow a NaN.
-      return (one() / (one() + exponent.exp_u20())) | x.isnan();
+      return one() / one_plus_exp2(x * (factor * Value(-std::numbers::log2e_v<float>)));
     }
   }
 
@@ -143,14 +158,14 @@ struct Math {
       // Taylor's series at half the angle.
       const Value half = x * Value(kPi / 2);
       const Value square = half * half;
-      Value sine = one();
-      Value cosine = one();
-#pragma GCC unroll 6
-      for (int power = 12; power > 0; power -= 2) {
-        sine = negated_fma(square * Value(1.0F / static_cast<float>(power * (power + 1))), sine,
-                           one());
-        cosine = negated_fma(square * Value(1.0F / static_cast<float>(power * (power - 1))), cosine,
-                             one());
+      Value sine(0);
+      Value cosine(0);
+      double factorial = 479001600;  // 12!
+#pragma GCC unroll 7
+      for (int power = 12; power >= 0; power -= 2) {
+        sine = negated_fma(square, sine, Value(static_cast<float>(1 / factorial / (power + 1))));
+        cosine = negated_fma(square, cosine, Value(static_cast<float>(1 / factorial)));
+        factorial /= std::max(power * (power - 1), 1);
       }
       sine *= half;
       return normalized<Math>(negated_fma(sine, sine, cosine * cosine), (sine + sine) * cosine);

@@ -30,12 +30,21 @@ constexpr JobTimes kBackward{0.65, 10, 12};
 /// For a cell to pass from one tile to the next.
 constexpr double kLink = 0.4;
 
-/// A turn of a small stack's block, and each 32 terms of its sums. Its blocks share a
-/// multiprocessor.
-constexpr double kSmallEpilogue = 2.5;
-constexpr double kSmallSlab = 0.5;
-constexpr double kSmallOverlap = 1.5;
-constexpr double kSmallTraining = 3.5;
+/// A job of a small stack, alone on its multiprocessor and among others.
+struct SmallJob {
+  double epilogue;
+  double slab;
+
+  double operator()(double slabs) const { return epilogue + slabs * slab; }
+};
+constexpr SmallJob kSmallAlone{2.8, 0.28};
+constexpr SmallJob kSmallBusy{2, 0.4};
+constexpr double kSmallLink = 0.7;
+constexpr double kSmallTraining = 3.1;
+
+/// What the other paths cost the host for each level, beyond their launches.
+constexpr double kLevel = 15;
+constexpr double kTrainingLevel = 120;
 
 double real(std::int64_t count) {
   return static_cast<double>(count);
@@ -128,20 +137,16 @@ double products_time(const LayerSizes& layer, int multiprocessors) {
 }
 
 double small_time(const LayerSizes& layer, int multiprocessors) {
-  const stack::Tiling tiling =
-      stack::tile_batch(layer.batch, layer.units, layer.directions, multiprocessors);
-  const double tokens = real(tiling.tokens) / tiling.groups;
+  const double tiles = stack::tile_batch(layer.batch).tiles();
   double time = 0;
   for (int index = 0; index < 2; ++index) {
     const Stage stage = stage_of(layer, index);
-    const double slabs = real(layer.window * ceil_div(layer.features, stack::kWarp) +
-                              stage.cells.taps * ceil_div(stage.cells.features, stack::kWarp));
-    const double jobs =
-        real(ceil_div(stage.units, stack::kColumnUnits)) * layer.directions * tiling.groups;
-    const double turns =
-        std::max(real(ceil_div(layer.longest, stack::kThreads)),
-                 jobs * tokens / (stack::kThreads * kSmallOverlap * multiprocessors));
-    time += kGap + turns * (kSmallEpilogue + slabs * kSmallSlab);
+    const sm90::Window input{static_cast<int>(layer.features), static_cast<int>(layer.window)};
+    const double slabs = input.lines(layer.element_bytes) + stage.cells.lines(layer.element_bytes);
+    const double jobs = tiles * real(ceil_div(stage.units, stack::kColumnUnits) * layer.directions);
+    const double turns = jobs / multiprocessors;
+    time += kGap + std::max(kSmallAlone(slabs) + real(layer.longest / stack::kTile) * kSmallLink,
+                            turns * kSmallBusy(slabs));
   }
   return layer.training ? kSmallTraining * time : time;
 }
@@ -161,7 +166,7 @@ bool small_is_faster(std::span<const LayerSizes> layers, bool may_fuse, int mult
   for (const LayerSizes& layer : layers) {
     const double portable = portable_time(layer, multiprocessors);
     gain += may_fuse ? std::min(portable, fused_time(layer, multiprocessors)) : portable;
-    gain += layer.training ? products_time(layer, multiprocessors) : 0;
+    gain += layer.training ? kTrainingLevel + products_time(layer, multiprocessors) : kLevel;
     gain -= small_time(layer, multiprocessors);
   }
   return gain > 0;

@@ -1,3 +1,5 @@
+#include "ops/linear/cpu.h"
+
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/linear.h>
 
@@ -21,16 +23,14 @@ void copy_on_cpu(c10::ArrayRef<Copy> copies) {
 }
 
 void multiply_on_cpu(const Product& product, at::Tensor& output, at::ScalarType dtype) {
-  const at::Tensor result = product.left.scalar_type() == at::kFloat
-                                ? own_linear(product.left, product.right, if_defined(product.bias))
-                                : at::linear(product.left, product.right, product.bias);
   if (!output.defined()) {
-    output = result.to(dtype);
-  } else if (product.accumulates) {
-    output.add_(result);
-  } else {
-    output.copy_(result);
+    output = allocate({product.left.size(0), product.right.size(0)}, product.left, dtype);
   }
+  if (output.dtype() == product.left.dtype()) {
+    return cpu::multiply(product, output);
+  }
+  const at::Tensor rounded = at::linear(product.left, product.right, product.bias);
+  product.accumulates ? output.add_(rounded) : output.copy_(rounded);
 }
 
 }  // namespace

@@ -81,7 +81,7 @@ std::optional<Path> one_launch_path(const Levels& levels, std::span<const gpu::L
     return Path::Step;
   }
   const bool fits = first.kind->rules[0].turns && first.has_tensor_core_type() &&
-                    gpu::stack::has_small_kernels(card.major, card.minor) &&
+                    gpu::stack::small_blocks(card) > 0 &&
                     std::ranges::all_of(sizes, gpu::fits_small);
   if (fits && (forced ? forced == Path::Small
                       : gpu::small_is_faster(sizes, std::ranges::all_of(levels, &Level::may_fuse),

@@ -109,6 +109,10 @@ at::Tensor run_levels(const Call& call, Levels& levels, StageStates& states,
     }
     return output;
   }
+  if (call.trains() && !call.input.is_meta()) {
+    // It keeps them all, so one launch can copy them.
+    stage_operands(levels, call, call.input);
+  }
   at::Tensor features = call.input;
   bool has_rounded = true;
   for (Level& level : levels) {
@@ -237,10 +241,12 @@ PerStage<at::Tensor> run_backward(const Call& call, Levels& levels, const Tensor
                .expand({call.input.size(0), call.input.size(1),
                         levels[0].directions * levels[0].width()});
   }
+  for (Level& level : levels) {
+    level.path = level.path == Path::Fused ? Path::Fused : Path::Portable;
+  }
+  stage_operands(std::span(levels).subspan(lowest), call, call.input);
   for (std::size_t depth = levels.size(); depth-- > lowest;) {
     Level level = std::move(levels[depth]);
-    level.path = level.path == Path::Fused ? Path::Fused : Path::Portable;
-    stage_operands({&level, 1}, call, call.input);
     states[0].row = states[1].row = static_cast<std::int64_t>(level.row);
     if (has_lost_its_path(call, level)) {
       StageStates again = forward_states(call, level);
@@ -248,7 +254,7 @@ PerStage<at::Tensor> run_backward(const Call& call, Levels& levels, const Tensor
       level.keeps_gates = true;
       forward(level, again, /*training=*/true);
     }
-    backward(level, grad, states, wanted[depth], grads[depth]);
+    backward(level, std::exchange(grad, {}), states, wanted[depth], grads[depth]);
     for (int direction = 0; direction < level.directions; ++direction) {
       if (const at::Tensor& tap = grads[depth].first_cells[direction];
           tap.defined() && wanted[0].cells) {

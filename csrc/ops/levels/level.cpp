@@ -46,7 +46,7 @@ at::Tensor with_contiguous_rows(const at::Tensor& steps) {
              : rows.clone(at::MemoryFormat::Contiguous);
 }
 
-void fused_backward(const Level& level, const at::Tensor& output_grad, const StageStates& states,
+void fused_backward(const Level& level, at::Tensor output_grad, const StageStates& states,
                     const Wanted& wanted, Grads& grads) {
   const Backend& backend = backend_of(level.input);
   GateGrads gates{.bias_sums = wanted.biases ? backend.allocate_bias_sums(level) : at::Tensor()};
@@ -66,6 +66,7 @@ void fused_backward(const Level& level, const at::Tensor& output_grad, const Sta
     }
     backend.fused_backward(level, 0, states[0], cells, gates);
   }
+  output_grad.reset();
   const at::Tensor biases = wanted.biases ? backend.sum_rows(gates.bias_sums) : at::Tensor();
   for (int direction = 0; wanted.biases && direction < level.directions; ++direction) {
     grads.biases[direction] = part(biases, 0, direction * level.gate_rows, level.gate_rows);
@@ -138,12 +139,13 @@ at::Tensor forward(Level& level, const StageStates& states, bool training) {
              : portable_forward(level, states, training);
 }
 
-void backward(const Level& level, const at::Tensor& output_grad, const StageStates& states,
+void backward(const Level& level, at::Tensor output_grad, const StageStates& states,
               const Wanted& wanted, Grads& grads) {
   const bool is_fused = level.path == Path::Fused;
   RECORD_FUNCTION(is_fused ? "torchqrnn::fused_backward" : "torchqrnn::portable_backward",
                   c10::ArrayRef<const c10::IValue>());
-  (is_fused ? fused_backward : portable_backward)(level, output_grad, states, wanted, grads);
+  (is_fused ? fused_backward : portable_backward)(level, std::move(output_grad), states, wanted,
+                                                  grads);
 }
 
 }  // namespace torchqrnn::ops::levels

@@ -152,7 +152,8 @@ void allocate_checkpoints(Level& level, const at::Tensor& input);
 /// Returns the output. In training, the level keeps what backward needs.
 at::Tensor forward(Level& level, const StageStates& states, bool training);
 
-void backward(const Level& level, const at::Tensor& output_grad, const StageStates& states,
+/// It lets go of the output's gradient before it makes the input's.
+void backward(const Level& level, at::Tensor output_grad, const StageStates& states,
               const Wanted& wanted, Grads& grads);
 
 }  // namespace torchqrnn::ops::levels

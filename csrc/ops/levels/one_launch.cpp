@@ -34,25 +34,27 @@ class StackLaunch {
   StackLaunch(const Call& call, const Levels& levels, const StageStates& states)
       : steps_(call.layout, call.input) {
     const Level& first = levels[0];
+    const cudaDeviceProp& card = *at::cuda::getCurrentDeviceProperties();
     const ScanOptions options = first.scan_options(0);
     const int across = as_int(call.input.size(1));
     const int width = as_int(first.directions * first.width());
     args.sequences = steps_.sequences;
     args.step_rows = call.layout.batch_first ? 1 : across;
     args.batch_rows = call.layout.batch_first ? across : 1;
+    args.sequence_count = as_int(args.sequences.count());
     args.depth = as_int(std::ssize(levels));
     args.directions = first.directions;
     args.stage_count = first.kind->stages;
     args.padded_cells = as_int(first.padded_cells);
     args.padded_gate_rows = as_int(first.padded_gate_rows);
-    args.multiprocessors = at::cuda::getCurrentDeviceProperties()->multiProcessorCount;
+    args.blocks = first.path == Path::Step ? stack::kResidentBlocks * card.multiProcessorCount
+                                           : stack::small_blocks(card);
     args.gate_scale = options.gate_scale;
     args.inverse_gate_scale = options.inverse_gate_scale();
     args.forget_sign = options.forget_sign();
     args.dropout_scale = dropout_scale(call.dropout);
-    args.tiling = stack::tile_batch(
-        {args.sequences.steps, args.sequences.count(), args.sequences.is_ragged()},
-        first.stages[0].units, first.directions, args.multiprocessors);
+    args.tiling =
+        stack::tile_batch({args.sequences.steps, args.sequence_count, args.sequences.is_ragged()});
     for (int stage = 0; stage < args.stage_count; ++stage) {
       const States& own = states[stage];
       const int shown = first.kind->is_gru ? as_int(first.output_units()) : -1;
@@ -77,6 +79,11 @@ class StackLaunch {
       }
     }
     args.levels[args.depth] = {.features = width, .padded_features = width};
+    // If the second tile starts with a sequence, so do all.
+    if (args.tiling.is_linked(1)) {
+      letters_ = allocate({args.letter_words()}, call.input, at::kInt);
+      args.letters = static_cast<unsigned*>(address(letters_));
+    }
   }
 
   stack::Args args;
@@ -106,6 +113,7 @@ class StackLaunch {
   }
 
   KernelLayout steps_;
+  at::Tensor letters_;
   c10::SmallVector<at::Tensor, 2 * kMostLayers> biases_;
 };
 
@@ -184,10 +192,17 @@ void backward_in_one_launch(const Call& call, Levels& levels, const at::Tensor& 
   RECORD_FUNCTION("torchqrnn::small_backward", c10::ArrayRef<const c10::IValue>());
   stage_operands(levels, call, call.input);
   StackLaunch launch(call, levels, states);
+  const stack::Args& args = launch.args;
+  stack::Grads own{.lowest = static_cast<int>(lowest),
+                   .wants_first_cells = wanted[0].cells ? 1 : 0};
   std::int64_t sums = 0;
-  for (std::size_t depth = lowest; depth < levels.size(); ++depth) {
-    allocate_parameter_grads(call, levels[depth], wanted[depth], grads[depth], launch.args);
-    sums = std::max(sums, launch.args.weight_tiling(static_cast<int>(depth)).sums());
+  for (int depth = own.lowest; depth < args.depth; ++depth) {
+    if (wanted[depth].weights[0] || wanted[depth].weights[1] || wanted[depth].biases) {
+      allocate_parameter_grads(call, levels[depth], wanted[depth], grads[depth], launch.args);
+      const int tiles = args.source(depth, 0).weight_tiles() + args.source(depth, 1).weight_tiles();
+      own.weights[depth] = stack::tile_weights(args.directions * tiles, args.tiling, args.blocks);
+      sums = std::max(sums, own.weights[depth].sums());
+    }
   }
   const Level& first = levels[0];
   if (wanted[0].input) {
@@ -199,16 +214,15 @@ void backward_in_one_launch(const Call& call, Levels& levels, const at::Tensor& 
   const at::Tensor gates =
       allocate({levels.size() > 1 ? 2 : 1, first.directions, first.rows(), first.padded_gate_rows},
                first.input);
-  const stack::Grads own{rows.defined()
-                             ? kernels::Strided{address(rows), rows.stride(0), 0, rows.stride(1)}
-                             : kernels::Strided(),
-                         mixed(grads[0].input),
-                         address(gates),
-                         static_cast<float*>(address(partial_sums)),
-                         static_cast<int>(lowest),
-                         wanted[0].cells ? 1 : 0};
-  C10_CUDA_CHECK(stack::launch_backward(launch.args, own, element_of(gates),
-                                        c10::cuda::getCurrentCUDAStream()));
+  if (rows.defined()) {
+    own.output = {address(rows), rows.stride(0), 0, rows.stride(1)};
+  }
+  own.input = mixed(grads[0].input);
+  own.gates = address(gates);
+  own.layer_gates = gates.stride(1);
+  own.partial_sums = static_cast<float*>(address(partial_sums));
+  C10_CUDA_CHECK(
+      stack::launch_backward(args, own, element_of(gates), c10::cuda::getCurrentCUDAStream()));
 }
 
 }  // namespace torchqrnn::ops::levels

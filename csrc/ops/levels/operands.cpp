@@ -1,7 +1,6 @@
 #include "ops/levels/operands.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/ops/cat.h>
 
 #include "kernels/cuda/common/geometry.h"
 
@@ -70,7 +69,6 @@ class Stager {
       return rows.dim() == 1 ? as_one_row(rows) : by_taps(rows, level_.window);
     };
     for (int direction = first; direction < first + level_.group_size; ++direction) {
-      // A copy must start aligned, which a second stage is sure to do only after a gap.
       for (int stage = 0; stage < (level_.has_gap() ? 2 : 1); ++stage) {
         const std::int64_t rows = level_.has_gap() ? level_.rows_of(stage) : level_.gate_rows;
         const at::TensorList terms = source(direction);
@@ -184,7 +182,7 @@ void pad_sizes(Level& level, std::int64_t alignment, bool training) {
 void stage_operands(std::span<Level> levels, const Call& call, const at::Tensor& input) {
   Copies copies;
   for (Level& level : levels) {
-    stage_level(level, call, input, copies);
+    stage_level(level, call, &level == levels.data() ? input : at::Tensor(), copies);
   }
   if (!copies.empty()) {
     backend_of(input).copy(copies);
@@ -234,15 +232,17 @@ at::Tensor own_weight(const Level& level, int direction, const at::Tensor& of_gr
   const auto rows_of = [&](int stage, std::int64_t count) {
     return part(of_group, 0, level.first_gate(direction, stage), count);
   };
-  at::Tensor rows = level.has_gap()
-                        ? at::cat({rows_of(0, level.rows_of(0)), rows_of(1, level.rows_of(1))})
-                        : rows_of(0, level.gate_rows);
-  if (level.padded_features == level.features) {
-    return rows;
+  if (level.padded_features == level.features && !level.has_gap()) {
+    return rows_of(0, level.gate_rows);
   }
-  at::Tensor weight = allocate({level.gate_rows, level.window * level.features}, rows);
-  backend_of(rows).copy(
-      Copy{without_padding(level, by_taps(rows, level.window)), by_taps(weight, level.window)});
+  at::Tensor weight = allocate({level.gate_rows, level.window * level.features}, of_group);
+  Copies copies;
+  for (int stage = 0; stage < (level.has_gap() ? 2 : 1); ++stage) {
+    const std::int64_t rows = level.has_gap() ? level.rows_of(stage) : level.gate_rows;
+    copies.push_back({without_padding(level, by_taps(rows_of(stage, rows), level.window)),
+                      by_taps(part(weight, 0, level.first_row_of(stage), rows), level.window)});
+  }
+  backend_of(weight).copy(copies);
   return weight;
 }
 

@@ -9,7 +9,7 @@ namespace torchqrnn::ops::levels {
 void pad_sizes(Level& level, std::int64_t alignment, bool training);
 
 /// Gives the levels each operand that they lack: the caller's tensor, or a copy if that does not
-/// fit.
+/// fit. The input is the first one's.
 void stage_operands(std::span<Level> levels, const Call& call, const at::Tensor& input);
 
 /// Calls `visit(tensor, shape, dtype)` for all that the call's plan keeps, in order.

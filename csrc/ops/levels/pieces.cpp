@@ -1,5 +1,7 @@
 #include "ops/levels/pieces.h"
 
+#include <ATen/Parallel.h>
+
 #include "ops/levels/operands.h"
 #include "ops/levels/portable.h"
 #include "ops/levels/products.h"
@@ -10,10 +12,11 @@ namespace torchqrnn::ops::levels {
 namespace {
 
 std::int64_t rows_per_piece(const Level& level) {
-  constexpr std::int64_t kPieceBytes = 12 << 20;
+  constexpr std::int64_t kBytesForEachThread = 1 << 20;
   constexpr std::int64_t kRowsForAGoodProduct = 1024;
-  return std::max(kPieceBytes / (level.gate_rows * level.input.element_size()),
-                  kRowsForAGoodProduct);
+  return std::max(
+      kBytesForEachThread * at::get_num_threads() / (level.gate_rows * level.input.element_size()),
+      kRowsForAGoodProduct);
 }
 
 /// Runs steps [first, first + count) of one direction.

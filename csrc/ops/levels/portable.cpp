@@ -51,7 +51,7 @@ at::Tensor portable_forward(Level& level, const StageStates& states, bool traini
   return output;
 }
 
-void portable_backward(const Level& level, const at::Tensor& output_grad, const StageStates& states,
+void portable_backward(const Level& level, at::Tensor output_grad, const StageStates& states,
                        const Wanted& wanted, Grads& grads) {
   for (int group = 0; group < level.groups(); ++group) {
     const at::Tensor gate_grads = allocate_gate_grads(level, group);
@@ -70,6 +70,9 @@ void portable_backward(const Level& level, const at::Tensor& output_grad, const 
             with_output_grad(level, cell_grads(level, direction, gate_grads, wanted, grads), side));
         bias = wanted.biases ? at::cat({first, bias}, -1) : bias;
       }
+    }
+    if (group + 1 == level.groups()) {
+      output_grad.reset();
     }
     add_product_grads(level, group, gate_grads, wanted, grads);
   }

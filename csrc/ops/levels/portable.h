@@ -11,7 +11,7 @@ void pool_direction(Level& level, int direction, const StageStates& states, cons
 
 at::Tensor portable_forward(Level& level, const StageStates& states, bool training);
 
-void portable_backward(const Level& level, const at::Tensor& output_grad, const StageStates& states,
+void portable_backward(const Level& level, at::Tensor output_grad, const StageStates& states,
                        const Wanted& wanted, Grads& grads);
 
 }  // namespace torchqrnn::ops::levels

@@ -12,6 +12,10 @@ constexpr double kWorthPreparing = 1 << 30;
 /// Shifting the input adds each later tap to the gates, which only a product this deep hides.
 constexpr std::int64_t kFeaturesWorthShifting = 1024;
 
+/// A CPU gains once the windows would leave its cache.
+constexpr std::int64_t kCpuFeaturesWorthShifting = 64;
+constexpr std::int64_t kCpuRowsWorthShifting = 512;
+
 /// Transposing an operand is a pass over it, which only so many of the other's rows repay.
 constexpr std::int64_t kRowsWorthTransposing = 2048;
 constexpr std::int64_t kGatesWorthTransposing = 1024;
@@ -39,12 +43,14 @@ class Taps {
       : level_(level), direction_(group * level.group_size) {
     const std::int64_t rows = level.rows();
     const std::int64_t batch = level.input.size(1);
-    is_large_ = backend_of(level.input).alignment > 1 &&
+    is_large_ = level.input.is_cuda() &&
                 static_cast<double>(rows) * static_cast<double>(level.weights[group].numel()) >=
                     kWorthPreparing;
     // A shift must keep a transposed input's alignment.
-    const bool shifts = may_shift && is_large_ && level.layout.is_whole_and_time_first() &&
-                        !level.histories[direction_].defined() && batch % 4 == 0 &&
+    const bool pays =
+        level.input.is_cuda() ? is_large_ && batch % 4 == 0 : rows >= kCpuRowsWorthShifting;
+    const bool shifts = may_shift && pays && level.layout.is_whole_and_time_first() &&
+                        !level.histories[direction_].defined() &&
                         level.input.size(0) >= 4 * level.window;
     reads_input_ = level.window == 1 || shifts;
     if (!reads_input_) {
@@ -162,7 +168,9 @@ void set_weight_grads(const Level& level, const Taps& taps, const at::Tensor& ga
 
 /// Adds to the gates, or makes them if they are undefined.
 at::Tensor multiply_taps(const Level& level, int group, at::Tensor gates) {
-  const Taps taps(level, group, level.features >= kFeaturesWorthShifting && sums_taps_well(level));
+  const std::int64_t deep =
+      level.input.is_cuda() ? kFeaturesWorthShifting : kCpuFeaturesWorthShifting;
+  const Taps taps(level, group, level.features >= deep && sums_taps_well(level));
   const at::Tensor source = taps.source(/*needs_clean_padding=*/false);
   for (const Tap& tap : taps.all) {
     const bool first = !gates.defined();

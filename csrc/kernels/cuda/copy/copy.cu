@@ -60,7 +60,7 @@ __device__ __forceinline__ void copy_chunk(const Copy& copy, std::int64_t first)
     chunk.of[i] = T(loaded.of[i]);
   }
   T* target = static_cast<T*>(copy.target) + first;
-  if (first + kCount <= elements(copy)) {
+  if (first + kCount <= elements(copy) && reinterpret_cast<std::uintptr_t>(target) % 16 == 0) {
     *reinterpret_cast<Lanes<T, kCount>*>(target) = chunk;
     return;
   }

@@ -7,7 +7,7 @@
 
 namespace torchqrnn::kernels::cuda {
 
-/// From any three-dimensional array to a contiguous and aligned one, with zeros where it is larger.
+/// From any three-dimensional array to a contiguous one, with zeros where it is larger.
 struct Copy {
   Strided source;
   const void* addend = nullptr;      ///< Optional, and laid out as the source is.

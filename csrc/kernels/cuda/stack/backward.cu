@@ -1,25 +1,65 @@
 // A small stack's backward. Each stage multiplies for its cells' gradient, and scans that back.
-// Beside a level's two stages, other warps find the gradients of the weights of the level above.
+// Beside a level's two stages, other blocks find the gradients of the weights of the level above.
 #include "kernels/cuda/stack/segment.cuh"
 #include "kernels/cuda/stack/weight_grads.cuh"
 
 namespace torchqrnn::kernels::cuda::stack {
 namespace {
 
-/// Adds what a layer's gates send to up to two features of one of its sources.
-template <typename T>
-__device__ __forceinline__ void add_readers(Sums& sums, const Args& args, const Grads& grads,
-                                            int level, int direction, int source, int feature,
-                                            int count, const Token& token, bool is_read) {
-  const Layer& layer = args.layers[level * args.directions + direction];
-  const Source sizes = args.source(level, source);
-  const T* gates = gate_grads<T>(args, grads, level, direction) + sizes.first_gate;
-  const T* weights = static_cast<const T*>(layer.weights[source]) + feature;
-#pragma unroll 1
-  for (int lag = 0; lag < sizes.taps; ++lag) {
-    const std::int64_t row = is_read ? token.reader(layer, lag) : -1;
-    add_grads(sums, weights + lag * sizes.padded_features, sizes.depth(), count,
-              row >= 0 ? gates + row * args.padded_gate_rows : nullptr, sizes.gate_rows);
+/// Some directions of a level, and a column of features of one of their sources.
+struct Readers {
+  int level;
+  int first_direction;
+  int directions;
+  int source;
+  int feature;
+};
+
+/// Adds to a thread's four steps of two features what the readers' gates send back. The token is
+/// the thread's `own_token`.
+template <typename T, typename Cell>
+__device__ __forceinline__ void add_readers(Cell (&sums)[kSteps], const Args& args,
+                                            const Grads& grads, const Readers& readers,
+                                            const Token& token, bool is_read) {
+  using Back = Product<T, kColumnUnits, true, false>;
+  const Source sizes = args.source(readers.level, readers.source);
+  const int line = Back::Right::line();
+  int direction = readers.first_direction;
+  int lag = -1;
+  int first = sizes.gate_rows;
+  const T* gates = nullptr;
+  const T* weights = nullptr;
+  const auto load = [&](auto tokens, auto rows) {
+    if (first >= sizes.gate_rows) {
+      if (++lag == sizes.taps) {
+        ++direction;
+        lag = 0;
+      }
+      const Layer& layer = args.layers[readers.level * args.directions + direction];
+      const int row = is_read ? token.reader(layer, lag) : -1;
+      gates = row < 0 ? nullptr
+                      : gate_grads<T>(args, grads, readers.level, direction) + sizes.first_gate +
+                            row * args.padded_gate_rows;
+      weights = static_cast<const T*>(layer.weights[readers.source]) + line * sizes.depth() +
+                lag * sizes.padded_features + readers.feature;
+      first = 0;
+    }
+    tokens.fill(gates + first, gates != nullptr ? sizes.gate_rows - first : 0);
+    const int count = first + line < sizes.gate_rows ? sizes.padded_features - readers.feature : 0;
+    if (readers.feature % kChunk<T> == 0) {
+      rows.fill(weights + first * sizes.depth(), count);
+    } else {
+      rows.fill_unaligned(weights + first * sizes.depth(), count);
+    }
+    first += kSlabTerms<T>;
+  };
+  Back product;
+  product.add(readers.directions * sizes.taps * parts(sizes.gate_rows, kSlabTerms<T>), load);
+  const float* results = product.shared();
+#pragma unroll
+  for (int s = 0; s < kSteps; ++s) {
+    const auto own = own_result<float2>(results, Back::kPitch, s);
+    sums[s] = sums[s] + Cell{own.x, own.y};
   }
 }
 
@@ -30,101 +70,104 @@ __device__ __forceinline__ void find_own_grads(const Segment<T, R>& segment, con
   const Place<T, R>& place = segment.place;
   const Args& args = place.args;
   const bool is_top = place.level + 1 == args.depth;
-  Sums sums{};
   if (place.is_shown() && is_top && grads.output.data != nullptr) {
     Packed<T, 1> given[kSteps][2];
     segment.load(given, grads.output.at<T>(0, 0, place.output_column()), grads.output.step,
                  grads.output.unit);
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      sums.at(i / 2, i % 2) = given[i / 2][i % 2][0];
+    for (int s = 0; s < kSteps; ++s) {
+      own[s] = {given[s][0][0], given[s][1][0]};
     }
   }
-  // The directions of the level above, and then the second stage.
-  const int above = place.is_shown() && !is_top ? args.directions : 0;
+  // The level above, and then the second stage.
 #pragma unroll 1
-  for (int reader = 0; reader < above + 1 - place.stage; ++reader) {
-    const bool is_above = reader < above;
-    add_readers<T>(sums, args, grads, place.level + (is_above ? 1 : 0),
-                   is_above ? reader : place.direction, is_above ? 0 : 1,
-                   is_above ? place.output_column() : place.unit, place.own().units - place.unit,
+  for (int source = place.is_shown() && !is_top ? 0 : 1; source < 2 - place.stage; ++source) {
+    const int feature = (source == 0 ? place.output_column() : place.unit) - 2 * own_pair();
+    add_readers<T>(own, args, grads,
+                   {place.level + 1 - source, source * place.direction,
+                    source == 0 ? args.directions : 1, source, feature},
                    segment.token, segment.token.holds(segment.token.time));
-    if (reader + 1 == above) {
-      segment.drop([&](int s, int u) -> float& { return sums.at(s, u); });
+    if (source == 0) {
+      segment.drop(own);
     }
-  }
-#pragma unroll
-  for (int s = 0; s < kSteps; ++s) {
-    own[s] = {sums.at(s, 0), sums.at(s, 1)};
   }
   const Stage& stage = place.own();
-  const bool has_state = stage.entering != nullptr || stage.last_outputs != nullptr;
-  segment.for_each(has_state ? segment.closes : 0, [&](int s, int sequence, bool is_empty) {
-    segment.add(
-        own, s,
-        place.template load_state<float>(stage.entering, sequence) +
-            place.template load_state<T>(is_empty ? nullptr : stage.last_outputs, sequence));
-  });
+  if (stage.entering != nullptr || stage.last_outputs != nullptr) {
+    segment.for_each(kCloses, [&](int s, int sequence) {
+      const void* outputs = segment.is(kEmpty, s) ? nullptr : stage.last_outputs;
+      segment.add(own, s,
+                  place.template load_state<float>(stage.entering, sequence) +
+                      place.template load_state<T>(outputs, sequence));
+    });
+  }
+  // A missing unit's column belongs to another.
+#pragma unroll
+  for (Cell& grad : own) {
+    grad.of[1] = place.is_whole() ? grad.of[1] : 0;
+  }
 }
 
-template <typename T, typename R, typename Cell>
-__device__ __forceinline__ void unpool(const Segment<T, R>& segment, const Grads& grads,
-                                       Cell& carry) {
+template <typename T, typename R>
+__device__ __forceinline__ void unpool(const Segment<T, R>& segment, const Grads& grads) {
+  using Cell = typename Place<T, R>::Cell;
   const Place<T, R>& place = segment.place;
   const Args& args = place.args;
   const float* checkpoint = segment.checkpoint();
   const auto first = Packed<float, 2>::load(checkpoint, checkpoint != nullptr);
-  const Cell second_bias = R::kTurns ? place.bias(1) : Cell{};
+  const Reading<T> turn_bias[] = {place.bias(0, 1, 1), place.bias(1, 1, 1)};
   Packed<T, 1> kept[2][kSteps][2];
 #pragma unroll
   for (int gate = 0; gate < 2; ++gate) {
-    segment.load(
-        kept[gate],
-        static_cast<const T*>(place.layer().gates) + place.own().first_gate + place.row_of(gate, 0),
-        args.levels[place.level].gate_pitch, place.row_of(gate, 1) - place.row_of(gate, 0));
+    const int row = place.row_of(gate, 0);
+    segment.load(kept[gate],
+                 static_cast<const T*>(place.layer().gates) + place.own().first_gate + row,
+                 args.levels[place.level].gate_pitch, place.row_of(gate, 1) - row);
   }
-  Cell own[kSteps];
+  Cell own[kSteps] = {};
   find_own_grads(segment, grads, own);
-
-  // A checkpoint serves two segments.
-  const Constants<float> constants = place.constants(second_bias);
-  const unsigned starts = segment.opens | segment.resets;
-  typename Place<T, R>::Activated steps[kSteps];
   Cell before[kSteps] = {};
   segment.add_first_cells(before);
-  Cell cell{first[0], first[1]};
+
+  const auto entering = [&](int s, const Cell& cell) {
+    return either(segment.is(kOpens | kReset, s), before[s], cell);
+  };
+  const Constants<float> constants = place.constants(turn_bias[0].value() + turn_bias[1].value());
+  typename Place<T, R>::Activated steps[kSteps];
+  Cell decay = unity<Cell>();
+  Cell gain{};
 #pragma unroll
   for (int s = 0; s < kSteps; ++s) {
     const auto raw = [&](int gate) { return Cell{kept[gate][s][0][0], kept[gate][s][1][0]}; };
     steps[s] = segment.activate({raw(0), raw(1)}, s, constants);
-    cell = steps[s].advance(either(segment.has(starts, s), before[s], cell));
+    decay = steps[s].decay(decay);
+    gain = steps[s].advance(entering(s, gain));
   }
-  cell = by_unit<Cell>([&](int u) {
-    const float handed = __shfl_up_sync(~0U, cell.of[u], 1);
-    return quad_lane() % 2 == 0 ? first[u] : handed;
-  });
-#pragma unroll
-  for (int s = 0; s < kSteps; ++s) {
-    before[s] = either(segment.has(starts, s), before[s], cell);
-    cell = steps[s].advance(before[s]);
-  }
+  segment.put_map(/*backward=*/false, decay, gain);
 
   // A sequence's last step drops what comes from the next one.
   const auto total = [&](int s, const Cell& later) {
-    return segment.has(segment.closes, s) ? own[s] : later + own[s];
+    return either(segment.is(kCloses, s), own[s], later + own[s]);
   };
   const auto passed_back = [&](int s, const Cell& grad) {
-    return segment.has(segment.resets, s) ? Cell{} : steps[s].decay_back(grad);
+    return either(segment.is(kReset, s), Cell{}, steps[s].decay_back(grad));
   };
-  Cell decay = unity<Cell>();
-  Cell gain{};
+  gain = {};
 #pragma unroll
   for (int s = kSteps - 1; s >= 0; --s) {
-    decay = steps[s].decay_back(decay);
     gain = passed_back(s, total(s, gain));
   }
-  Cell grad = segment.scan(decay, gain, /*backward=*/true, carry);
+  segment.put_map(/*backward=*/true, conjugate<Math<T>>(decay), gain);
+  Cell grad = segment.scan(/*backward=*/true);
 
+  Cell cell{first[0], first[1]};
+  for (int back = segment.since_checkpoint(); back > 0; --back) {
+    cell = segment.apply_map(/*backward=*/false, own_segment() - back, cell);
+  }
+#pragma unroll
+  for (int s = 0; s < kSteps; ++s) {
+    before[s] = entering(s, cell);
+    cell = steps[s].advance(before[s]);
+  }
   Cell gates[2][kSteps];
 #pragma unroll
   for (int s = kSteps - 1; s >= 0; --s) {
@@ -137,15 +180,15 @@ __device__ __forceinline__ void unpool(const Segment<T, R>& segment, const Grads
   }
   segment.store_gates(gates, gate_grads<T>(args, grads, place.level, place.direction),
                       args.padded_gate_rows);
-  segment.for_each(grads.wants_first_cells != 0 ? segment.opens : 0, [&](int s, int sequence,
-                                                                         bool /*is_empty*/) {
-    place.template store_state<float>(place.own().leaving, sequence, segment.get(own, s));
-  });
+  if (grads.wants_first_cells != 0) {
+    segment.for_each(kOpens, [&](int s, int sequence) {
+      place.template store_state<float>(place.own().leaving, sequence, segment.get(own, s));
+    });
+  }
 }
 
 TORCHQRNN_INLINE int first_cell_jobs(const Args& args, const Grads& grads) {
-  return grads.wants_first_cells * args.directions * parts(args.stages[0].units, kColumnUnits) *
-         parts(static_cast<int>(args.sequences.count()), kWarp);
+  return grads.wants_first_cells * args.columns(0) * parts(args.sequence_count, kTile);
 }
 
 /// The second stage's first step reads the first cell, as the step before its sequence.
@@ -153,119 +196,114 @@ template <typename T>
 __device__ __forceinline__ void add_first_cell_grads(const Args& args, const Grads& grads,
                                                      int level, int job) {
   const int columns = parts(args.stages[0].units, kColumnUnits);
+  const int unit = job % columns * kColumnUnits;
   const Place<T, TurningPooling> place{args, level, job / columns % args.directions, 0,
-                                       job % columns * kColumnUnits + 2 * quad()};
-  const int first = job / columns / args.directions * kWarp;
-  Token token = Token::of(args, first + lane(), first + lane() < args.sequences.count());
+                                       unit + 2 * own_pair()};
+  const int first = job / columns / args.directions * kTile;
+  Token token = Token::of(args, first + own_token(), first + own_token() < args.sequence_count);
   token.time = place.layer().reverse != 0 ? token.length : -1;
-  Sums sums{};
-  add_readers<T>(sums, args, grads, level, place.direction, 1, place.unit,
-                 place.own().units - place.unit, token, true);
+  Complex<float> sums[kSteps] = {};
+  add_readers<T>(sums, args, grads, {level, place.direction, 1, 1, unit}, token, true);
 #pragma unroll
   for (int s = 0; s < kSteps; ++s) {
-    const int sequence = first + quad_lane() * kSteps + s;
-    void* all = sequence < args.sequences.count() ? place.own().leaving : nullptr;
-    const Complex<float> tap{sums.at(s, 0), sums.at(s, 1)};
+    const int sequence = first + own_segment() * kSteps + s;
+    void* all = sequence < args.sequence_count ? place.own().leaving : nullptr;
     place.template store_state<float>(all, sequence,
-                                      place.template load_state<float>(all, sequence) + tap);
+                                      place.template load_state<float>(all, sequence) + sums[s]);
   }
 }
 
 TORCHQRNN_INLINE int input_jobs(const Args& args, const Grads& grads) {
-  return grads.input.data == nullptr ? 0
-                                     : parts(args.tiling.tokens, kWarp) *
-                                           parts(args.levels[0].padded_features, kColumnUnits);
+  return grads.input.data == nullptr
+             ? 0
+             : args.tiling.tiles() * parts(args.levels[0].padded_features, kColumnUnits);
 }
 
 template <typename T>
-__device__ __forceinline__ void store_input_grads(const Args& args, const Grads& grads, int job) {
+__device__ __forceinline__ void store_input_grads(const Args& args, const Grads& grads,
+                                                  unsigned job) {
   const int pitch = args.levels[0].padded_features;
-  const int columns = parts(pitch, kColumnUnits);
-  const int feature = job % columns * kColumnUnits + 2 * quad();
-  const int index = job / columns * kWarp + lane();
-  const Token token = Token::at(args, index, index < args.tiling.tokens, false);
-  const int own_row = token.is_stored() ? token.row(token.time) : -1;
-  Sums sums{};
-#pragma unroll 1
-  for (int direction = 0; direction < args.directions; ++direction) {
-    add_readers<T>(sums, args, grads, 0, direction, 0, feature, pitch - feature, token,
-                   token.holds(token.time));
-  }
+  const unsigned columns = parts(pitch, kColumnUnits);
+  const int first = job % columns * kColumnUnits;
+  const int index = job / columns * kTile + own_token();
+  const Token token = Token::at(args, index, false);
+  const int own_row = token.stored > 0 ? token.row(token.time) : -1;
+  Pair<float, false> sums[kSteps] = {};
+  add_readers<T>(sums, args, grads, {0, 0, args.directions, 0, first}, token,
+                 token.holds(token.time));
+  const int feature = first + 2 * own_pair();
 #pragma unroll
   for (int s = 0; s < kSteps; ++s) {
-    const std::int64_t row = __shfl_sync(~0U, own_row, quad_lane() * kSteps + s);
+    // The threads of a segment are those that hold its tokens.
+    const int row = __shfl_sync(~0U, own_row, s * kThreads / kTile, kPairs);
     if (row >= 0 && feature < pitch) {
-      write<T>(grads.input, row * pitch + feature, sums.at(s, 0));
-      write<T>(grads.input, row * pitch + feature + 1, sums.at(s, 1));
+      write<T>(grads.input, row * pitch + feature, sums[s].of[0]);
+      write<T>(grads.input, row * pitch + feature + 1, sums[s].of[1]);
     }
   }
 }
 
-/// It has no tiles if nothing of the level's is wanted.
-TORCHQRNN_INLINE WeightTiling wanted_weights(const Args& args, int level) {
-  bool is_wanted = false;
-  for (int direction = 0; level < args.depth && direction < args.directions; ++direction) {
-    const Layer& layer = args.layers[level * args.directions + direction];
-    is_wanted = is_wanted || layer.weight_grads[0].data != nullptr ||
-                layer.weight_grads[1].data != nullptr || layer.bias_grads[0].data != nullptr;
+/// These start at the end of the grid, where the scans do not.
+template <typename Function>
+__device__ __forceinline__ void for_each_other_job(int jobs, const Function& function) {
+#pragma unroll 1
+  for (int job = gridDim.x - 1 - blockIdx.x; job < jobs; job += gridDim.x) {
+    function(job);
   }
-  return is_wanted ? args.weight_tiling(level) : WeightTiling{};
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     small_backward(const __grid_constant__ Args args, const __grid_constant__ Grads grads) {
-  const auto run = [&](const auto& segment, auto& carry) { unpool(segment, grads, carry); };
+#if __CUDA_ARCH__ >= 800
+  const auto run = [&](const auto& segment) { unpool(segment, grads); };
+  empty_letters(args);
 #pragma unroll 1
   for (int level = args.depth - 1;; --level) {
     const bool scans = level >= grads.lowest;
-    const WeightTiling above = wanted_weights(args, level + 1);
+    const WeightTiling& above = grads.weights[level + 1];
     if (scans) {
       for_each_segment<T, GatedPooling, true>(args, level, 1, run);
     }
     const int splits = above.tiles * above.splits;
     const int cells = level + 1 < args.depth ? first_cell_jobs(args, grads) : 0;
-    for_each_warp_job(splits + cells + (scans ? 0 : input_jobs(args, grads)), [&](int job) {
+    for_each_other_job(splits + cells, [&](int job) {
       if (job < splits) {
         sum_split<T>(args, grads, level + 1, above, job);
-      } else if (job < splits + cells) {
-        add_first_cell_grads<T>(args, grads, level + 1, job - splits);
       } else {
-        store_input_grads<T>(args, grads, job - splits - cells);
+        add_first_cell_grads<T>(args, grads, level + 1, job - splits);
       }
     });
     wait_for_all_blocks();
-    if (scans) {
-      for_each_segment<T, TurningPooling, true>(args, level, 0, run);
-    }
-    for_each_warp_job(above.tiles * WeightTiling::kVectors,
-                      [&](int job) { add_splits<T>(args, grads, level + 1, above, job); });
+    for_each_other_job(adding_jobs(above),
+                       [&](int job) { add_splits<T>(args, grads, level + 1, above, job); });
     if (!scans) {
-      return;
+      break;
     }
+    for_each_segment<T, TurningPooling, true>(args, level, 0, run);
     wait_for_all_blocks();
   }
+#pragma unroll 1
+  for (int job = blockIdx.x; job < input_jobs(args, grads); job += gridDim.x) {
+    store_input_grads<T>(args, grads, job);
+  }
+#endif
 }
 
 }  // namespace
 
 cudaError_t launch_backward(const Args& args, const Grads& grads, Element element,
                             cudaStream_t stream) {
-  const int scans = std::max(scan_jobs(args, 0), scan_jobs(args, 1));
-  int blocks = scans;
-  for (int level = grads.lowest; level < args.depth; ++level) {
-    const WeightTiling weights = wanted_weights(args, level);
-    const int warps = weights.tiles * std::max(weights.splits, +WeightTiling::kVectors) +
-                      first_cell_jobs(args, grads);
-    blocks =
-        std::max(blocks, level > grads.lowest ? scans + parts(warps, kWarps)
-                                              : parts(warps + input_jobs(args, grads), kWarps));
+  int others = 0;
+  for (const WeightTiling& weights : grads.weights) {
+    others = std::max({others, weights.tiles * weights.splits + first_cell_jobs(args, grads),
+                       adding_jobs(weights)});
   }
+  const int jobs = others + std::max(args.most_scan_jobs(), input_jobs(args, grads));
   cudaError_t result = cudaErrorNotSupported;
   with_element(element, [&]<typename T>() {
     if constexpr (sizeof(T) <= 4) {
-      result = launch_together(small_backward<T>, blocks, kResidentBlocks * args.multiprocessors,
-                               stream, args, grads);
+      result = launch_together(small_backward<T>, jobs, kSharedBytes, stream, args, grads);
     }
   });
   return result;

@@ -1,50 +1,80 @@
-// A small stack's forward: each stage multiplies, and pools its sums in registers.
+// A small stack's forward: each stage multiplies, and pools its sums while they are on chip.
 #include "kernels/cuda/stack/segment.cuh"
 
 namespace torchqrnn::kernels::cuda::stack {
 namespace {
 
-template <typename T, typename R>
-__device__ __forceinline__ void add_sources(const Segment<T, R>& segment, Sums (&sums)[2]) {
-  const Place<T, R>& place = segment.place;
-#pragma unroll 1
-  for (int source = 0; source <= place.stage; ++source) {
-    const Source sizes = place.args.source(place.level, source);
-#pragma unroll 1
-    for (int lag = 0; lag < sizes.taps; ++lag) {
-      const T* weights[4];
-#pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        const T* row = place.weights(source, r / 2, r % 2);
-        weights[r] = row != nullptr ? row + lag * sizes.padded_features : row;
-      }
-      add_gates(sums, weights,
-                segment.token.template tap<T>(place.level, place.layer(), source, lag),
-                sizes.padded_features);
-    }
-  }
-}
-
+/// A pair's four gates are neighbouring columns of the product, and Θ is the last. Returns its
+/// bias.
 template <typename T, typename R, typename Cell>
-__device__ __forceinline__ void pool(const Segment<T, R>& segment, Cell& carry) {
+__device__ __forceinline__ float find_gates(const Segment<T, R>& segment, Cell (&raw)[2][kSteps]) {
+  using Gates = Product<T, kTile, true, true>;
   const Place<T, R>& place = segment.place;
   const Args& args = place.args;
-  const Cell biases[] = {place.bias(0), place.bias(1)};
+  const int column = Gates::Right::line();
+  const Place<T, R> loaded{args, place.level, place.direction, place.stage,
+                           place.unit - 2 * own_pair() + column / 4 * 2};
+  const int gate = column / 2 % 2;
+  const Reading<T> term = loaded.bias(threadIdx.x % 2, gate, column % 2);
+  const int input_slabs = args.source(place.level, 0).slabs(kSlabTerms<T>);
+  int source = 0;
+  int lag = -1;
+  int left = 0;
+  const T* tap = nullptr;
+  const T* weights = nullptr;
+  int first = 0;
+  Gates product;
+  product.add(input_slabs + place.stage * args.source(place.level, 1).slabs(kSlabTerms<T>),
+              [&](auto tokens, auto rows) {
+                if (left <= 0) {
+                  if (++lag == args.source(place.level, source).taps) {
+                    source = 1;
+                    lag = 0;
+                  }
+                  left = args.source(place.level, source).padded_features;
+                  tap = segment.token.template tap<T>(place.level, place.layer(), source, lag);
+                  weights = loaded.weights(source, gate, column % 2) + lag * left;
+                  first = 0;
+                }
+                tokens.fill(tap + first, tap != nullptr ? left : 0);
+                rows.fill(weights + first, loaded.exists(column % 2) ? left : 0);
+                first += kSlabTerms<T>;
+                left -= kSlabTerms<T>;
+              });
+  auto& terms = exchange().biases;
+  if (threadIdx.x % Gates::Right::kLineThreads < 2) {
+    terms[threadIdx.x % 2][column] = term.value();
+  }
+  const float* sums = product.shared();
+  using Four = Lanes<Cell, 2>;
+  const Four biases[] = {reinterpret_cast<const Four*>(terms[0])[own_pair()],
+                         reinterpret_cast<const Four*>(terms[1])[own_pair()]};
+#pragma unroll
+  for (int s = 0; s < kSteps; ++s) {
+    const auto own = own_result<Four>(sums, Gates::kPitch, s);
+#pragma unroll
+    for (int g = 0; g < 2; ++g) {
+      raw[g][s] = own.of[g] + (biases[0].of[g] + biases[1].of[g]);
+    }
+  }
+  return (biases[0].of[1] + biases[1].of[1]).of[1];
+}
+
+template <typename T, typename R>
+__device__ __forceinline__ void pool(const Segment<T, R>& segment) {
+  using Cell = typename Place<T, R>::Cell;
+  const Place<T, R>& place = segment.place;
+  const Args& args = place.args;
   Cell cells[kSteps] = {};
   segment.add_first_cells(cells);
-  Sums sums[2] = {};
-  add_sources(segment, sums);
-
   Cell raw[2][kSteps];
-#pragma unroll
-  for (int i = 0; i < 2 * kSteps; ++i) {
-    raw[i % 2][i / 2] = biases[i % 2] + Cell{sums[i % 2].at(i / 2, 0), sums[i % 2].at(i / 2, 1)};
-  }
+  const Constants<float> constants = place.constants(find_gates(segment, raw));
   if (place.layer().gates != nullptr) {
     segment.store_gates(raw, place.layer().gates, args.levels[place.level].gate_pitch);
   }
-  const Constants<float> constants = place.constants(biases[1]);
-  const unsigned starts = segment.opens | segment.resets;
+  const auto entering = [&](int s, const Cell& cell) {
+    return either(segment.is(kOpens | kReset, s), cells[s], cell);
+  };
   typename Place<T, R>::Activated steps[kSteps];
   Cell decay = unity<Cell>();
   Cell gain{};
@@ -52,24 +82,26 @@ __device__ __forceinline__ void pool(const Segment<T, R>& segment, Cell& carry) 
   for (int s = 0; s < kSteps; ++s) {
     steps[s] = segment.activate({raw[0][s], raw[1][s]}, s, constants);
     decay = steps[s].decay(decay);
-    gain = steps[s].advance(either(segment.has(starts, s), cells[s], gain));
+    gain = steps[s].advance(entering(s, gain));
   }
+  segment.put_map(/*backward=*/false, decay, gain);
 
-  Cell cell = segment.scan(decay, gain, /*backward=*/false, carry);
-  if (float* checkpoint = segment.checkpoint(); checkpoint != nullptr) {
-    store_cell(checkpoint, either(segment.has(starts, 0), cells[0], cell), true);
+  Cell cell = segment.scan(/*backward=*/false);
+  if (float* checkpoint = segment.checkpoint();
+      checkpoint != nullptr && segment.since_checkpoint() == 0) {
+    store_cell(checkpoint, entering(0, cell), true);
   }
 #pragma unroll
   for (int s = 0; s < kSteps; ++s) {
-    cell = cells[s] = steps[s].advance(either(segment.has(starts, s), cells[s], cell));
+    cell = cells[s] = steps[s].advance(entering(s, cell));
   }
-  segment.for_each(segment.closes, [&](int s, int sequence, bool is_empty) {
+  segment.for_each(kCloses, [&](int s, int sequence) {
     const Cell last = segment.get(cells, s);
-    place.store_last(sequence, last, is_empty ? Cell{} : last);
+    place.store_last(sequence, last, either(segment.is(kEmpty, s), Cell{}, last));
   });
 #pragma unroll
   for (int s = 0; s < kSteps; ++s) {
-    cells[s] = either(segment.has(segment.steps, s), cells[s], Cell{});
+    cells[s] = either(segment.is(kStep, s), cells[s], Cell{});
   }
 
   const Level& next = place.next();
@@ -80,7 +112,7 @@ __device__ __forceinline__ void pool(const Segment<T, R>& segment, Cell& carry) 
     segment.pad(next.input, next.padded_features, next.features, next.padded_features);
   }
   if (place.is_shown()) {
-    segment.drop([&](int s, int u) -> float& { return cells[s].of[u]; });
+    segment.drop(cells);
     segment.store(cells, static_cast<T*>(next.input) + place.output_column(), next.padded_features,
                   1);
   }
@@ -89,7 +121,9 @@ __device__ __forceinline__ void pool(const Segment<T, R>& segment, Cell& carry) 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     small_forward(const __grid_constant__ Args args) {
-  const auto run = [](const auto& segment, auto& carry) { pool(segment, carry); };
+#if __CUDA_ARCH__ >= 800
+  const auto run = [](const auto& segment) { pool(segment); };
+  empty_letters(args);
 #pragma unroll 1
   for (int level = 0; level < args.depth; ++level) {
     if (level > 0) {
@@ -99,22 +133,25 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     wait_for_all_blocks();
     for_each_segment<T, GatedPooling, false>(args, level, 1, run);
   }
+#endif
 }
 
 }  // namespace
 
-bool has_small_kernels(int major, int minor) {
-  return std::ranges::any_of(std::initializer_list<int>{__CUDA_ARCH_LIST__}, [&](int built) {
-    return built >= 800 && built <= 100 * major + 10 * minor;
-  });
+int small_blocks(const cudaDeviceProp& card) {
+  const bool is_built = std::ranges::any_of(
+      std::initializer_list<int>{__CUDA_ARCH_LIST__},
+      [&](int built) { return built >= 800 && built <= 100 * card.major + 10 * card.minor; });
+  const int fitting =
+      card.sharedMemPerMultiprocessor / (kSharedBytes + card.reservedSharedMemPerBlock);
+  return is_built ? std::min(fitting, kResidentBlocks) * card.multiProcessorCount : 0;
 }
 
 cudaError_t launch_forward(const Args& args, Element element, cudaStream_t stream) {
   cudaError_t result = cudaErrorNotSupported;
   with_element(element, [&]<typename T>() {
     if constexpr (sizeof(T) <= 4) {
-      result = launch_together(small_forward<T>, std::max(scan_jobs(args, 0), scan_jobs(args, 1)),
-                               kResidentBlocks * args.multiprocessors, stream, args);
+      result = launch_together(small_forward<T>, args.most_scan_jobs(), kSharedBytes, stream, args);
     }
   });
   return result;

@@ -56,20 +56,33 @@ struct Args {
   /// Step t of row b of the batch is row t · step_rows + b · batch_rows of the arrays.
   int step_rows = 0;
   int batch_rows = 0;
+  int sequence_count = 0;
   int depth = 0;
   int directions = 0;
   int stage_count = 0;
   int padded_cells = 0;
   int padded_gate_rows = 0;
-  int multiprocessors = 0;
+  int blocks = 0;  ///< That run at once.
+  int unused = 0;  ///< Kernel arguments hold no uninitialised padding.
   double gate_scale = 1;
   double inverse_gate_scale = 1;
   double forget_sign = 1;
   double dropout_scale = 1;
   Tiling tiling;  ///< Not for a single step.
+  /// Room for `letter_words()`, through which tiles hand on their cells. Null if none is linked.
+  unsigned* letters = nullptr;
   Stage stages[2];
   Level levels[kMaxLayers + 1];  ///< One more describes the output.
   Layer layers[kMaxLayers];
+
+  /// Of a stage, in each tile.
+  TORCHQRNN_INLINE int columns(int stage) const {
+    return directions * parts(stages[stage].units, kColumnUnits);
+  }
+  TORCHQRNN_INLINE int most_scan_jobs() const {
+    return tiling.tiles() * std::max(columns(0), columns(1));
+  }
+  TORCHQRNN_INLINE int letter_words() const { return most_scan_jobs() * kColumnUnits; }
 
   TORCHQRNN_INLINE Source source(int level, int index) const {
     const Level& own = levels[level];
@@ -77,28 +90,26 @@ struct Args {
                       : Source{stages[0].units, padded_cells, kCellTaps, stages[1].first_gate,
                                padded_gate_rows - stages[1].first_gate};
   }
-
-  TORCHQRNN_INLINE WeightTiling weight_tiling(int level) const {
-    return tile_weights(source(level, 0), source(level, 1), directions, tiling, multiprocessors);
-  }
 };
 
 struct Grads {
-  Strided output;  ///< Optional; `step` is between rows.
-  Mixed input;     ///< Padded as the input is.
+  Strided output{};  ///< Optional; `step` is between rows.
+  Mixed input{};     ///< Padded as the input is.
   /// Room for the gates' gradients of two levels, or of the only one, with each layer's apart.
   void* gates = nullptr;
+  std::int64_t layer_gates = 0;
   float* partial_sums = nullptr;  ///< Room for the most `WeightTiling::sums()`.
   int lowest = 0;                 ///< The last level that needs them.
   int wants_first_cells = 0;
+  WeightTiling weights[kMaxLayers + 1]{};  ///< Without tiles where none is wanted.
 };
 
 /// One step of a few sequences, of any kind, without tensor cores. Nothing is padded.
 cudaError_t launch_step(const Args& args, Element element, cudaStream_t stream);
 
-/// Whether the other two were built for a card of this compute capability. They run a turning
-/// stage and a gated one, and multiply in TF32, which holds any half exactly.
-bool has_small_kernels(int major, int minor);
+/// How many blocks of the other two run at once: none if they were not built for the card. They run
+/// a turning stage and a gated one, and multiply float32 as TF32.
+int small_blocks(const cudaDeviceProp& card);
 cudaError_t launch_forward(const Args& args, Element element, cudaStream_t stream);
 cudaError_t launch_backward(const Args& args, const Grads& grads, Element element,
                             cudaStream_t stream);

@@ -8,18 +8,36 @@
 
 namespace torchqrnn::kernels::cuda::stack {
 
+/// An element on its way from memory, or zero. Only `value` waits for it.
 template <typename T>
-__device__ __forceinline__ Accumulator<T> read(const Mixed& array, int index) {
-  using Value = Accumulator<T>;
-  if (array.data == nullptr) {
-    return 0;
+class Reading {
+ public:
+  __device__ __forceinline__ Reading(const Mixed& array, int index, bool wanted)
+      : own_(load<T>(array, index, wanted && !is_float(array))),
+        float_(load<float>(array, index, wanted && is_float(array))) {}
+
+  __device__ __forceinline__ Accumulator<T> value() const {
+    return sizeof(T) == 2 ? own_[0] + float_[0] : own_[0];
   }
-  return sizeof(T) == 2 && array.is_float != 0 ? static_cast<const float*>(array.data)[index]
-                                               : Value(static_cast<const T*>(array.data)[index]);
-}
+
+ private:
+  static __device__ __forceinline__ bool is_float(const Mixed& array) {
+    return sizeof(T) == 2 && array.is_float != 0;
+  }
+
+  template <typename Stored>
+  static __device__ __forceinline__ Packed<Stored, 1> load(const Mixed& array, int index,
+                                                           bool wanted) {
+    return Packed<Stored, 1>::load(static_cast<const Stored*>(array.data) + index,
+                                   wanted && array.data != nullptr);
+  }
+
+  Packed<T, 1> own_;
+  Packed<float, 1> float_;
+};
 
 template <typename T>
-__device__ __forceinline__ void write(const Mixed& array, std::int64_t index, float value) {
+__device__ __forceinline__ void write(const Mixed& array, int index, float value) {
   if (sizeof(T) == 2 && array.is_float != 0) {
     static_cast<float*>(array.data)[index] = value;
   } else {
@@ -52,23 +70,20 @@ class Place {
     return gate_row<R>(gate, unit + u, own().units);
   }
 
-  __device__ __forceinline__ Cell bias(int gate) const {
-    return by_unit<Cell>([&](int u) {
-      const int row = stage * R::kGates * args.stages[0].units + row_of(gate, u);
-      return exists(u) ? read<T>(layer().biases[0], row) + read<T>(layer().biases[1], row) : 0;
-    });
+  __device__ __forceinline__ Reading<T> bias(int term, int gate, int u) const {
+    return {layer().biases[term], stage * R::kGates * args.stages[0].units + row_of(gate, u),
+            exists(u)};
   }
 
-  __device__ __forceinline__ Constants<Value> constants(const Cell& second_bias) const {
-    return constants_of<R>(unit / 2, own().units, part(second_bias, R::kUnits - 1));
+  __device__ __forceinline__ Constants<Value> constants(Value turn_bias) const {
+    return constants_of<R>(static_cast<unsigned>(unit) / 2, own().units, turn_bias);
   }
 
-  /// The row of a source's weight, or null.
+  /// The row of a source's weight.
   __device__ __forceinline__ const T* weights(int source, int gate, int u) const {
     const Source sizes = args.source(level, source);
-    const std::int64_t row = own().first_gate - sizes.first_gate + row_of(gate, u);
-    return exists(u) ? static_cast<const T*>(layer().weights[source]) + row * sizes.depth()
-                     : nullptr;
+    const int row = own().first_gate - sizes.first_gate + row_of(gate, u);
+    return static_cast<const T*>(layer().weights[source]) + row * sizes.depth();
   }
 
   /// A missing array holds zeros.
@@ -100,35 +115,27 @@ class Place {
   }
 
  private:
-  __device__ __forceinline__ std::int64_t state(int sequence) const {
-    return (layer_index() * args.sequences.count() + sequence) * own().units + unit;
+  __device__ __forceinline__ int state(int sequence) const {
+    return (layer_index() * args.sequence_count + sequence) * own().units + unit;
   }
 };
-
-/// Calls `function(job)` with whole warps. They start at the end of the grid, where the jobs of
-/// whole blocks do not.
-template <typename Function>
-__device__ __forceinline__ void for_each_warp_job(int jobs, const Function& function) {
-  const int first = (gridDim.x - 1 - blockIdx.x) * kWarps + threadIdx.x / kWarp;
-#pragma unroll 1
-  for (int job = first; job < jobs; job += gridDim.x * kWarps) {
-    function(job);
-  }
-}
 
 /// What any block wrote before this, all can read after it.
 __device__ __forceinline__ void wait_for_all_blocks() {
   cooperative_groups::this_grid().sync();
 }
 
-template <typename... Arguments>
-cudaError_t launch_together(void (*kernel)(Arguments...), int blocks, int most_blocks,
-                            cudaStream_t stream, const Arguments&... arguments) {
+template <typename... Rest>
+cudaError_t launch_together(void (*kernel)(Args, Rest...), int jobs, std::size_t shared_bytes,
+                            cudaStream_t stream, const Args& args, const Rest&... rest) {
+  if (shared_bytes > 0) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  }
   cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
   together.val.cooperative = 1;
   const cudaLaunchConfig_t config{
-      dim3(std::min(blocks, most_blocks)), dim3(kThreads), 0, stream, &together, 1};
-  return cudaLaunchKernelEx(&config, kernel, arguments...);
+      dim3(std::min(jobs, args.blocks)), dim3(kThreads), shared_bytes, stream, &together, 1};
+  return cudaLaunchKernelEx(&config, kernel, args, rest...);
 }
 
 }  // namespace torchqrnn::kernels::cuda::stack

@@ -1,14 +1,36 @@
-// A thread's share of a scan: eight steps of one pair. A block scans 16 such segments at a time.
+// A thread's share of a scan: four steps of one pair. A block has 16 such segments of 16 pairs.
 #pragma once
 
 #include "kernels/cuda/common/affine.cuh"
+#include "kernels/cuda/common/letter.cuh"
 #include "kernels/cuda/stack/layer.cuh"
-#include "kernels/cuda/stack/products.cuh"
+#include "kernels/cuda/stack/product.cuh"
 #include "kernels/cuda/stack/token.cuh"
 
 namespace torchqrnn::kernels::cuda::stack {
 
-inline constexpr int kSegments = kThreads / kSteps;
+inline constexpr int kPairs = kColumnUnits / 2;
+inline constexpr int kSegments = kThreads / kPairs;
+inline constexpr int kSteps = kTile / kSegments;
+
+__device__ __forceinline__ int own_pair() {
+  return threadIdx.x % kPairs;
+}
+__device__ __forceinline__ int own_segment() {
+  return threadIdx.x / kPairs;
+}
+
+/// The one among the block's whose line this thread helps to load.
+__device__ __forceinline__ int own_token() {
+  return threadIdx.x / (kThreads / kTile);
+}
+
+/// The thread's columns of a product's results, at a step of its segment.
+template <typename Vector>
+__device__ __forceinline__ Vector own_result(const float* results, int pitch, int s) {
+  return reinterpret_cast<const Vector*>(results +
+                                         (own_segment() * kSteps + s) * pitch)[own_pair()];
+}
 
 /// A conditional expression would choose between addresses, and so move arrays out of registers.
 template <typename Cell>
@@ -16,15 +38,31 @@ __device__ __forceinline__ Cell either(bool is_first, Cell first, Cell second) {
   return {is_first ? +first.of[0] : +second.of[0], is_first ? +first.of[1] : +second.of[1]};
 }
 
-/// Of the block's tokens.
-struct alignas(16) Table {
-  int rows[kThreads];
-  int sequences[kThreads];  ///< The complement, if it is empty.
+/// What a token may be.
+enum Flag : std::uint8_t {
+  kStored = 1,
+  kStep = 2,  ///< It is not padding.
+  kOpens = 4,
+  kCloses = 8,
+  kReset = 16,
+  kEmpty = 32,  ///< Its sequence is.
+  kHeld = 64,   ///< By zoneout. Only a segment knows that.
 };
 
-__device__ __forceinline__ Table& table() {
-  __shared__ Table own;
-  return own;
+/// What the threads tell each other.
+struct alignas(16) Exchange {
+  unsigned rows[kTile];
+  int sequences[kTile];
+  int checkpoints[kTile];
+  std::uint8_t flags[kTile];
+  float biases[2][kTile];
+  float4 maps[2][kSegments][kPairs];
+  float2 entering[kPairs];
+};
+static_assert(sizeof(Exchange) <= kExchangeBytes);
+
+__device__ __forceinline__ Exchange& exchange() {
+  return *reinterpret_cast<Exchange*>(ring() + kRingBytes);
 }
 
 template <typename T, typename R>
@@ -33,65 +71,66 @@ class Segment {
   using Cell = typename Place<T, R>::Cell;
   using Cells = Cell[kSteps];
   using Activated = typename Place<T, R>::Activated;
-  using Map = Affine<Cell, true>;
 
   const Place<T, R>& place;
-  const Token token;  ///< The lane's own, which is none of the segment's.
-  const int token_row;
+  const Token token;  ///< See `own_token`.
 
-  // A bit for each step.
-  unsigned stored;
-  unsigned steps;  ///< Those that are not padding.
-  unsigned opens;
-  unsigned closes;
-  unsigned resets;
-
-  /// The group's tokens are [begin, end), and the block's start at `first`.
-  __device__ __forceinline__ Segment(const Place<T, R>& own, int first, int begin, int end)
+  /// `column` counts those of both directions.
+  __device__ __forceinline__ Segment(const Place<T, R>& own, int tile, int column)
       : place(own),
-        token(Token::at(own.args, first + threadIdx.x,
-                        first + threadIdx.x >= begin && first + threadIdx.x < end,
-                        own.layer().reverse != 0)),
-        token_row(token.is_stored() ? token.row(token.time) : -1) {
+        token(Token::at(own.args, tile * kTile + own_token(), own.layer().reverse != 0)),
+        tile_(tile),
+        column_(column) {
     const int reverse = own.layer().reverse;
     const int step = reverse != 0 ? token.stored - 1 - token.time : token.time;
-    __syncwarp();
-    table().rows[threadIdx.x] = token_row;
-    table().sequences[threadIdx.x] = token.length > 0 ? token.sequence : ~token.sequence;
-    __syncwarp();
-    stored = bits(token.is_stored());
-    steps = bits(token.holds(token.time));
-    opens = bits(step == 0) & stored;
-    closes = bits(step == token.stored - 1) & stored;
-    resets = bits(token.is_cut(token.time + reverse)) & steps;
-    moves_ = steps;
+    unsigned flags = 0;
+    int row = 0;
+    if (token.stored > 0) {
+      row = token.row(token.time);
+      flags = kStored | (step == 0 ? kOpens : 0) | (step == token.stored - 1 ? kCloses : 0) |
+              (token.length == 0 ? kEmpty : 0);
+    }
+    if (token.holds(token.time)) {
+      flags |= token.is_cut(token.time + reverse) ? kStep | kReset : kStep;
+    }
+    Exchange& all = exchange();
+    __syncthreads();
+    if (threadIdx.x % (kThreads / kTile) == 0) {
+      all.rows[own_token()] = row;
+      all.sequences[own_token()] = token.sequence;
+      all.checkpoints[own_token()] = token.stored > 0 ? token.checkpoint : -1;
+      all.flags[own_token()] = flags;
+    }
+    __syncthreads();
+    rows_ = *reinterpret_cast<const Lanes<unsigned, kSteps>*>(all.rows + first());
+    flags_ = *reinterpret_cast<const unsigned*>(all.flags + first());
     if (const std::uint8_t* mask = own.layer().masks[own.stage]; mask != nullptr) {
-      moves_ = flags(mask + own.unit / 2, parts(own.own().units, 2), 0);
+#pragma unroll
+      for (int s = 0; s < kSteps; ++s) {
+        const bool moves = is_set(mask + own.unit / 2, parts(own.own().units, 2), s, 0);
+        flags_ |= moves ? 0 : kHeld << 8 * s;
+      }
     }
   }
 
-  static __device__ __forceinline__ bool has(unsigned bits, int s) { return (bits & 1U << s) != 0; }
+  /// Any of these.
+  __device__ __forceinline__ bool is(unsigned flags, int s) const {
+    return (flags_ & flags << 8 * s) != 0;
+  }
 
-  __device__ __forceinline__ int row(int s) const { return table().rows[first() + s]; }
-
-  /// Calls `function(s, sequence, is_empty)` for each of these steps, which are few.
+  /// Calls `function(s, sequence)` for each step with a flag that few have.
   template <typename Function>
-  __device__ __forceinline__ void for_each(unsigned bits, const Function& function) const {
+  __device__ __forceinline__ void for_each(Flag flag, const Function& function) const {
 #pragma unroll 1
-    for (; bits != 0; bits &= bits - 1) {
-      const int s = __ffs(bits) - 1;
-      const int sequence = table().sequences[first() + s];
-      function(s, sequence < 0 ? ~sequence : sequence, sequence < 0);
+    for (unsigned bits = at_any_step(flag); bits != 0; bits &= bits - 1) {
+      const int s = (__ffs(bits) - 1) / 8;
+      function(s, exchange().sequences[first() + s]);
     }
   }
 
   static __device__ __forceinline__ Cell get(const Cells& cells, int step) {
-    Cell cell = cells[0];
-#pragma unroll
-    for (int s = 1; s < kSteps; ++s) {
-      cell = either(s == step, cells[s], cell);
-    }
-    return cell;
+    return either(step < 2, either(step == 0, cells[0], cells[1]),
+                  either(step == 2, cells[2], cells[3]));
   }
   static __device__ __forceinline__ void add(Cells& cells, int step, const Cell& term) {
 #pragma unroll
@@ -102,35 +141,45 @@ class Segment {
 
   __device__ __forceinline__ Activated activate(const Cell (&raw)[2], int s,
                                                 const Constants<float>& constants) const {
-    const auto scale = static_cast<float>(place.args.gate_scale);
-    return Activated::activate(raw, has(moves_, s) ? scale : 0, -1, constants);
+    const bool moves = is(kStep, s) && !is(kHeld, s);
+    return Activated::activate(raw, moves ? static_cast<float>(place.args.gate_scale) : 0, -1,
+                               constants);
   }
 
   /// Adds the cell with which a step starts, if it is the first of its sequence.
   __device__ __forceinline__ void add_first_cells(Cells& cells) const {
-    const void* all = place.own().first_cells;
-    for_each(all != nullptr ? opens & ~resets : 0, [&](int s, int sequence, bool /*is_empty*/) {
-      add(cells, s, place.template load_state<float>(all, sequence));
-    });
+    if (const void* all = place.own().first_cells; all != nullptr) {
+      for_each(kOpens, [&](int s, int sequence) {
+        add(cells, s, place.template load_state<float>(is(kReset, s) ? nullptr : all, sequence));
+      });
+    }
   }
 
   /// Two columns of a matrix, which lie `gap` apart. `first` is the first one's.
   __device__ __forceinline__ void load(Packed<T, 1> (&values)[kSteps][2], const T* first, int pitch,
                                        int gap) const {
-    const unsigned own[] = {place.exists(0) ? steps : 0, place.exists(1) ? steps : 0};
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
-      values[i / 2][i % 2] =
-          Packed<T, 1>::load(first + i % 2 * gap + row(i / 2) * pitch, has(own[i % 2], i / 2));
+      values[i / 2][i % 2] = Packed<T, 1>::load(first + i % 2 * gap + rows_.of[i / 2] * pitch,
+                                                is(kStep, i / 2) && place.exists(i % 2));
     }
   }
 
   __device__ __forceinline__ void store(const Cells& cells, T* first, int pitch, int gap) const {
-    const unsigned own[] = {place.exists(0) ? stored : 0, place.exists(1) ? stored : 0};
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       Packed<T, 1>::round({cells[i / 2].of[i % 2]})
-          .store(first + i % 2 * gap + row(i / 2) * pitch, has(own[i % 2], i / 2));
+          .store(first + i % 2 * gap + rows_.of[i / 2] * pitch,
+                 is(kStored, i / 2) && place.exists(i % 2));
+    }
+  }
+
+  /// Clears the padding of a matrix's rows. One column of units does that.
+  __device__ __forceinline__ void pad(void* matrix, int pitch, int begin, int end) const {
+    if (const int column = begin + place.unit / 2; column < end) {
+      for_each(kStored, [&](int s, int /*sequence*/) {
+        static_cast<T*>(matrix)[exchange().rows[first() + s] * pitch + column] = T(0.0F);
+      });
     }
   }
 
@@ -148,113 +197,143 @@ class Segment {
   }
 
   /// The output on its way to the next level, or its gradient on the way back.
-  template <typename At>
-  __device__ __forceinline__ void drop(const At& value_at) const {
-    const Level& next = place.next();
+  __device__ __forceinline__ void drop(Cells& cells) const {
+    if (const Level& next = place.next(); next.dropout_mask != nullptr) {
 #pragma unroll
-    for (int u = 0; u < 2 && next.dropout_mask != nullptr; ++u) {
-      const unsigned kept = flags(next.dropout_mask + place.output_column() + u, next.features, u);
-#pragma unroll
-      for (int s = 0; s < kSteps; ++s) {
-        value_at(s, u) *= has(kept, s) ? static_cast<float>(place.args.dropout_scale) : 0;
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        const bool is_kept =
+            is_set(next.dropout_mask + place.output_column() + i % 2, next.features, i / 2, i % 2);
+        cells[i / 2].of[i % 2] *= is_kept ? static_cast<float>(place.args.dropout_scale) : 0;
       }
     }
   }
 
-  /// Null unless one enters this segment.
-  __device__ __forceinline__ float* checkpoint() const {
-    const std::int64_t index = __shfl_sync(~0U, token.checkpoint, quad_lane() * kSteps);
-    float* all = place.layer().checkpoints[place.stage];
-    const bool is_there =
-        has(stored, 0) && quad_lane() % 2 == 0 && all != nullptr && place.exists();
-    return is_there ? all + index * 2 * parts(place.own().units, 2) + place.unit : nullptr;
+  /// The segments since the last checkpoint.
+  static __device__ __forceinline__ int since_checkpoint() {
+    return own_segment() % (kCheckpointSteps / kSteps);
   }
 
-  /// Gives the block the segment's map, and returns the value that enters it. `carry` passes all.
-  __device__ __forceinline__ Cell scan(Cell decay, Cell gain, bool backward, Cell& carry) const {
-    __shared__ Lanes<Cell, 2> maps[kSegments][kColumnUnits / 2];
-    const int in_time = threadIdx.x / kWarp * 4 + quad_lane();
-    const int own = backward ? kSegments - 1 - in_time : in_time;
+  /// That checkpoint, or null.
+  __device__ __forceinline__ float* checkpoint() const {
+    const int index = exchange().checkpoints[first() - since_checkpoint() * kSteps];
+    float* all = place.layer().checkpoints[place.stage];
+    return index >= 0 && all != nullptr && place.exists()
+               ? all + index * 2 * parts(place.own().units, 2) + place.unit
+               : nullptr;
+  }
+
+  /// Says what the segment does to a cell, or to the gradient that comes back.
+  __device__ __forceinline__ void put_map(bool backward, Cell decay, const Cell& gain) const {
+    decay =
+        either(at_any_step(kReset | (backward ? kCloses : kOpens)) != 0, Map::forgetting(), decay);
+    exchange().maps[backward ? 1 : 0][own_segment()][own_pair()] = {decay.of[0], decay.of[1],
+                                                                    gain.of[0], gain.of[1]};
+  }
+
+  static __device__ __forceinline__ Cell apply_map(bool backward, int segment, const Cell& value) {
+    const float4 map = exchange().maps[backward ? 1 : 0][segment][own_pair()];
+    return Map::apply({map.x, map.y}, {map.z, map.w}, value);
+  }
+
+  /// Returns the value that enters the segment.
+  __device__ __forceinline__ Cell scan(bool backward) const {
+    Exchange& all = exchange();
     __syncthreads();
-    maps[own][quad()] = {(resets | (backward ? closes : opens)) != 0 ? Map::forgetting() : decay,
-                         gain};
-    __syncthreads();
-    Cell value{};
+    if (own_segment() == 0) {
+      // Each segment's map gives way to that of all the segments before it.
+      Cell decay = unity<Cell>();
+      Cell gain{};
 #pragma unroll
-    for (int other = 0; other < kSegments; ++other) {
-      const Lanes<Cell, 2> map = maps[other][quad()];
-      value = either(other == own, carry, value);
-      carry = Map::apply(map.of[0], map.of[1], carry);
+      for (int turn = 0; turn < kSegments; ++turn) {
+        float4& map =
+            all.maps[backward ? 1 : 0][backward ? kSegments - 1 - turn : turn][own_pair()];
+        const float4 own = map;
+        map = {decay.of[0], decay.of[1], gain.of[0], gain.of[1]};
+        gain = Map::apply({own.x, own.y}, {own.z, own.w}, gain);
+        decay = Map::chain(decay, {own.x, own.y});
+      }
+      const Cell entering = hand_on(decay, gain, backward);
+      all.entering[own_pair()] = {entering.of[0], entering.of[1]};
+    }
+    __syncthreads();
+    const float2 entering = all.entering[own_pair()];
+    return apply_map(backward, own_segment(), {entering.x, entering.y});
+  }
+
+ private:
+  using Map = Affine<Cell, true>;
+  static_assert(kSteps == 4);
+
+  static __device__ __forceinline__ int first() { return own_segment() * kSteps; }
+
+  /// Passes a value through the tile's map to the next tile, and returns that value. Whoever reads
+  /// a letter empties it for the next stage.
+  __device__ __forceinline__ Cell hand_on(const Cell& decay, const Cell& gain,
+                                          bool backward) const {
+    const Args& args = place.args;
+    const auto letter = [&](int tile) {
+      return args.letters != nullptr && args.tiling.is_linked(tile)
+                 ? reinterpret_cast<Letter<Cell>*>(args.letters) +
+                       ((tile * args.columns(place.stage) + column_) * kPairs + own_pair())
+                 : nullptr;
+    };
+    Letter<Cell>* const in = letter(backward ? tile_ + 1 : tile_);
+    Letter<Cell>* const out = letter(backward ? tile_ : tile_ + 1);
+    if (out != nullptr && Map::forgets(decay)) {
+      out->post(gain);
+    }
+    Cell value{};
+    if (in != nullptr) {
+      while (!in->read(value)) {
+      }
+      *in = {Letter<float>::kEmpty, Letter<float>::kEmpty};
+    }
+    if (out != nullptr && !Map::forgets(decay)) {
+      out->post(Map::apply(decay, gain, value));
     }
     return value;
   }
 
-  /// Clears the padding of the lane's own row of a matrix. One column of units does that.
-  __device__ __forceinline__ void pad(void* matrix, int pitch, int begin, int end) const {
-    if (token_row >= 0 && place.unit < kColumnUnits) {
-#pragma unroll 1
-      for (int column = begin; column < end; ++column) {
-        static_cast<T*>(matrix)[token_row * pitch + column] = T(0.0F);
-      }
-    }
+  __device__ __forceinline__ unsigned at_any_step(unsigned flags) const {
+    return flags_ & flags * 0x01010101;
   }
 
- private:
-  static __device__ __forceinline__ int first() {
-    return threadIdx.x / kWarp * kWarp + quad_lane() * kSteps;
+  /// In the column of a mask that belongs to unit `u`.
+  __device__ __forceinline__ bool is_set(const std::uint8_t* column, int pitch, int s,
+                                         int u) const {
+    return load_or_zero<1>(column + rows_.of[s] * pitch, is(kStep, s) && place.exists(u)) != 0;
   }
 
-  static __device__ __forceinline__ unsigned bits(bool of_token) {
-    return __ballot_sync(~0U, of_token) >> quad_lane() * kSteps & 0xFF;
-  }
-
-  /// The steps at which a column of a mask is set. It is that of unit `u`.
-  __device__ __forceinline__ unsigned flags(const std::uint8_t* column, int pitch, int u) const {
-    const unsigned own = place.exists(u) ? steps : 0;
-    unsigned set = 0;
-#pragma unroll
-    for (int s = 0; s < kSteps; ++s) {
-      set |= load_or_zero<1>(column + row(s) * pitch, has(own, s)) != 0 ? 1U << s : 0;
-    }
-    return set;
-  }
-
-  unsigned moves_;  ///< The steps that zoneout does not hold.
+  const int tile_;
+  const int column_;
+  Lanes<unsigned, kSteps> rows_;
+  unsigned flags_;  ///< A byte for each step.
 };
 
-TORCHQRNN_INLINE int scan_jobs(const Args& args, int stage) {
-  return args.tiling.groups * args.directions * parts(args.stages[stage].units, kColumnUnits);
+__device__ __forceinline__ void empty_letters(const Args& args) {
+  if (args.letters != nullptr) {
+    for (int word = blockIdx.x * kThreads + threadIdx.x; word < args.letter_words();
+         word += gridDim.x * kThreads) {
+      args.letters[word] = Letter<float>::kEmpty;
+    }
+    wait_for_all_blocks();
+  }
 }
 
-/// Calls `function(segment, carry)` for each of this thread's segments of a stage, in turn.
+/// Calls `function(segment)` for each of this thread's segments of a stage. A job waits only for
+/// earlier ones, and all blocks are running, so none waits for ever.
 template <typename T, typename R, bool Backward, typename Function>
 __device__ __forceinline__ void for_each_segment(const Args& args, int level, int stage,
                                                  const Function& function) {
-  const Sequences& batch = args.sequences;
-  const Tiling& tiling = args.tiling;
-  const unsigned columns = parts(args.stages[stage].units, kColumnUnits);
+  const unsigned columns = args.columns(stage);
+  const int tiles = args.tiling.tiles();
 #pragma unroll 1
-  for (unsigned job = blockIdx.x; job < scan_jobs(args, stage); job += gridDim.x) {
-    const Place<T, R> place{args, level, static_cast<int>(job / columns & args.directions - 1),
-                            stage, static_cast<int>(job % columns * kColumnUnits + 2 * quad())};
-    const int first = (job / columns >> args.directions - 1) * tiling.group_sequences;
-    const int last = min(first + tiling.group_sequences, static_cast<int>(batch.count())) - 1;
-    int begin = first * tiling.span;
-    int end = (last + 1) * tiling.span;
-    if (batch.is_ragged()) {
-      const Span span{batch.span(first).begin, batch.span(last).end};
-      const bool reverse = place.layer().reverse != 0;
-      begin = reverse ? batch.steps - span.end : span.begin;
-      end = reverse ? batch.steps - span.begin : span.end;
-    }
-    const int start = begin / kCheckpointSteps * kCheckpointSteps;
-    const int turns = parts(end - start, kThreads);
-    typename Place<T, R>::Cell carry{};
-#pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn) {
-      const int chunk = start + (Backward ? turns - 1 - turn : turn) * kThreads;
-      function(Segment<T, R>(place, chunk, begin, end), carry);
-    }
+  for (unsigned job = blockIdx.x; job < tiles * columns; job += gridDim.x) {
+    const int turn = job / columns;
+    const int column = job % columns;
+    const Place<T, R> place{args, level, column & args.directions - 1, stage,
+                            (column >> args.directions - 1) * kColumnUnits + 2 * own_pair()};
+    function(Segment<T, R>(place, Backward ? tiles - 1 - turn : turn, column));
   }
 }
 

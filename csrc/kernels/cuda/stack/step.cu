@@ -4,7 +4,7 @@
 namespace torchqrnn::kernels::cuda::stack {
 namespace {
 
-constexpr int kStepBlocks = 4;
+constexpr int kWarps = kThreads / kWarp;
 
 /// Adds a lane's share of a source's products.
 template <typename T, typename R, int Rows>
@@ -21,7 +21,7 @@ __device__ __forceinline__ void add_products(const Place<T, R>& place, int sourc
     weights[r] = place.weights(source, r / R::kUnits, place.is_whole() ? r % R::kUnits : 0);
   }
   for (int lag = 0; lag < (history != nullptr ? sizes.taps : 1); ++lag) {
-    const std::int64_t row = lag == 0 ? b : (sizes.taps - 1 - lag) * args.sequences.count() + b;
+    const std::int64_t row = lag == 0 ? b : (sizes.taps - 1 - lag) * args.sequence_count + b;
     const T* tap = static_cast<const T*>(lag == 0 ? steps : history) + row * sizes.features;
 #pragma unroll 8
     for (int i = threadIdx.x % kWarp; i < sizes.features; i += kWarp) {
@@ -55,28 +55,30 @@ __device__ __forceinline__ void step_cell(const Place<T, R>& place, int b) {
   using Value = Accumulator<T>;
   using Cell = typename Place<T, R>::Cell;
   const Cell before = place.template load_state<Value>(place.own().first_cells, b);
-  Cell raw[R::kGates];
-#pragma unroll
-  for (int gate = 0; gate < R::kGates; ++gate) {
-    raw[gate] = place.bias(gate);
-  }
-  const Constants<Value> constants = place.constants(raw[1]);
-  Value sums[R::kGates * R::kUnits] = {};
+  constexpr int kRows = R::kGates * R::kUnits;
+  // Each of the first lanes reads one term of one bias.
+  const int lane = threadIdx.x % kWarp;
+  const Reading<T> term = place.bias(lane / kRows % 2, lane % kRows / R::kUnits, lane % R::kUnits);
+  Value sums[kRows] = {};
 #pragma unroll 1
   for (int source = 0; source <= place.stage; ++source) {
     add_products(place, source, b, sums);
   }
+  Cell raw[R::kGates];
+  Value bias = 0;
 #pragma unroll
-  for (int r = 0; r < R::kGates * R::kUnits; ++r) {
+  for (int r = 0; r < kRows; ++r) {
 #pragma unroll
     for (int distance = kWarp / 2; distance > 0; distance /= 2) {
       sums[r] += __shfl_xor_sync(~0U, sums[r], distance);
     }
-    part(raw[r / R::kUnits], r % R::kUnits) += place.exists(r % R::kUnits) ? sums[r] : 0;
+    bias = __shfl_sync(~0U, term.value(), r) + __shfl_sync(~0U, term.value(), kRows + r);
+    part(raw[r / R::kUnits], r % R::kUnits) = place.exists(r % R::kUnits) ? sums[r] + bias : 0;
   }
-  if (threadIdx.x % kWarp == 0) {
-    const auto gates = Place<T, R>::Activated::activate(raw, place.args.gate_scale,
-                                                        place.args.forget_sign, constants);
+  if (lane == 0) {
+    // A turn's is the last row.
+    const auto gates = Place<T, R>::Activated::activate(
+        raw, place.args.gate_scale, place.args.forget_sign, place.constants(bias));
     const Cell cell = gates.advance(before);
     place.store_last(b, cell, gates.gate_output(cell));
     store_output(place, b, gates.gate_output(cell));
@@ -90,13 +92,13 @@ __device__ __forceinline__ void step_stage(const Args& args, int level, int stag
     if constexpr (R::kPooling) {
       constexpr int kNumber = Rules::of<R>().number;
       const int cells = parts(args.stages[stage].units, R::kUnits);
-      const int sequences = args.sequences.count();
-      if (args.stages[stage].rule == kNumber) {
-        for_each_warp_job(args.directions * sequences * cells, [&](int job) {
-          const int cell = job / sequences;
-          step_cell(Place<T, R>{args, level, cell / cells, stage, cell % cells * R::kUnits},
-                    job % sequences);
-        });
+      const int sequences = args.sequence_count;
+      const int jobs = args.stages[stage].rule == kNumber ? args.directions * sequences * cells : 0;
+      for (int job = blockIdx.x * kWarps + threadIdx.x / kWarp; job < jobs;
+           job += gridDim.x * kWarps) {
+        const int cell = job / sequences;
+        step_cell(Place<T, R>{args, level, cell / cells, stage, cell % cells * R::kUnits},
+                  job % sequences);
       }
     }
   };
@@ -104,7 +106,8 @@ __device__ __forceinline__ void step_stage(const Args& args, int level, int stag
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kStepBlocks) step(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    step(const __grid_constant__ Args args) {
   for (int index = 0; index < args.depth * args.stage_count; ++index) {
     if (index > 0) {
       wait_for_all_blocks();
@@ -120,11 +123,10 @@ cudaError_t launch_step(const Args& args, Element element, cudaStream_t stream) 
   for (const Stage& stage : args.stages) {
     cells = std::max(cells, Rules::all()[stage.rule].cells(stage.units));
   }
-  const int jobs = args.directions * static_cast<int>(args.sequences.count()) * cells;
+  const int jobs = args.directions * args.sequence_count * cells;
   cudaError_t result = cudaSuccess;
   with_element(element, [&]<typename T>() {
-    result = launch_together(step<T>, parts(jobs, kWarps), kStepBlocks * args.multiprocessors,
-                             stream, args);
+    result = launch_together(step<T>, parts(jobs, kWarps), 0, stream, args);
   });
   return result;
 }

@@ -1,8 +1,7 @@
 // How the kernels for small stacks cut up their work.
 //
 // The sequences lie end to end in the order of their scan, and a token is a place in that row. A
-// block takes a group of sequences and a column of units, and each of its warps 32 tokens at a
-// time.
+// scan's job is a tile of tokens for a column of units.
 #pragma once
 
 #include <algorithm>
@@ -14,35 +13,43 @@ namespace torchqrnn::kernels::cuda::stack {
 
 inline constexpr int kMaxLayers = 8;
 inline constexpr int kWarp = 32;
-inline constexpr int kWarps = 4;
-inline constexpr int kThreads = kWarps * kWarp;
-inline constexpr int kColumnUnits = 16;
+inline constexpr int kThreads = 256;
+inline constexpr int kTile = 64;
+inline constexpr int kColumnUnits = 32;
 
-/// All blocks must run at once, and so many fit any multiprocessor.
-inline constexpr int kResidentBlocks = 3;
+/// All blocks must run at once. The registers allow this many on a multiprocessor.
+inline constexpr int kResidentBlocks = 2;
 
-TORCHQRNN_INLINE constexpr int parts(int count, int size) {
-  return (count + size - 1) / size;
+/// Shared memory: a ring of slabs for the products, and what the threads tell each other.
+inline constexpr int kSlabBytes = 128;
+inline constexpr int kSlabs = 4;
+inline constexpr int kOperandBytes = kTile * (kSlabBytes + 16);
+inline constexpr int kRingBytes = 2 * kSlabs * kOperandBytes;
+inline constexpr int kExchangeBytes = 10 << 10;
+inline constexpr int kSharedBytes = kRingBytes + kExchangeBytes;
+
+TORCHQRNN_INLINE constexpr int parts(unsigned count, unsigned size) {
+  return static_cast<int>((count + size - 1) / size);
 }
 
 struct Tiling {
   int span = 0;  ///< A sequence's tokens, up to whole checkpoints. 0 in a ragged batch.
   int tokens = 0;
-  int group_sequences = 0;
-  int groups = 0;
+
+  TORCHQRNN_INLINE int tiles() const { return parts(tokens, kTile); }
+
+  /// Whether a sequence may run on into this tile, from the one before.
+  TORCHQRNN_INLINE bool is_linked(unsigned tile) const {
+    return tile > 0 && tile * kTile < static_cast<unsigned>(tokens) &&
+           (span == 0 || tile * kTile % span != 0);
+  }
 };
 
-/// A group fills a block, unless that would leave multiprocessors without a job.
-inline Tiling tile_batch(const BatchSizes& batch, std::int64_t units, int directions,
-                         int multiprocessors) {
-  const std::int64_t columns = directions * ceil_div(units, kColumnUnits);
+inline Tiling tile_batch(const BatchSizes& batch) {
   const std::int64_t span =
       batch.is_ragged ? 0 : ceil_div(batch.steps, kCheckpointSteps) * kCheckpointSteps;
-  const std::int64_t tokens = batch.is_ragged ? batch.steps : span * batch.sequences;
-  const std::int64_t group = std::clamp<std::int64_t>(
-      kThreads * batch.sequences / tokens, 1, ceil_div(batch.sequences * columns, multiprocessors));
-  return {static_cast<int>(span), static_cast<int>(tokens), static_cast<int>(group),
-          static_cast<int>(ceil_div(batch.sequences, group))};
+  return {static_cast<int>(span),
+          static_cast<int>(batch.is_ragged ? batch.steps : span * batch.sequences)};
 }
 
 /// The sizes of something that the gates read, and of its weight.
@@ -55,31 +62,31 @@ struct Source {
 
   TORCHQRNN_INLINE int depth() const { return taps * padded_features; }
 
-  /// A warp sums 32 rows of a weight's gradient for 32 features of one tap.
+  /// Of the product's depth. Each is within one tap.
+  TORCHQRNN_INLINE int slabs(int terms) const { return taps * parts(padded_features, terms); }
+
+  /// Of the weight's gradient. Each is within one tap.
   TORCHQRNN_INLINE int weight_tiles() const {
-    return parts(gate_rows, kWarp) * taps * parts(features, kWarp);
+    return parts(gate_rows, kTile) * taps * parts(features, kTile);
   }
 };
 
-/// The tokens are split among several warps, whose sums are then added in order.
+/// The tokens are split among several blocks, whose sums are then added in order.
 struct WeightTiling {
-  /// Each lane's 32 sums and 4 of the bias, in fours.
-  static constexpr int kVectors = 9;
+  static constexpr int kPitch = kTile + 8;  ///< The bias comes after the features.
+  static constexpr int kTileSums = kTile * kPitch;
 
-  int tiles;  ///< Of all directions.
-  int split_tokens;
-  int splits;
+  int tiles = 0;  ///< Of all directions.
+  int split_tokens = 0;
+  int splits = 0;
 
-  std::int64_t sums() const { return std::int64_t{tiles} * splits * kVectors * 4 * kWarp; }
+  std::int64_t sums() const { return std::int64_t{tiles} * splits * kTileSums; }
 };
 
-TORCHQRNN_INLINE WeightTiling tile_weights(const Source& input, const Source& cells, int directions,
-                                           const Tiling& tiling, int multiprocessors) {
+inline WeightTiling tile_weights(int tiles, const Tiling& tiling, int blocks) {
   constexpr int kMostSplits = 64;
-  const int tiles = directions * (input.weight_tiles() + cells.weight_tiles());
-  const int fitting = multiprocessors * kResidentBlocks * kWarps / tiles;
   const int split_tokens =
-      parts(tiling.tokens, std::max(std::min(fitting, +kMostSplits), 1) * kWarp) * kWarp;
+      parts(tiling.tokens, std::clamp(blocks / tiles, 1, kMostSplits) * kTile) * kTile;
   return {tiles, split_tokens, parts(tiling.tokens, split_tokens)};
 }
 

@@ -1,4 +1,4 @@
-// Where a token is stored, and which steps its window reaches. Each lane looks up one.
+// Where a token is stored, and which steps its window reaches.
 #pragma once
 
 #include "kernels/cuda/stack/launch.h"
@@ -14,35 +14,38 @@ struct Token {
   int begin = 0;   ///< Of the sequence, in a ragged batch's tables.
   int checkpoint = 0;
 
-  /// Any step of a sequence, even one before the first.
+  /// With a time that is left to the caller.
   static __device__ __forceinline__ Token of(const Args& args, int sequence, bool exists) {
     const Sequences& batch = args.sequences;
-    const Span span = exists ? batch.span(sequence) : Span{};
-    const int length = max(static_cast<int>(span.end - span.begin), 0);
-    const int stored = exists && !batch.is_ragged() ? static_cast<int>(batch.steps) : length;
-    return {args, sequence, 0, length, stored, static_cast<int>(span.begin)};
+    Token token{args, sequence};
+    token.length = token.stored = exists ? static_cast<int>(batch.steps) : 0;
+    if (exists && (args.tiling.span == 0 || batch.lengths != nullptr)) {
+      const Span span = batch.span(sequence);
+      token.begin = static_cast<int>(span.begin);
+      token.length = max(static_cast<int>(span.end - span.begin), 0);
+      token.stored = args.tiling.span == 0 ? token.length : token.stored;
+    }
+    return token;
   }
 
-  static __device__ __forceinline__ Token at(const Args& args, int index, bool exists,
-                                             bool reverse) {
+  static __device__ __forceinline__ Token at(const Args& args, unsigned index, bool reverse) {
     const int steps = args.sequences.steps;
     const int span = args.tiling.span;
-    const int row = span > 0 ? static_cast<unsigned>(index) / span : 0;
-    const int step = index - row * span;
+    const int row = span > 0 ? index / span : 0;
+    const unsigned step = index - row * span;
     const int time = reverse ? steps - 1 - step : step;
-    exists = exists && step < steps;
-    Token token = of(args, exists ? args.sequences.owner(time, row) : 0, exists);
+    const bool exists = index < args.tiling.tokens && step < steps;
+    Token token = of(args, exists && span == 0 ? args.sequences.owner(time, 0) : row, exists);
     token.time = time - token.begin;
     token.checkpoint = step / kCheckpointSteps * static_cast<int>(args.sequences.batch) + row;
     return token;
   }
 
-  __device__ __forceinline__ bool is_stored() const { return time >= 0 && time < stored; }
   __device__ __forceinline__ bool holds(int other) const { return other >= 0 && other < length; }
 
   __device__ __forceinline__ int row(int other) const {
-    return args.sequences.is_ragged() ? args.sequences.place(begin + other)
-                                      : other * args.step_rows + sequence * args.batch_rows;
+    return args.tiling.span == 0 ? static_cast<int>(args.sequences.place(begin + other))
+                                 : other * args.step_rows + sequence * args.batch_rows;
   }
 
   /// Whether a reset lies between this time and the one before.
@@ -75,12 +78,12 @@ struct Token {
       return nullptr;
     }
     if (holds(other)) {
-      return static_cast<const T*>(rows) + std::int64_t{row(other)} * sizes.padded_features;
+      return static_cast<const T*>(rows) + row(other) * sizes.padded_features;
     }
     const auto* history = static_cast<const T*>(layer.histories[source]);
     const int step = sizes.taps - 1 + (other < 0 ? other : length - 1 - other);
     return history != nullptr
-               ? history + (step * args.sequences.count() + sequence) * sizes.padded_features
+               ? history + (step * args.sequence_count + sequence) * sizes.padded_features
                : nullptr;
   }
 
