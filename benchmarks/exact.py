@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchqrnn_cpp import DropInLSTM, QuasiGRU, QuasiLSTM
 
@@ -50,21 +51,25 @@ def two_stages(x: Tensor, weight_ih: Tensor, weight_hh: Tensor, *biases: Tensor)
 
 
 def quasi_gru(x: Tensor, weight_ih: Tensor, weight_hh: Tensor, *biases: Tensor) -> Tensor:
-    """[h, c], for stages with the same even count of units."""
-    pairs = len(weight_hh) // 4
-    sizes, j = [2 * pairs, pairs, pairs], torch.arange(pairs, device=x.device).double()
-    damping = torch.nn.functional.pad(4 ** -(j % 4), (3 * pairs, 4 * pairs), value=1)
-    first, second = gates(x, weight_ih * damping[:, None], biases[0].double() + biases[1]).chunk(
-        2, 2
-    )
-    z, keep, turn = first.split(sizes, 2)
+    """[h, c], for stages with the same count of units."""
+    units = len(weight_hh) // 2
+    odd, j = units % 2, torch.arange((units + 1) // 2, device=x.device).double()
+
+    def split(own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A unit without a partner gets one that stays zero."""
+        z, first, second = own.split([units, len(j), units // 2], 2)
+        return pad(z.tanh(), (0, odd)), first, pad(second, (0, odd))
+
+    damping = pad(4 ** -(j[: units // 2] % 4), (units + len(j), 2 * units), value=1)
+    both = gates(x, weight_ih * damping[:, None], biases[0].double() + biases[1])
+    z, keep, turn = split(both[..., : 2 * units])
     a = torch.sigmoid(keep + 3 * j % 7 - 2)
-    angle = torch.pi * torch.tanh((turn + (7 * j % 17 - 8) / 4) / 2)
-    drive = torch.view_as_complex(z.tanh().unflatten(2, (-1, 2))) * (1 - a * a).sqrt() / 2
-    cells = torch.view_as_real(recurrence(torch.polar(a, angle), drive)).flatten(2)
-    z, keep, out = (second + gates(cells, weight_hh)).split(sizes, 2)
+    angle = torch.pi * torch.tanh((turn + (7 * j % 17 - 8) / 4) / 2) * (j < units // 2)
+    drive = torch.view_as_complex(z.unflatten(2, (-1, 2))) * (1 - a * a).sqrt() / 2
+    cells = torch.view_as_real(recurrence(torch.polar(a, angle), drive)).flatten(2)[..., :units]
+    z, keep, out = split(both[..., 2 * units :] + gates(cells, weight_hh))
     f, o = (gate.sigmoid().repeat_interleave(2, 2) for gate in (-keep, out))
-    return torch.cat([scan(f, o * z.tanh()), cells], 2)
+    return torch.cat([scan(f, o * z)[..., :units], cells], 2)
 
 
 def quasi_lstm(x: Tensor, *parameters: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ constexpr double kSmallTraining = 3.1;
 
 /// What the other paths cost the host for each level, beyond their launches.
 constexpr double kLevel = 15;
-constexpr double kTrainingLevel = 120;
+constexpr double kTrainingLevel = 80;
 
 double real(std::int64_t count) {
   return static_cast<double>(count);
