@@ -15,6 +15,19 @@ struct BFloat16Math : Math<__nv_bfloat16> {
   }
 };
 
+/// Without branches between them, the compiler interleaves the steps and spills over a kilobyte.
+/// Pairs spill either way, and are faster without.
+struct BranchingMath : Math<float> {
+  static __device__ __forceinline__ float tanh(float x) {
+    return fabsf(x) < kTanhSeriesLimit ? tanh_series<Math<float>>(x) : fma(2, sigmoid(x, 2), -1);
+  }
+};
+
+template <typename T, typename R>
+using FusedMath = std::conditional_t<
+    std::is_same_v<T, __nv_bfloat16>, BFloat16Math,
+    std::conditional_t<std::is_same_v<T, float> && R::kUnits == 1, BranchingMath, Math<T>>>;
+
 /// Where a thread's sums lie in a job. Its two units are a pair, if the rule has those.
 template <typename R>
 __device__ __forceinline__ int column_unit(int u) {
@@ -35,8 +48,7 @@ class Fragment {
   static constexpr int kRuns = 4 / R::kUnits;
   static constexpr int kValues = 4 * kSteps;
   using Rule = R;
-  using Activated =
-      Step<R, std::conditional_t<std::is_same_v<T, __nv_bfloat16>, BFloat16Math, Math<T>>>;
+  using Activated = Step<R, FusedMath<T, R>>;
   using Cell = typename Activated::Cell;
 
   const LayerArgs& args;
