@@ -1,6 +1,5 @@
 """Checks and conversions of Python arguments. Tensors are checked by the operators."""
 
-import warnings
 from collections.abc import Sequence, Sized
 from numbers import Integral, Real
 
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ._native import ops
+from ._warning import warn
 
 Lengths = Tensor | Sequence[int]
 
@@ -27,14 +27,13 @@ def check_probabilities(**probabilities: object) -> None:
             raise ValueError(f"{name} must be a probability in [0, 1], got {value!r}")
 
 
-def warn_unless_flags(stacklevel: int = 3, /, **flags: object) -> None:
+def warn_unless_flags(**flags: object) -> None:
     """A number here is mostly an argument that was meant for another place."""
     for name, value in flags.items():
         if value not in (True, False, None):
-            warnings.warn(
+            warn(
                 f"{name} should be True or False, got {value!r}, which counts as {bool(value)}. "
-                "Check the order of the arguments.",
-                stacklevel=stacklevel,
+                "Check the order of the arguments."
             )
 
 
@@ -74,10 +73,9 @@ def lengths_tensor(lengths: Lengths) -> Tensor:
     if not isinstance(lengths, Sized):
         raise TypeError(f"lengths must be a tensor or a list, got {type(lengths).__name__}")
     if is_being_recorded() and not any(isinstance(n, torch.SymInt) for n in lengths):
-        warnings.warn(
+        warn(
             "lengths is a list, so an export or a trace keeps these values for every call. "
-            "Pass a tensor to make them an input.",
-            stacklevel=2,
+            "Pass a tensor to make them an input."
         )
     return torch.tensor(lengths, dtype=None if len(lengths) else torch.long, device="cpu")
 

@@ -1,13 +1,19 @@
 """What a user has done to an `nn.LSTM`, carried over to its replacement or named as lost."""
 
 import copy
+import gc
 import re
 from collections.abc import Iterator
-from itertools import chain
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+
+from ._derived import holds_tensors, settle_spectral_norms
+
+#: How many references lie between a scheduler and its optimizer's parameters.
+_SEARCH_DEPTH = 8
 
 # Each kind of hook that sees a call, and the attributes in which nn.Module keeps it.
 _CALL_HOOKS = (
@@ -33,16 +39,21 @@ def carry_over(lstm: nn.LSTM, new: nn.Module, model: nn.Module) -> list[str]:
         *_carry_parametrizations(lstm, new),
         *_carry_hooks(lstm, new),
         *_uses_of_the_tensors(lstm, model),
+        *_other_holders(lstm, model),
     ]
 
 
-def nothing_to_replace(model: nn.Module) -> str:
-    recurrent = (nn.RNNBase, nn.RNNCellBase)
-    others = sorted(
-        {type(part).__name__ for part in model.modules() if isinstance(part, recurrent)}
-    )
-    left = f" It does not replace {' or '.join(others)}." if others else ""
-    return f"replace_lstm found no nn.LSTM in this {type(model).__name__}.{left}"
+def what_is_left(model: nn.Module, has_lstm: bool) -> str:
+    others = {
+        path or "model": type(part).__name__
+        for path, part in model.named_modules()
+        if isinstance(part, (nn.RNNBase, nn.RNNCellBase)) and not isinstance(part, nn.LSTM)
+    }
+    notes = [] if has_lstm else [f"found no nn.LSTM in this {type(model).__name__}"]
+    if others:
+        kinds = " or ".join(sorted(set(others.values())))
+        notes.append(f"does not replace {kinds}, and left {', '.join(map(repr, others))}")
+    return f"replace_lstm {'. It '.join(notes)}." if notes else ""
 
 
 def _subclass(lstm: nn.LSTM) -> Iterator[str]:
@@ -66,6 +77,8 @@ def _additions(lstm: nn.LSTM, new: nn.Module) -> Iterator[str]:
     ]
     if names:
         yield f"the attributes {', '.join(names)}"
+    if lstm._compiled_call_impl is not None:
+        yield "the effect of compile()"
 
 
 def _parameters_behind(lstm: nn.LSTM, weight: str) -> list[Tensor]:
@@ -95,13 +108,17 @@ def _carry_parametrizations(lstm: nn.LSTM, new: nn.Module) -> Iterator[str]:
         for step in steps:
             if not _try_to_parametrize(new, name, step, steps.unsafe, shapes.get(name)):
                 yield f"the parametrization {type(step).__name__} of {name}"
+    settle_spectral_norms(new)
+    # One of a weight's sources may be frozen and another not.
+    earlier = dict(lstm.named_parameters(remove_duplicate=False))
+    for name, parameter in new.named_parameters():
+        parameter.requires_grad_(earlier.get(name, parameter).requires_grad)
 
 
 def _try_to_parametrize(
     new: nn.Module, name: str, step: nn.Module, unsafe: bool, shape: tuple[int, ...] | None
 ) -> bool:
-    holds_tensors = any(True for _ in chain(step.parameters(), step.buffers()))
-    if not hasattr(new, name) or (holds_tensors and getattr(new, name).shape != shape):
+    if not hasattr(new, name) or (holds_tensors(step) and getattr(new, name).shape != shape):
         return False
     try:
         parametrize.register_parametrization(new, name, copy.deepcopy(step), unsafe=unsafe)
@@ -153,3 +170,35 @@ def _uses_of_the_tensors(lstm: nn.LSTM, model: nn.Module) -> Iterator[str]:
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             yield f"the gradient hooks of {name}"
         seen.add(parameter)
+
+
+def _other_holders(lstm: nn.LSTM, model: nn.Module) -> Iterator[str]:
+    """Attributes that would go on using the old LSTM: an optimizer, a compiled call, a list."""
+    targets, inside = {id(lstm), *map(id, lstm.parameters())}, set(lstm.modules())
+    for path, module in model.named_modules():
+        for name, value in {} if module in inside else vars(module).items():
+            if name not in ("_modules", "_parameters") and _reaches(value, targets):
+                place = f"{path}.{name}".lstrip(".")
+                yield (
+                    f"a place in '{place}', which holds the old one (make an optimizer or a "
+                    "compiled wrapper afterwards)"
+                )
+
+
+def _reaches(start: object, targets: set[int]) -> bool:
+    frontier, seen = [start], set[int]()
+    for _ in range(_SEARCH_DEPTH):
+        if not targets.isdisjoint(map(id, frontier)):
+            return True
+        seen.update(map(id, frontier))
+        inner = {id(held): held for value in frontier for held in _held_by(value)}
+        frontier = [held for key, held in inner.items() if key not in seen]
+    return False
+
+
+def _held_by(value: object) -> list[object]:
+    """But for what leads to the whole program."""
+    if isinstance(value, FunctionType):
+        return [value.__closure__, value.__defaults__]
+    is_end = isinstance(value, (nn.Module, Tensor, type, ModuleType, FrameType))
+    return [] if is_end else gc.get_referents(value)

@@ -1,19 +1,20 @@
 """The options and the parameters of the layers that stand in for `nn.LSTM` and `nn.GRU`."""
 
 import math
-import warnings
 
 import torch
 from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from ._arguments import check_probabilities, check_sizes, warn_unless_flags
+from ._derived import settle_spectral_norms, sources_for
 from ._native import extension
 from ._placement import chunks_of
 from ._plain import parameter_of
 from ._rnn_interface import RNNInterface
 from ._scripting.rnn import StackState
 from ._stack import Sequences, StackCall, call_stack
+from ._warning import warn
 
 
 class RNNBase(RNNInterface):
@@ -37,7 +38,7 @@ class RNNBase(RNNInterface):
     ) -> None:
         check_sizes(input_size=input_size, hidden_size=hidden_size)
         check_sizes(num_layers=num_layers, window=window)
-        warn_unless_flags(4, bias=bias, batch_first=batch_first, bidirectional=bidirectional)
+        warn_unless_flags(bias=bias, batch_first=batch_first, bidirectional=bidirectional)
         check_probabilities(dropout=dropout, zoneout=zoneout)
         if not 0 <= proj_size < hidden_size:
             raise ValueError(f"proj_size must be in [0, {hidden_size}), got {proj_size}")
@@ -48,9 +49,8 @@ class RNNBase(RNNInterface):
         if proj_size:
             check_sizes(proj_size=proj_size)
         if dropout > 0 and num_layers == 1:
-            warnings.warn(
-                f"dropout acts between layers, so dropout={dropout} does nothing with num_layers=1",
-                stacklevel=3,
+            warn(
+                f"dropout acts between layers, so dropout={dropout} does nothing with num_layers=1"
             )
         self.input_size = int(input_size)
         self.hidden_size = int(hidden_size)
@@ -95,6 +95,19 @@ class RNNBase(RNNInterface):
         bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
+        with torch.no_grad():
+            for name in self._flat_weights_names:
+                if name in self._parameters:
+                    self._shift_initial_values(name, getattr(self, name))
+                elif (derived := getattr(self, name, None)) is not None:
+                    values = torch.empty_like(derived).uniform_(-bound, bound)
+                    self._shift_initial_values(name, values)
+                    for source, own in sources_for(self, name, values):
+                        source.copy_(own)
+        settle_spectral_norms(self)
+
+    def _shift_initial_values(self, name: str, values: Tensor) -> None:
+        """Add, in place, whatever a weight starts with besides noise."""
 
     def _run(self, sequences: Sequences, state: StackState) -> list[Tensor]:
         # The weights are looked up at each call: weight drop and parametrizations replace them.
@@ -116,9 +129,8 @@ class RNNBase(RNNInterface):
     def __setattr__(self, name: str, value: Tensor | nn.Module | object) -> None:
         if name == "qconfig" and value is None:
             own = self._name_for_users()
-            warnings.warn(
+            warn(
                 f"Quantization leaves this {own} as it is. To include it, name its class: "
-                f"quantize_dynamic(model, {{{own}, nn.Linear}}).",
-                stacklevel=2,
+                f"quantize_dynamic(model, {{{own}, nn.Linear}})."
             )
         super().__setattr__(name, value)  # type: ignore[arg-type]

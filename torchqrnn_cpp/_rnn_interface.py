@@ -1,6 +1,5 @@
 """How `nn.LSTM` and `nn.GRU` are called: what our layers share with their quantized forms."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from ._fx import record_forward
 from ._packing import Batch, like
 from ._scripting.rnn import ScriptableGRU, ScriptableLSTM, ScriptableRNN, StackState
 from ._stack import Sequences, as_sequences
+from ._warning import warn
 
 
 class RNNInterface(ScriptableRNN):
@@ -46,20 +46,18 @@ class RNNInterface(ScriptableRNN):
                 f"With window > 1, {state} is not {self._name_for_users()}'s whole state: each "
                 "call's window starts from zeros. Set carry_history=True to continue a sequence "
                 "exactly.",
-                7,
             )
         elif not has_history:
             self._warn_once(
                 f"With carry_history=True, {self._name_for_users()} got {state} without a history, "
                 "so the window starts from zeros. Pass all that it returned, or "
                 f"({state.strip('()')}, None) to mean that.",
-                7,
             )
 
-    def _warn_once(self, message: str, stacklevel: int = 6) -> None:
+    def _warn_once(self, message: str) -> None:
         if not torch.compiler.is_compiling() and message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=stacklevel)
+            warn(message)
 
 
 class LSTMInterface(RNNInterface, ScriptableLSTM):

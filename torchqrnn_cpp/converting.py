@@ -1,26 +1,21 @@
 """Turn a model's LSTMs and GRUs into `QuasiLSTM`s and `QuasiGRU`s, in place."""
 
-import warnings
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrizations, parametrize
-from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils import parametrize
 
 from ._adapters import adapted
-from ._plain import WEIGHT_HOOKS
+from ._derived import holds_tensors, settle_spectral_norms, sources_for, weight_hooks
 from ._rnn_base import RNNBase
+from ._warning import warn
 from .quasi import QuasiGRU, QuasiLSTM
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _OPTIONS = ("window", "zoneout", "carry_history")
-
-#: As many as torch takes when it registers a spectral norm.
-_POWER_ITERATIONS = 15
 
 
 def convert(model: Model, *, keep_class: bool = False, **options: Any) -> Model:
@@ -56,7 +51,7 @@ def convert(model: Model, *, keep_class: bool = False, **options: Any) -> Model:
     if not plans:
         notes.insert(0, f"found no nn.LSTM or nn.GRU in this {type(model).__name__}")
     if notes:
-        warnings.warn(f"convert {'; '.join(notes)}.", stacklevel=2)
+        warn(f"convert {'; '.join(notes)}.")
     return model
 
 
@@ -81,17 +76,8 @@ def _stored_name(module: nn.Module, name: str) -> str:
     return f"{name}_raw" if f"{name}_raw" in module._parameters else name
 
 
-def _weight_hooks(module: nn.Module) -> dict[int, tuple[str, Any]]:
-    """By key, the name of a weight and the hook of torch's that computes it."""
-    return {
-        key: (hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name, hook)
-        for key, hook in module._forward_pre_hooks.items()
-        if isinstance(hook, WEIGHT_HOOKS)
-    }
-
-
 def _check_weights(label: str, module: nn.RNNBase, fresh: RNNBase, model: nn.Module) -> None:
-    derived = [name for name, _ in _weight_hooks(module).values()]
+    derived = [name for name, _ in weight_hooks(module).values()]
     others = {
         parameter
         for other in model.modules()
@@ -113,16 +99,14 @@ def _check_weights(label: str, module: nn.RNNBase, fresh: RNNBase, model: nn.Mod
 
 def _remove_misfits(module: Any, fresh: RNNBase) -> Iterator[str]:
     """Remove, and name, what computes a weight from tensors that the new shapes do not fit."""
-    for key, (name, hook) in _weight_hooks(module).items():
+    for key, (name, hook) in weight_hooks(module).items():
         hook.remove(module)
         del module._forward_pre_hooks[key]
         yield f"the hook {type(hook).__name__} on {name}"
     for name, steps in list(getattr(module, "parametrizations", {}).items()):
-        holds_tensors = any(
-            True for step in steps for _ in chain(step.parameters(), step.buffers())
-        )
         if not hasattr(fresh, name) or (
-            holds_tensors and getattr(module, name).shape != getattr(fresh, name).shape
+            any(map(holds_tensors, steps))
+            and getattr(module, name).shape != getattr(fresh, name).shape
         ):
             parametrize.remove_parametrizations(
                 module, name, leave_parametrized=not steps.is_tensor
@@ -147,27 +131,14 @@ def _become(module: Any, fresh: RNNBase, new_class: type[nn.Module]) -> None:
     for name in (*_OPTIONS, "_warned", "_all_weights", "_flat_weights_names"):
         setattr(module, name, getattr(fresh, name))
     for name, values in fresh.named_parameters():
-        if parametrize.is_parametrized(module, name):
-            _refill_parametrized(module.parametrizations[name], values.detach())
-        else:
-            _refill(module._parameters[_stored_name(module, name)], values.detach())
-            if name in module.__dict__:
-                module.__dict__[name] = values.detach()
+        for parameter, own in sources_for(module, name, values.detach()):
+            _refill(parameter, own)
+        if name in module.__dict__:
+            module.__dict__[name] = values.detach()
+    settle_spectral_norms(module)
 
 
 def _refill(parameter: Tensor, values: Tensor) -> None:
     # Only a change of dtype makes autograd forget the shape that an earlier graph saw.
     parameter.data = values.new_empty(0, dtype=torch.half if values.itemsize > 2 else torch.float)
     parameter.data, parameter.grad = values, None
-
-
-@torch.no_grad()
-def _refill_parametrized(steps: Any, values: Tensor) -> None:
-    originals = [values] if steps.is_tensor else steps[0].right_inverse(values)
-    for parameter, own in zip(steps.parameters(recurse=False), originals, strict=True):
-        _refill(parameter, own)
-    if any(isinstance(step, parametrizations._SpectralNorm) for step in steps):
-        was_training = steps.training
-        for _ in range(_POWER_ITERATIONS):
-            steps.train()()
-        steps.train(was_training)

@@ -1,6 +1,5 @@
 """One QRNN layer."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -25,6 +24,7 @@ from ._packing import data_of, like
 from ._plain import are_products, names_of, parameters_of
 from ._scripting.layer import ScriptableLayer
 from ._stack import Layout, StackCall, as_sequences, call_stack
+from ._warning import warn
 from .state import QRNNState, check_state_types, layer_history, named_again
 
 _NO_BACKWARD = -1
@@ -180,10 +180,9 @@ class QRNNLayer(ScriptableLayer):
                 "the history that it first saw. Pass a QRNNState as hidden, as stream() does."
             )
         if (self.save_prev_x or self.prevX is not None) and is_being_recorded():
-            warnings.warn(
+            warn(
                 "An exported or traced layer keeps no prevX: every call starts from the history "
-                "that it has now. Pass a QRNNState as hidden, as stream() does.",
-                stacklevel=2,
+                "that it has now. Pass a QRNNState as hidden, as stream() does."
             )
         expected = (self.window - 1, batch, self.input_size)
         if self.prevX is not None and self.prevX.shape != expected:

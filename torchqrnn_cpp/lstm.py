@@ -1,6 +1,5 @@
 """A QRNN with the interface of `nn.LSTM`."""
 
-import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -8,9 +7,10 @@ from torch import Tensor, nn
 
 from ._arguments import check_sizes
 from ._marker import owner_of
-from ._replacing import carry_over, nothing_to_replace
+from ._replacing import carry_over, what_is_left
 from ._rnn_base import RNNBase
 from ._rnn_interface import LSTMInterface
+from ._warning import warn
 
 _RECURRENT_PREFIXES = ("weight_hh_l", "bias_hh_l")
 
@@ -98,22 +98,16 @@ class DropInLSTM(RNNBase, DropInInterface):
             proj_size, device, dtype, window, zoneout, carry_history,
         )  # fmt: skip
 
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        if not self.bias or (self.stages == 1 and not self.forget_bias):
+    def _shift_initial_values(self, name: str, values: Tensor) -> None:
+        if not name.startswith("bias_ih"):
             return
-        units = self.hidden_size
-        for names in self._all_weights:
-            bias = getattr(self, names[self.stages])
-            with torch.no_grad():
-                if self.stages == 2:
-                    # So that some cells copy the input and others remember.
-                    _add_to_rows(bias, units, torch.linspace(-3, 3, units, device=bias.device))
-                _add_to_rows(
-                    bias,
-                    units,
-                    torch.full((units,), self.forget_bias, device=bias.device, dtype=bias.dtype),
-                )
+        units, device = self.hidden_size, values.device
+        if self.stages == 2:
+            # So that some cells copy the input and others remember.
+            _add_to_rows(values, units, torch.linspace(-3, 3, units, device=device))
+        if self.forget_bias:
+            shift = torch.full((units,), self.forget_bias, device=device, dtype=values.dtype)
+            _add_to_rows(values, units, shift)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(_RECURRENT_PREFIXES) and self.stages == 1:
@@ -179,12 +173,9 @@ def replace_lstm(model: Model, **options: Any) -> Model:
         if isinstance(module, nn.LSTM):
             replacements[module] = _drop_in_for(module, options)
             if lost := carry_over(module, replacements[module], model):
-                warnings.warn(
-                    f"The DropInLSTM that replaces '{path or 'model'}' lacks {'; '.join(lost)}.",
-                    stacklevel=2,
-                )
-    if not replacements:
-        warnings.warn(nothing_to_replace(model), stacklevel=2)
+                warn(f"The DropInLSTM that replaces '{path or 'model'}' lacks {'; '.join(lost)}.")
+    if left := what_is_left(model, bool(replacements)):
+        warn(left)
     for parent in list(model.modules()):
         # named_children() would skip the second name of a shared module.
         for name, child in list(parent._modules.items()):

@@ -1,6 +1,5 @@
 """A stack of QRNN layers."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
@@ -19,6 +18,7 @@ from ._fx import record_forward, record_method
 from ._loop import State, run_layers
 from ._packing import Batch
 from ._scripting.qrnn import ScriptableQRNN
+from ._warning import warn
 from .layer import QRNNLayer
 from .state import QRNNState, join_cells, named_again
 
@@ -34,9 +34,8 @@ def _is_one_cell_per_layer(cells: list[Tensor], layers: int) -> bool:
 def _warn_of_idle_options(layer_options: dict[str, Any], bias: bool, miscounted: bool) -> None:
     idle = [*layer_options, *(["bias"] * (not bias)), *(["num_layers"] * miscounted)]
     if idle:
-        warnings.warn(
-            f"QRNN ignores {', '.join(idle)} when it is given layers, which keep their own options",
-            stacklevel=3,
+        warn(
+            f"QRNN ignores {', '.join(idle)} when it is given layers, which keep their own options"
         )
 
 

@@ -137,6 +137,12 @@ class OutputOnly(nn.LSTM):
         (lambda m: m.rnn.register_state_dict_pre_hook(lambda *_: None), "checkpoint hook <lambda>"),
         (lambda m: m.rnn.bias_ih_l0.register_hook(torch.neg), "gradient hooks of bias_ih_l0"),
         (lambda m: setattr(m.head, "weight", m.rnn.weight_ih_l0), "tie of weight_ih_l0"),
+        (
+            lambda m: setattr(m, "opt", torch.optim.Adam(m.parameters())),
+            "place in 'opt'.*optimizer",
+        ),
+        (lambda m: setattr(m.head, "parts", {"first": [m.rnn]}), "place in 'head.parts'"),
+        (lambda m: setattr(m, "run", m.rnn.forward), "place in 'run'"),
     ],
 )
 def test_what_cannot_be_carried_over_is_named(change, message):
@@ -149,6 +155,63 @@ def test_what_cannot_be_carried_over_is_named(change, message):
         replace_lstm(model)
     assert [warning.filename for warning in caught] == [__file__]
     assert model.rnn(X)[0].shape == (5, 2, 4)
+
+
+@pytest.mark.slow
+def test_a_compiled_call_of_the_old_lstm_is_named():
+    wrapped, in_place = torch.compile(nn.LSTM(3, 4), backend="eager"), nn.LSTM(3, 4)
+    in_place.compile(backend="eager")
+    with pytest.warns(UserWarning, match="place in '0.forward'.*compiled wrapper"):
+        replace_lstm(nn.ModuleList([wrapped]))
+    with pytest.warns(UserWarning, match=r"effect of compile\(\)"):
+        replace_lstm(in_place)
+
+
+def test_other_recurrent_layers_are_named():
+    model = nn.ModuleDict({"a": nn.LSTM(3, 4), "b": nn.GRU(4, 4), "c": nn.LSTMCell(4, 4)})
+    with pytest.warns(UserWarning, match="does not replace GRU or LSTMCell, and left 'b', 'c'"):
+        assert isinstance(replace_lstm(model).a, DropInLSTM)
+
+
+def test_a_spectral_norm_holds_in_eval():
+    torch.manual_seed(0)
+    lstm = parametrizations.spectral_norm(nn.LSTM(30, 40), "weight_ih_l0").eval()
+    assert 1 <= torch.linalg.matrix_norm(replace_lstm(lstm, stages=2).weight_ih_l0, 2) < 1.05
+
+
+def test_the_frozen_half_of_a_weight_norm_stays_frozen():
+    lstm = parametrizations.weight_norm(nn.LSTM(3, 4), "weight_ih_l0")
+    lstm.parametrizations.weight_ih_l0.original0.requires_grad = False
+    assert frozen_names(replace_lstm(lstm)) == ["parametrizations.weight_ih_l0.original0"]
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        parametrizations.weight_norm,
+        nn.utils.weight_norm,
+        lambda module, name: prune.identity(module, name),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_resetting_derived_weights_starts_them_as_plain_ones(derive):
+    module = DropInLSTM(3, 16, forget_bias=5)
+    for name in ("weight_ih_l0", "bias_ih_l0"):
+        derive(module, name)
+    module.reset_parameters()
+    # The hooks derive a weight at each call.
+    module(X)
+    means = torch.tensor([0.0, 5, 0]).repeat_interleave(16)
+    assert (module.bias_ih_l0 - means).abs().max() <= 0.25
+    assert 0.11 < module.weight_ih_l0.std() < 0.18
+
+
+def test_a_warning_points_at_the_caller_through_hooks():
+    module = DropInLSTM(3, 4, window=2)
+    module.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="whole state") as caught:
+        module(X, module(X)[1])
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_finding_nothing_warns():
