@@ -1,6 +1,7 @@
 """Time a training step of three layers of 1024, bare and under each wrapper.
 
 python benchmarks/multi_gpu.py --devices 0      what each wrapper costs on one device
+python benchmarks/multi_gpu.py --devices 0,0    what splitting and replicating cost, on one device
 python benchmarks/multi_gpu.py --devices 0,1    DataParallel and Pipeline on two
 torchrun --nproc-per-node 2 benchmarks/multi_gpu.py    DistributedDataParallel and FSDP2 on two
 """
@@ -65,6 +66,10 @@ def main() -> None:
     if not launched:
         wrappers["nn.DataParallel"] = lambda module: nn.DataParallel(module, devices, dim=1)
         wrappers["parallel.DataParallel"] = lambda module: parallel.DataParallel(module, devices)
+        # Inside a model, the wrapper knows no layout until it has probed.
+        wrappers["the same, in a model"] = lambda module: parallel.DataParallel(
+            nn.Sequential(module), devices
+        )
         wrappers["parallel.Pipeline"] = lambda module: parallel.Pipeline(module, devices)
     if len(devices) == 1:
         wrappers["DistributedDataParallel"] = nn.parallel.DistributedDataParallel

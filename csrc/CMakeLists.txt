@@ -38,8 +38,9 @@ add_source_group(nn
   nn/arguments.cpp nn/decoder.cpp nn/forget_mult.cpp nn/module.cpp nn/qrnn.cpp
   nn/qrnn_layer.cpp nn/rnn_base.cpp)
 add_source_group(parallel
-  parallel/exchange.cpp parallel/pieces.cpp parallel/pipeline.cpp parallel/replicas.cpp
-  parallel/rule.cpp parallel/sequence_parallel.cpp parallel/shards.cpp parallel/time_split.cpp)
+  parallel/data_parallel.cpp parallel/exchange.cpp parallel/pieces.cpp parallel/pipeline.cpp
+  parallel/probe.cpp parallel/replicas.cpp parallel/rule.cpp parallel/sequence_parallel.cpp
+  parallel/shards.cpp parallel/time_split.cpp)
 add_source_group(io io/checkpoint.cpp io/pickle.cpp io/state_dict_reader.cpp io/tensor_archive.cpp)
 target_sources(torchqrnn PRIVATE kernels/cuda/path.cpp kernels/cuda/scan/launch_plan.cpp build_info.cpp)
 

@@ -11,6 +11,21 @@ namespace torchqrnn::parallel::detail {
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
+/// How an autograd graph holds its group. If it kept the group alive, Gloo's threads would outlast
+/// `destroy_process_group`, and could abort the program as it exits.
+struct WeakGroup : torch::CustomClassHolder {
+  explicit WeakGroup(const ProcessGroup& group) : group_(group) {}
+
+  ProcessGroup get() const {
+    ProcessGroup group = group_.lock();
+    TORCH_CHECK(group, "SequenceParallel's process group was destroyed before backward");
+    return group;
+  }
+
+ private:
+  c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
+};
+
 /// Each rank's tensor, stacked.
 at::Tensor gather(const ProcessGroup& group, const at::Tensor& own);
 

@@ -1,5 +1,4 @@
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
+#include <ATen/Context.h>
 #include <torchqrnn/nn/module.h>
 
 #include "ops/common/checks.h"
@@ -7,10 +6,7 @@
 namespace torchqrnn {
 namespace {
 
-at::Tensor& leave_unfilled(at::Tensor& self, double /*first*/, double /*second*/,
-                           std::optional<at::Generator> /*generator*/) {  // NOLINT(performance-*)
-  return self;
-}
+thread_local bool skips_initialization = false;
 
 }  // namespace
 
@@ -23,22 +19,30 @@ std::vector<std::int64_t> Windows::per_layer(std::int64_t num_layers) const {
   return shared_ ? std::vector<std::int64_t>(num_layers, sizes_[0]) : sizes_;
 }
 
-// Torch reserves this key for the purpose and leaves it empty, but torchdistx fills it. So it is
-// taken only when a module is first cloned, and only if it is free.
-c10::DispatchKeySet detail::SkipInitialization::keys() {
-  static constexpr auto kKey = c10::DispatchKey::DeferredInit;
-  static const bool is_ours = [] {
-    if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKey)) {
-      return false;
-    }
-    static torch::Library others(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
-    static torch::Library aten(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
-    others.fallback(torch::CppFunction::makeFallthrough());
-    aten.impl("uniform_", TORCH_FN(leave_unfilled));
-    aten.impl("normal_", TORCH_FN(leave_unfilled));
-    return true;
-  }();
-  return is_ours ? c10::DispatchKeySet(kKey) : c10::DispatchKeySet();
+detail::KeepGenerator::KeepGenerator(at::Device device)
+    : generator_(at::globalContext().defaultGenerator(device)) {
+  const std::scoped_lock lock(generator_.mutex());
+  state_ = generator_.get_state();
+}
+
+detail::KeepGenerator::~KeepGenerator() {
+  const std::scoped_lock lock(generator_.mutex());
+  generator_.set_state(state_);
+}
+
+detail::SkipInitialization::SkipInitialization() {
+  if (!skips_initialization) {
+    outermost_.emplace(at::kCPU);
+    skips_initialization = true;
+  }
+}
+
+detail::SkipInitialization::~SkipInitialization() {
+  skips_initialization = !outermost_;
+}
+
+bool detail::SkipInitialization::is_active() {
+  return skips_initialization;
 }
 
 }  // namespace torchqrnn

@@ -4,6 +4,24 @@
 #include "nn/printing.h"
 
 namespace torchqrnn {
+namespace {
+
+/// A `Linear` fills its parameters whenever it is built or cloned, which is free without outputs.
+torch::nn::LinearOptions without_outputs(torch::nn::LinearOptions options) {
+  return options.out_features(0);
+}
+
+torch::nn::Linear unfilled_linear(const torch::nn::LinearOptions& options) {
+  torch::nn::Linear linear(without_outputs(options));
+  linear->options = options;
+  linear->weight.set_data(torch::empty({options.out_features(), options.in_features()}));
+  if (options.bias()) {
+    linear->bias.set_data(torch::empty({options.out_features()}));
+  }
+  return linear;
+}
+
+}  // namespace
 
 QRNNLayerImpl::QRNNLayerImpl(const QRNNLayerOptions& options) : options(options) {
   QRNNLayerImpl::reset();
@@ -16,11 +34,13 @@ void QRNNLayerImpl::reset() {
   ops::check_probability("zoneout", options.zoneout());
   TORCH_CHECK_VALUE(options.output_gate() || !options.input_gate(),
                     "input_gate (ifo-pooling) needs output_gate to be true, got false");
-  linear = register_module(
-      "linear", torch::nn::Linear(torch::nn::LinearOptions(
-                                      options.window() * options.input_size(),
-                                      detail::kind_of(options).rows(0, options.hidden_size()))
-                                      .bias(options.bias())));
+  const auto sizes =
+      torch::nn::LinearOptions(options.window() * options.input_size(),
+                               detail::kind_of(options).rows(0, options.hidden_size()))
+          .bias(options.bias());
+  linear =
+      register_module("linear", detail::SkipInitialization::is_active() ? unfilled_linear(sizes)
+                                                                        : torch::nn::Linear(sizes));
 }
 
 void QRNNLayerImpl::reset_parameters() {
@@ -59,7 +79,17 @@ std::tuple<at::Tensor, QRNNState> QRNNLayerImpl::stream(const at::Tensor& input,
 
 std::shared_ptr<torch::nn::Module> QRNNLayerImpl::clone(
     const std::optional<at::Device>& device) const {
-  auto copy = std::static_pointer_cast<QRNNLayerImpl>(Module::clone(device));
+  QRNNLayerImpl source(*this);
+  const torch::nn::Module& own = *named_children()["linear"];
+  const bool is_plain = &own == linear.get() && typeid(own) == typeid(torch::nn::LinearImpl);
+  if (is_plain) {
+    source.replace_module("linear", std::make_shared<torch::nn::LinearImpl>(*linear))->options =
+        without_outputs(linear->options);
+  }
+  auto copy = std::static_pointer_cast<QRNNLayerImpl>(source.Module::clone(device));
+  if (is_plain) {
+    copy->linear->options = linear->options;
+  }
   if (prev_x.defined()) {
     copy->prev_x = prev_x.clone();
     copy->match_history_to_weight();

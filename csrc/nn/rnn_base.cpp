@@ -79,7 +79,9 @@ void RNNBase<Derived, Options>::reset() {
   if (variety.marker_size > 0) {
     this->register_buffer(std::string(kKindMarker), torch::zeros({variety.marker_size}));
   }
-  reset_parameters();
+  if (!SkipInitialization::is_active()) {
+    reset_parameters();
+  }
 }
 
 template <typename Derived, typename Options>

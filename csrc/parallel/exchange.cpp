@@ -28,7 +28,7 @@ struct Exchange : torch::autograd::Function<Exchange> {
   static std::vector<at::Tensor> forward(torch::autograd::AutogradContext* context,
                                          at::TensorList tensors, const ProcessGroup& group,
                                          std::int64_t summed_values, std::int64_t summed_grads) {
-    context->saved_data["group"] = at::IValue::make_capsule(group);
+    context->saved_data["group"] = at::IValue::make_capsule(c10::make_intrusive<WeakGroup>(group));
     context->saved_data["summed_grads"] = summed_grads;
     return sum_first(group, tensors, summed_values);
   }
@@ -36,8 +36,9 @@ struct Exchange : torch::autograd::Function<Exchange> {
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
                                           const std::vector<at::Tensor>& grads) {
     TORCH_CHECK(!at::GradMode::is_enabled(), "SequenceParallel has no second derivatives");
-    const auto group = c10::static_intrusive_pointer_cast<c10d::ProcessGroup>(
-        context->saved_data["group"].toCapsule());
+    const ProcessGroup group =
+        c10::static_intrusive_pointer_cast<WeakGroup>(context->saved_data["group"].toCapsule())
+            ->get();
     std::vector<at::Tensor> results =
         sum_first(group, grads, context->saved_data["summed_grads"].toInt());
     results.resize(grads.size() + 3);

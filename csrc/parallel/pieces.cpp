@@ -34,9 +34,10 @@ at::Tensor lengths_of_pieces(const std::vector<std::int64_t>& steps, const ops::
 
 }  // namespace
 
-Pieces::Pieces(ProcessGroup group, const std::vector<std::int64_t>& steps, const ops::Batch& batch)
-    : group_(std::move(group)), layout_{.batch_first = batch.batch_first} {
-  const int rank = group_->getRank();
+Pieces::Pieces(const ProcessGroup& group, const std::vector<std::int64_t>& steps,
+               const ops::Batch& batch)
+    : group_(group), layout_{.batch_first = batch.batch_first} {
+  const int rank = group_.get()->getRank();
   const at::Device device = batch.data.device();
   const at::Tensor lengths = lengths_of_pieces(steps, batch);
   lengths_ = lengths.to(device);
@@ -60,10 +61,10 @@ Pieces::Pieces(ProcessGroup group, const std::vector<std::int64_t>& steps, const
 void Pieces::find_cuts(bool follows_steps) {
   const at::Tensor flags = layout_.swap(layout_.resets.value());
   const at::Tensor times = at::arange(flags.size(0), lengths_.options()).unsqueeze(1);
-  const at::Tensor resets = flags & (times < lengths_[group_->getRank()]);
+  const at::Tensor resets = flags & (times < lengths_[group_.get()->getRank()]);
   const at::Tensor starts_anew = follows_steps ? resets[0] : at::zeros_like(resets[0]);
   const at::Tensor own = at::stack({resets.any(0), resets.slice(0, 1).any(0) | starts_anew});
-  const at::Tensor all = gather(group_, own.to(at::kByte)).to(at::kBool);
+  const at::Tensor all = gather(group_.get(), own.to(at::kByte)).to(at::kBool);
   directions_[0].cuts = all.select(1, 0);
   directions_[1].cuts = all.select(1, 1);
   starts_anew_ = starts_anew.view({1, -1, 1});
@@ -78,25 +79,25 @@ ops::Batch Pieces::own_batch(const at::Tensor& data) const {
 }
 
 bool Pieces::is_first(bool reverse) const {
-  return group_->getRank() == (reverse ? group_->getSize() - 1 : 0);
+  return group_.get()->getRank() == (reverse ? group_.get()->getSize() - 1 : 0);
 }
 
 at::Tensor Pieces::before(const at::Tensor& by_rank, bool descending) const {
-  const int rank = group_->getRank();
+  const int rank = group_.get()->getRank();
   return descending ? by_rank.slice(0, rank + 1).flip(0) : by_rank.slice(0, 0, rank);
 }
 
 at::Tensor Pieces::history(const at::Tensor& input, const ops::OptionalTensor& given,
                            std::int64_t window, bool reverse) const {
   const std::int64_t kept = window - 1;
-  const int rank = group_->getRank();
+  const int rank = group_.get()->getRank();
   at::Tensor own = ops::latest_inputs(layout_.directed(reverse), input, {}, window);
   if (reverse && starts_anew_.defined()) {
     own = own.masked_fill(starts_anew_, 0);
   }
-  const at::Tensor placed =
-      at::constant_pad_nd(own.unsqueeze(0), {0, 0, 0, 0, 0, 0, rank, group_->getSize() - 1 - rank});
-  const at::Tensor tails = before(sum_over_ranks(group_, {placed})[0], reverse);
+  const at::Tensor placed = at::constant_pad_nd(
+      own.unsqueeze(0), {0, 0, 0, 0, 0, 0, rank, group_.get()->getSize() - 1 - rank});
+  const at::Tensor tails = before(sum_over_ranks(group_.get(), {placed})[0], reverse);
 
   // A short piece fills only the end of its tail. After a cut, the zeros before that count too.
   const at::Tensor& cuts = direction(reverse).cuts;
@@ -123,7 +124,7 @@ at::Tensor Pieces::incoming(const at::Tensor& decay, const at::Tensor& leaving, 
   if (turns && units % 2 != 0) {
     own = at::constant_pad_nd(own, {0, 1});
   }
-  const at::Tensor maps = before(gather(group_, own), descending);
+  const at::Tensor maps = before(gather(group_.get(), own), descending);
   if (maps.size(0) == 0) {
     return at::zeros_like(leaving);
   }

@@ -12,7 +12,8 @@ namespace torchqrnn::parallel::detail {
 class Pieces : public ops::Relay {
  public:
   /// `steps` has the size of each rank's piece. `batch` is this rank's, with the whole lengths.
-  Pieces(ProcessGroup group, const std::vector<std::int64_t>& steps, const ops::Batch& batch);
+  Pieces(const ProcessGroup& group, const std::vector<std::int64_t>& steps,
+         const ops::Batch& batch);
 
   /// This rank's piece, with lengths of its own. An empty one gets a step of padding, so that every
   /// rank makes the same calls.
@@ -44,7 +45,7 @@ class Pieces : public ops::Relay {
   /// The rows of the ranks that come before this one, in the order in which they come.
   at::Tensor before(const at::Tensor& by_rank, bool descending) const;
 
-  ProcessGroup group_;
+  WeakGroup group_;
   ops::SequenceLayout layout_;  ///< Of this rank's piece.
   at::Tensor lengths_;          ///< (ranks, B): the real steps of each piece.
   std::array<Direction, 2> directions_;

@@ -2,18 +2,9 @@
 
 #include <torchqrnn/parallel/pipeline.h>
 
-#include "ops/sequence/bounds.h"
+#include "parallel/stages.h"
 
 namespace torchqrnn::parallel::detail {
-namespace {
-
-at::Device device_of_layer(std::int64_t layer, std::int64_t layers,
-                           const std::vector<at::Device>& devices) {
-  const std::vector<std::int64_t> bounds = ops::even_bounds(layers, std::ssize(devices));
-  return devices[std::ranges::upper_bound(bounds, layer) - bounds.begin() - 1];
-}
-
-}  // namespace
 
 void check_pipeline(const std::vector<at::Device>& devices, std::int64_t chunks) {
   ops::check_positive("chunks", chunks);
@@ -25,23 +16,38 @@ void check_pipeline(const std::vector<at::Device>& devices, std::int64_t chunks)
 }
 
 void spread_layers(QRNNImpl& qrnn, const std::vector<at::Device>& devices) {
-  const auto layers = static_cast<std::int64_t>(qrnn.layers->size());
-  for (std::int64_t layer = 0; layer < layers; ++layer) {
-    qrnn.layers[layer]->to(device_of_layer(layer, layers, devices));
+  std::vector<std::vector<at::Tensor>> parameters;
+  for (std::size_t layer = 0; layer < qrnn.layers->size(); ++layer) {
+    parameters.push_back(qrnn.layers[layer]->parameters());
     if (qrnn.options.bidirectional()) {
-      qrnn.reverse_layers[layer]->to(device_of_layer(layer, layers, devices));
+      std::ranges::copy(qrnn.reverse_layers[layer]->parameters(),
+                        std::back_inserter(parameters.back()));
+    }
+  }
+  const std::vector<std::int64_t> stages = stages_of(parameters, std::ssize(devices));
+  for (std::size_t layer = 0; layer < stages.size(); ++layer) {
+    qrnn.layers[layer]->to(devices[stages[layer]]);
+    if (qrnn.options.bidirectional()) {
+      qrnn.reverse_layers[layer]->to(devices[stages[layer]]);
     }
   }
 }
 
 void spread_parameters(torch::nn::Module& rnn, std::int64_t layers,
                        const std::vector<at::Device>& devices) {
+  std::vector<std::vector<at::Tensor>> parameters(layers);
   for (const auto& parameter : rnn.named_parameters(/*recurse=*/false)) {
     for (std::int64_t layer = 0; layer < layers; ++layer) {
       const std::string suffix = c10::str("_l", layer);
       if (parameter.key().ends_with(suffix) || parameter.key().ends_with(suffix + "_reverse")) {
-        parameter->set_data(parameter->to(device_of_layer(layer, layers, devices)));
+        parameters[layer].push_back(*parameter);
       }
+    }
+  }
+  const std::vector<std::int64_t> stages = stages_of(parameters, std::ssize(devices));
+  for (std::int64_t layer = 0; layer < layers; ++layer) {
+    for (const at::Tensor& parameter : parameters[layer]) {
+      parameter.set_data(parameter.to(devices[stages[layer]]));
     }
   }
 }

@@ -11,10 +11,7 @@ namespace {
 
 /// A clone whose parameters are differentiable copies of the module's.
 ModulePointer replicate(const torch::nn::Module& module, at::Device device) {
-  const ModulePointer replica = [&] {
-    const torchqrnn::detail::SkipInitialization skip;
-    return module.clone(device);
-  }();
+  const ModulePointer replica = quiet_clone(module, device);
   if (at::GradMode::is_enabled()) {
     const auto originals = module.named_parameters();
     for (const auto& parameter : replica->named_parameters()) {
@@ -32,6 +29,11 @@ ModulePointer replicate(const torch::nn::Module& module, at::Device device) {
 at::Device device_of(const torch::nn::Module& module) {
   const std::vector<at::Tensor> parameters = module.parameters();
   return parameters.empty() ? at::kCPU : parameters[0].device();
+}
+
+ModulePointer quiet_clone(const torch::nn::Module& module, at::Device device) {
+  const torchqrnn::detail::SkipInitialization skip;
+  return module.clone(device);
 }
 
 void run_replicas(const ModulePointer& module, c10::ArrayRef<at::Device> devices,

@@ -1,6 +1,8 @@
 #include "parallel/rule.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/core/functional.h>
+#include <ATen/ops/promote_types.h>
 
 #include <numeric>
 
@@ -9,70 +11,45 @@
 namespace torchqrnn::parallel::detail {
 namespace {
 
-using ops::LoggedScan;
-
-bool are_equal(const Sizes& sizes) {
-  return std::ranges::adjacent_find(sizes, std::not_equal_to()) == sizes.end();
-}
-
-/// One layer's call, in each shard.
-using Call = std::vector<LoggedScan>;
-
-bool has_equal_rows(const std::vector<LoggedScan>& scans) {
-  return are_equal(c10::fmap(scans, [](const LoggedScan& scan) { return scan.rows; }));
-}
-
-/// The calls that every shard made. If their numbers differ, a loop over steps counts as one call.
-std::vector<Call> common_calls(const std::vector<std::vector<LoggedScan>>& logs) {
-  if (are_equal(c10::fmap(logs, [](const auto& log) { return std::ssize(log); }))) {
-    std::vector<Call> calls;
-    calls.reserve(logs[0].size());
-    for (std::size_t index = 0; index < logs[0].size(); ++index) {
-      calls.push_back(c10::fmap(logs, [&](const auto& log) { return log[index]; }));
+/// The dimensions in which the shapes have the shards' sizes, while the others agree.
+Sizes following_dims(const std::vector<Sizes>& shapes, const Sizes& shards) {
+  Sizes dims;
+  for (std::int64_t dim = 0; dim < std::ssize(shapes[0]); ++dim) {
+    Sizes expected = shapes[0];
+    bool follows = true;
+    for (std::size_t shard = 0; shard < shards.size(); ++shard) {
+      expected[dim] = shards[shard];
+      follows = follows && shapes[shard] == expected;
     }
-    return calls;
-  }
-  Call loop;
-  for (const std::vector<LoggedScan>& log : logs) {
-    // A loop over the sequences of a shard is as it should be.
-    if (log.empty() || !has_equal_rows(log) || (log[0].rows == 1 && log[0].steps > 1)) {
-      return {};
-    }
-    loop.push_back({0, log[0].rows});
-    for (const LoggedScan& scan : log) {
-      loop.back().steps += scan.steps;
+    if (follows) {
+      dims.push_back(dim);
     }
   }
-  return {loop};
+  return dims;
 }
 
-bool is_cut_in_time(const Call& call, const Sizes& shards, bool any_batch_follows) {
-  const LoggedScan& first = call[0];
-  if (are_equal(shards)) {
-    return first.steps == shards[0] && first.rows % shards[0] != 0;
-  }
-  // Its steps are its longest length, whatever was cut.
-  if (first.is_packed) {
-    return !any_batch_follows;
-  }
-  // A model may lay its sequences end to end.
-  const bool is_one_row = first.has_resets && first.rows == 1 && first.steps != shards[0];
-  const auto smallest = std::ranges::min_element(shards) - shards.begin();
-  return !is_one_row && has_equal_rows(call) && first.steps > call[smallest].steps;
+/// The mean relative difference, in which no huge or infinite entry hides the others.
+double difference(const at::Tensor& first, const at::Tensor& second) {
+  const at::ScalarType type = at::promote_types(first.scalar_type(), at::kFloat);
+  const at::Tensor a = first.to(type);
+  const at::Tensor b = second.to(type);
+  constexpr double kNearZero = 1e-4;
+  return ((a - b).abs() / (a.abs() + b.abs() + kNearZero)).nan_to_num(0).mean().item<double>();
+}
+
+std::string time_was_cut(bool batch_first, std::string_view evidence) {
+  return c10::str("Splitting dimension ", batch_first ? 0 : 1,
+                  " of the input would cut time and not the batch: ", evidence,
+                  ". Give the wrapper batch_first=", batch_first ? "False" : "True",
+                  ", which describes the model's input and not its layers'.");
 }
 
 }  // namespace
 
-Sizes shard_sizes(std::int64_t batch, std::int64_t devices, bool unequal) {
+Sizes shard_sizes(std::int64_t batch, std::int64_t devices) {
   Sizes sizes = ops::even_bounds(batch, devices);
   std::adjacent_difference(sizes.begin(), sizes.end(), sizes.begin());
   sizes.erase(sizes.begin());
-  if (unequal && sizes.size() > 1 && are_equal(sizes)) {
-    ++sizes.front();
-    if (--sizes.back() == 0) {
-      sizes.pop_back();
-    }
-  }
   return sizes;
 }
 
@@ -91,23 +68,13 @@ std::optional<std::int64_t> argument_dim(std::string_view name, const Sizes& sha
 }
 
 std::int64_t result_dim(std::string_view name, const std::vector<Sizes>& shapes,
-                        const Sizes& shards, std::optional<std::int64_t> known) {
-  const std::int64_t rank = std::ssize(shapes[0]);
-  const auto joins_in = [&](std::int64_t dim) {
-    Sizes expected = shapes[0];
-    for (std::size_t shard = 0; shard < shards.size(); ++shard) {
-      expected[dim] = shards[shard];
-      if (shapes[shard] != expected) {
-        return false;
-      }
-    }
-    return true;
-  };
-  Sizes fitting;
-  for (std::int64_t dim = 0; dim < rank; ++dim) {
-    if ((!known || *known == dim || *known + rank == dim) && joins_in(dim)) {
-      fitting.push_back(dim);
-    }
+                        const Sizes& shards, std::optional<std::int64_t> stated,
+                        std::optional<std::int64_t> probed) {
+  Sizes fitting = following_dims(shapes, shards);
+  if (const std::optional<std::int64_t> known = stated ? stated : probed) {
+    std::erase_if(fitting, [&](std::int64_t dim) {
+      return dim != *known && dim != *known + std::ssize(shapes[0]);
+    });
   }
   if (fitting.size() == 1) {
     return fitting[0];
@@ -116,7 +83,7 @@ std::int64_t result_dim(std::string_view name, const std::vector<Sizes>& shapes,
       "got shapes ",
       c10::Join(", ", c10::fmap(shapes, [](const Sizes& shape) { return at::IntArrayRef(shape); })),
       " from batches of ", at::IntArrayRef(shards));
-  TORCH_CHECK(!known, "output_dims puts the batch of ", name, " in dimension ", *known,
+  TORCH_CHECK(!stated, "output_dims puts the batch of ", name, " in dimension ", *stated,
               ", and the other sizes must agree between devices, but ", got);
   TORCH_CHECK(false, name,
               " must have the batch as a dimension of its own, which output_dims can name, and "
@@ -124,17 +91,57 @@ std::int64_t result_dim(std::string_view name, const std::vector<Sizes>& shapes,
               got);
 }
 
-void check_time_is_whole(const std::vector<std::vector<LoggedScan>>& logs, const Sizes& shards,
+std::vector<Sizes> probe_rows(const at::Tensor& input) {
+  std::int64_t other = input.size(0) - 1;
+  while (other > 1 && input[other].equal(input[0])) {
+    --other;
+  }
+  return {{0, 0, other, other}, {0, other, 0, other}, {0, 0, other}};
+}
+
+void check_rows_are_separate(std::string_view name, const at::Tensor& four, const at::Tensor& again,
+                             const at::Tensor& swapped, const at::Tensor& three, bool batch_first) {
+  if (four.dim() == 0 || four.sizes() != again.sizes() || four.sizes() != swapped.sizes()) {
+    return;
+  }
+  // A row that keeps its place keeps its bits, unless the model sums with atomics. One that moves
+  // may be rounded otherwise, in half precision too.
+  const double in_place = four.scalar_type() == at::kDouble ? 1e-10 : 1e-5;
+  constexpr double kUnrepeatable = 5e-3;
+  constexpr double kMoved = 0.05;
+  const bool repeats = difference(four, again) == 0;
+  const Sizes dims = following_dims({four.sizes().vec(), three.sizes().vec()}, {4, 3});
+  bool is_mixed = false;
+  if (dims.size() == 1) {
+    const std::vector<at::Tensor> rows = four.unbind(dims[0]);
+    const std::vector<at::Tensor> others = swapped.unbind(dims[0]);
+    const double ends = std::max(difference(rows[0], others[0]), difference(rows[3], others[3]));
+    // The first two are the same sequence, which tells even if the whole input is constant.
+    is_mixed =
+        repeats ? ends > in_place || difference(rows[0], rows[1]) > kMoved : ends > kUnrepeatable;
+  } else if (four.sizes() == three.sizes()) {
+    // It cannot be joined anyway, but this is the better advice for a last state.
+    is_mixed = repeats && difference(four, swapped) > in_place;
+  }
+  TORCH_CHECK_VALUE(
+      !is_mixed, time_was_cut(batch_first, c10::str(name, " depends on its order")),
+      " If the model mixes its sequences on purpose, give batch_first and output_dims.");
+}
+
+void check_time_is_whole(const std::vector<std::vector<ops::LoggedScan>>& logs, const Sizes& shards,
                          bool batch_first) {
-  const std::vector<Call> calls = common_calls(logs);
-  const bool any_batch_follows = !std::ranges::all_of(calls, has_equal_rows);
-  for (const Call& call : calls) {
+  for (std::size_t call = 0; shards.size() > 1 && call < logs[0].size(); ++call) {
+    const auto [steps, rows] = logs[0][call];
+    // A layer's batch may be a multiple of the shard's.
+    bool is_cut = shards.front() != shards.back() || rows % shards[0] != 0;
+    for (std::size_t shard = 0; shard < shards.size(); ++shard) {
+      is_cut = is_cut && logs[shard].size() == logs[0].size() &&
+               logs[shard][call] == ops::LoggedScan(shards[shard], rows);
+    }
     TORCH_CHECK_VALUE(
-        shards.size() == 1 || !is_cut_in_time(call, shards, any_batch_follows),
-        "Splitting dimension ", batch_first ? 0 : 1, " of the input into ", at::IntArrayRef(shards),
-        " cut time and not the batch: a recurrent layer saw ", call[0].steps, " steps of ",
-        call[0].rows, " sequences on the first device. Give the wrapper batch_first=",
-        batch_first ? "False" : "True", ", which describes the model's input and not its layers'.");
+        !is_cut,
+        time_was_cut(batch_first, c10::str("given ", steps, " of it, a recurrent layer saw ", steps,
+                                           " steps of ", rows, " sequences")));
   }
 }
 

@@ -1,14 +1,10 @@
-#include <torch/cuda.h>
+#include "parallel/shards.h"
+
 #include <torch/nn/modules/rnn.h>
 #include <torchqrnn/nn/decoder.h>
 #include <torchqrnn/nn/drop_in_lstm.h>
 #include <torchqrnn/nn/qrnn.h>
 #include <torchqrnn/nn/quasi.h>
-#include <torchqrnn/parallel/shards.h>
-
-#include <map>
-#include <mutex>
-#include <numeric>
 
 #include "ops/sequence/packing.h"
 #include "parallel/replicas.h"
@@ -20,35 +16,6 @@ namespace {
 using torch::nn::GRU;
 using torch::nn::LSTM;
 using torch::nn::RNN;
-
-/// An argument could be split in two ways.
-struct Ambiguous : std::runtime_error {
-  explicit Ambiguous(std::size_t position) : runtime_error(c10::str("argument ", position)) {}
-};
-
-/// The results' dimensions for each module that has shown that it needs even shards. Returns a
-/// module's, and puts `replacement` in their place if there is one.
-Sizes remembered_dims(const ModulePointer& module, std::optional<Sizes> replacement = {}) {
-  static std::mutex mutex;
-  static std::map<std::weak_ptr<torch::nn::Module>, Sizes, std::owner_less<>> all;
-  const std::scoped_lock lock(mutex);
-  std::erase_if(all, [](const auto& entry) { return entry.first.expired(); });
-  return replacement ? std::exchange(all[module], *replacement) : all[module];
-}
-
-/// Stands for a scalar or an undefined tensor among a result's dimensions.
-constexpr std::int64_t kNoDim = std::numeric_limits<std::int32_t>::min();
-
-std::vector<at::Device> choose_devices(const torch::nn::Module& module,
-                                       std::vector<at::Device> devices) {
-  if (devices.empty() && device_of(module).is_cuda()) {
-    for (std::size_t index = 0; index < static_cast<std::size_t>(torch::cuda::device_count());
-         ++index) {
-      devices.emplace_back(at::kCUDA, static_cast<at::DeviceIndex>(index));
-    }
-  }
-  return devices.empty() ? std::vector{device_of(module)} : devices;
-}
 
 template <typename... Recurrent>
 struct Kinds {
@@ -77,235 +44,148 @@ bool first_batch_first(const torch::nn::Module& root) {
   return false;
 }
 
-void refuse_saved_history(const torch::nn::Module& root) {
-  for (const ModulePointer& module : root.modules()) {
-    const auto* layer = module->as<QRNNLayer>();
-    TORCH_CHECK(layer == nullptr || !layer->saves_history(),
-                "A data_parallel replica cannot keep prev_x for save_prev_x. Pass a "
-                "QRNNState, as stream() does, or use DistributedDataParallel.");
-  }
-}
-
 }  // namespace
 
-Shards::Shards(ModulePointer module, const DataParallelOptions& options)
-    : module_(std::move(module)),
-      options_(options),
-      devices_(choose_devices(*module_, options.devices())),
-      output_device_(options.output_device().value_or(devices_[0])),
-      batch_first_(options.batch_first().value_or(first_batch_first(*module_))),
-      is_bare_(Recurrent::hold(*module_) && Recurrent::batch_first(*module_) == batch_first_) {}
+Splitter::Splitter(ModulePointer module, const DataParallelOptions& options)
+    : module(std::move(module)),
+      batch_first(options.batch_first().value_or(first_batch_first(*this->module))),
+      is_bare(Recurrent::hold(*this->module) &&
+              Recurrent::batch_first(*this->module) == batch_first) {}
 
-Shards::Shards(ModulePointer module, const DataParallelOptions& options, const at::Tensor& input)
-    : Shards(std::move(module), options) {
+Splitter::Splitter(ModulePointer module, const DataParallelOptions& options,
+                   const at::Tensor& input)
+    : Splitter(std::move(module), options) {
   const bool takes_unbatched =
-      Kinds<DropInLSTM, QuasiLSTM, QuasiGRU, LSTM, GRU, RNN>::batch_first(*module_).has_value();
-  is_batched_ = input.dim() >= (takes_unbatched ? 3 : 2);
-  batch_ = is_batched_ ? input.size(batch_first_ ? 0 : 1) : 1;
-}
-
-Shards::Shards(ModulePointer module, const DataParallelOptions& options,
-               const PackedSequence& input)
-    : Shards(std::move(module), options) {
-  packed_input_ = input;
-  batch_ = input.batch_sizes()[0].item<std::int64_t>();
-}
-
-void Shards::divide(Sizes sizes, Sizes dims, bool checks_time) {
-  attempt_ = {.sizes = std::move(sizes), .known_dims = std::move(dims), .checks_time = checks_time};
-  work_();
-  const Sizes& stated = options_.output_dims().dims;
-  TORCH_CHECK_VALUE(stated.size() <= 1 || stated.size() == attempt_.found_dims.size(),
-                    "output_dims must have 1 entry or ", attempt_.found_dims.size(),
-                    ", one for each tensor of the result, got ", stated.size());
-}
-
-bool Shards::divide_unless(Phase failing, Sizes sizes, Sizes dims, bool checks_time) {
-  try {
-    divide(std::move(sizes), std::move(dims), checks_time);
-    return true;
-  } catch (const std::exception&) {
-    // squeeze() takes the batch from a shard of one.
-    const bool has_squeezed = attempt_.phase == Phase::Joining && attempt_.sizes.back() == 1 &&
-                              options_.output_dims().dims.empty();
-    if (attempt_.phase != failing && !has_squeezed) {
-      throw;
-    }
-    return false;
+      Kinds<DropInLSTM, QuasiLSTM, QuasiGRU, LSTM, GRU, RNN>::batch_first(*this->module)
+          .has_value();
+  is_batched = input.dim() >= (takes_unbatched ? 3 : 2);
+  if (is_batched) {
+    by_row = input.movedim(batch_first ? 0 : 1, 0);
+    batch = by_row.size(0);
   }
 }
 
-void Shards::settle(std::function<void()> work) {
-  work_ = std::move(work);
-  try {
-    choose_division();
-  } catch (const Ambiguous& argument) {
-    TORCH_WARN_ONCE("data_parallel ran a call on one device, as it cannot tell where ",
-                    argument.what(), " has its batch of ", batch_,
-                    ". Another batch size avoids this.");
-    divide({batch_}, {}, false);
-  }
+Splitter::Splitter(ModulePointer module, const DataParallelOptions& options,
+                   const PackedSequence& input)
+    : Splitter(std::move(module), options) {
+  packed_input = input;
+  batch = input.batch_sizes()[0].item<std::int64_t>();
+  by_row = at::arange(batch);
 }
 
-void Shards::choose_division() {
-  const Sizes& stated = options_.output_dims().dims;
-  const Sizes even = shard_sizes(batch_, std::ssize(devices_), false);
-  if (is_bare_ || (options_.batch_first().has_value() && !stated.empty())) {
-    return divide(even, stated.empty() ? Sizes{batch_first_ ? 0 : 1, 1, 1, 1} : stated, !is_bare_);
-  }
-  if (const Sizes dims = remembered_dims(module_); !dims.empty()) {
-    if (divide_unless(Phase::Joining, even, dims, false)) {
-      return;
-    }
-    remembered_dims(module_, Sizes());
-  }
-  const Sizes unequal = shard_sizes(batch_, std::ssize(devices_), true);
-  if (unequal == even) {
-    return divide(even, stated, true);
-  }
-  if (divide_unless(Phase::Running, unequal, stated, true)) {
-    // The mean of the shards' means is the batch's only if they are even.
-    if (attempt_.has_scalars && size() > 1) {
-      remembered_dims(module_, attempt_.found_dims);
-      divide(even, attempt_.found_dims, false);
-    }
-  } else if (divide_unless(Phase::Running, {batch_}, stated, false)) {
-    TORCH_WARN_ONCE(
-        "data_parallel ran a call on one device, as it failed in unequal shards. Give "
-        "batch_first and output_dims for even ones.");
-  } else {
-    // A model that fails on one device too may be written for its share. Any other raises here.
-    divide(even, stated, true);
-    remembered_dims(module_, attempt_.found_dims);
-  }
+bool Splitter::is_whole(const Shard& shard) const {
+  return !shard.is_for_probe && std::ssize(shard.rows) == batch;
 }
 
-std::int64_t Shards::begin(std::size_t shard) const {
-  return std::reduce(attempt_.sizes.begin(),
-                     attempt_.sizes.begin() + static_cast<std::ptrdiff_t>(shard));
-}
-
-void Shards::run(const std::function<void(torch::nn::Module&, std::size_t)>& work,
-                 bool has_explicit_state) {
-  if (!has_explicit_state && (devices_.size() > 1 || devices_[0] != device_of(*module_))) {
-    refuse_saved_history(*module_);
-  }
-  std::vector<std::vector<ops::LoggedScan>> logs(size());
-  attempt_.phase = Phase::Running;
-  run_replicas(module_, c10::ArrayRef(devices_).slice(0, size()),
-               [&](torch::nn::Module& replica, std::size_t shard) {
-                 ops::ScanLog log;
-                 work(replica, shard);
-                 logs[shard] = std::move(log.scans);
-               });
-  attempt_.phase = Phase::Checking;
-  if (attempt_.checks_time) {
-    check_time_is_whole(logs, attempt_.sizes, batch_first_);
-  }
-  attempt_.phase = Phase::Joining;
-}
-
-std::optional<std::int64_t> Shards::known_dim(const at::Tensor& tensor,
-                                              std::size_t position) const {
-  if (position > 0 && !is_bare_) {
+std::optional<std::int64_t> Splitter::known_dim(const at::Tensor& tensor,
+                                                std::size_t position) const {
+  if (position > 0 && !is_bare) {
     return std::nullopt;
   }
   const bool is_sequence = position == 0 ||
-                           (position == 1 && module_->as<QRNNDecoder>() != nullptr) ||
+                           (position == 1 && module->as<QRNNDecoder>() != nullptr) ||
                            (tensor.defined() && tensor.scalar_type() == at::kBool);
-  return (is_sequence ? !batch_first_ : tensor.dim() > 2) ? 1 : 0;
+  return (is_sequence ? !batch_first : tensor.dim() > 2) ? 1 : 0;
 }
 
-bool Shards::is_per_sequence(std::int64_t entries, at::TensorList tensors,
-                             std::size_t position) const {
-  if (size() == 1 || entries != batch_) {
-    return false;
-  }
+bool Splitter::is_per_sequence(std::int64_t entries, at::TensorList tensors,
+                               std::size_t position) const {
   const auto has_batch = [&](const at::Tensor& tensor) {
-    return (tensor.dim() > 0 && tensor.size(0) == batch_) ||
-           (tensor.dim() > 1 && tensor.size(1) == batch_);
+    return (tensor.dim() > 0 && tensor.size(0) == batch) ||
+           (tensor.dim() > 1 && tensor.size(1) == batch);
   };
-  if (!tensors.empty() && std::ranges::all_of(tensors, has_batch)) {
+  if (entries == batch && !tensors.empty() && std::ranges::all_of(tensors, has_batch)) {
     throw Ambiguous(position);
   }
-  return true;
+  return entries == batch;
 }
 
-at::Tensor Shards::tensor_piece(const at::Tensor& tensor, std::size_t shard, std::size_t position,
-                                std::optional<std::int64_t> known) const {
-  if (!tensor.defined() || tensor.dim() == 0 || size() == 1) {
-    return tensor.defined() ? tensor.to(devices_[shard]) : tensor;
+at::Tensor Splitter::placed(const at::Tensor& tensor, const Shard& shard) {
+  return tensor.to(shard.device, /*non_blocking=*/false, /*copy=*/shard.is_for_probe);
+}
+
+at::Tensor Splitter::tensor_piece(const at::Tensor& tensor, const Shard& shard,
+                                  std::size_t position, std::optional<std::int64_t> known) const {
+  if (!tensor.defined() || tensor.dim() == 0 || is_whole(shard)) {
+    return tensor.defined() ? placed(tensor, shard) : tensor;
   }
   const std::optional<std::int64_t> dim =
-      argument_dim(c10::str("argument ", position), tensor.sizes().vec(), batch_, known);
+      argument_dim(c10::str("argument ", position), tensor.sizes().vec(), batch, known);
   if (!dim) {
     throw Ambiguous(position);
   }
-  return tensor.narrow(*dim, begin(shard), attempt_.sizes[shard]).to(devices_[shard]);
+  const at::Tensor piece =
+      shard.is_for_probe ? tensor.index_select(*dim, at::tensor(shard.rows).to(tensor.device()))
+                         : tensor.narrow(*dim, shard.rows[0], std::ssize(shard.rows));
+  // A model may view() its input.
+  return placed(tensor.is_contiguous() ? piece.contiguous() : piece, shard);
 }
 
-PackedSequence Shards::packed_piece(const PackedSequence& packed, std::size_t shard) const {
-  if (size() == 1) {
-    return with_data(packed, packed.data().to(devices_[0]));
+PackedSequence Splitter::packed_piece(const PackedSequence& packed, const Shard& shard) const {
+  if (is_whole(shard)) {
+    return with_data(packed, placed(packed.data(), shard));
   }
-  argument_dim("each PackedSequence", {packed.batch_sizes()[0].item<std::int64_t>()}, batch_, 0);
+  argument_dim("each PackedSequence", {packed.batch_sizes()[0].item<std::int64_t>()}, batch, 0);
+  if (shard.is_for_probe) {
+    const auto [padded, lengths] = torch::nn::utils::rnn::pad_packed_sequence(packed);
+    return torch::nn::utils::rnn::pack_padded_sequence(
+        tensor_piece(padded, shard, 0, 1), lengths.index_select(0, at::tensor(shard.rows)),
+        /*batch_first=*/false, /*enforce_sorted=*/false);
+  }
   const auto [rows, batch_sizes, order] = ops::packed_range(
-      packed.batch_sizes(), packed.sorted_indices(), begin(shard), begin(shard + 1));
+      packed.batch_sizes(), packed.sorted_indices(), shard.rows.front(), shard.rows.back() + 1);
   const at::Tensor data = packed.data().index_select(0, rows.to(packed.data().device()));
-  return PackedSequence(data.to(devices_[shard]), batch_sizes, order.to(devices_[shard]));
+  return PackedSequence(data.to(shard.device), batch_sizes, order.to(shard.device));
 }
 
-at::Tensor Shards::join_leaves(const std::vector<at::Tensor>& pieces) {
-  const std::size_t index = attempt_.found_dims.size();
-  attempt_.found_dims.push_back(kNoDim);
+at::Tensor Joiner::join_leaves(const std::vector<at::Tensor>& pieces) {
+  const std::size_t index = leaves++;
   if (!join(c10::fmap(pieces, [](const at::Tensor& piece) { return piece.defined(); }))) {
     return {};
   }
-  const auto moved =
-      c10::fmap(pieces, [&](const at::Tensor& piece) { return piece.to(output_device_); });
+  const auto moved = c10::fmap(pieces, [&](const at::Tensor& piece) { return piece.to(device); });
   if (std::ranges::all_of(moved, [](const at::Tensor& piece) { return piece.dim() == 0; })) {
-    attempt_.has_scalars = true;
-    return is_batched_ ? at::stack(moved) : moved[0];
+    return splitter.is_batched ? at::stack(moved) : moved[0];
   }
-  if (size() == 1) {
+  if (moved.size() == 1) {
     return moved[0];
   }
-  const Sizes& dims = attempt_.known_dims;
-  std::optional<std::int64_t> known;
-  if (!dims.empty()) {
-    TORCH_CHECK_VALUE(dims.size() == 1 || index < dims.size(),
-                      "output_dims must have 1 entry or one for each tensor of the result, got ",
-                      dims.size());
-    known = dims[dims.size() == 1 ? 0 : index];
-  }
+  TORCH_CHECK_VALUE(stated.size() <= 1 || index < stated.size(),
+                    "output_dims must have 1 entry or one for each tensor of the result, got ",
+                    stated.size());
+  const Dims::key_type key(index, moved[0].dim());
   const auto shapes = c10::fmap(moved, [](const at::Tensor& piece) { return piece.sizes().vec(); });
-  attempt_.found_dims[index] =
-      result_dim(c10::str("result ", index), shapes, attempt_.sizes, known);
-  return at::cat(moved, attempt_.found_dims[index]);
+  found[key] = result_dim(
+      c10::str("result ", index), shapes, sizes,
+      stated.empty() ? std::nullopt : std::optional(stated[stated.size() == 1 ? 0 : index]),
+      probed.contains(key) ? std::optional(probed[key]) : std::nullopt);
+  sizes_coincide = sizes_coincide || std::ranges::count(shapes[0], sizes[0]) > 1;
+  return at::cat(moved, found[key]);
 }
 
-PackedSequence Shards::join_leaves(const std::vector<PackedSequence>& pieces) {
-  attempt_.found_dims.push_back(kNoDim);
-  if (size() == 1) {
-    return with_data(pieces[0], pieces[0].data().to(output_device_));
+PackedSequence Joiner::join_leaves(const std::vector<PackedSequence>& pieces) {
+  ++leaves;
+  if (pieces.size() == 1 || is_for_probe) {
+    return with_data(pieces[0], pieces[0].data().to(device));
   }
+  const std::optional<PackedSequence>& input = splitter.packed_input;
   std::vector<at::Tensor> data;
   std::vector<at::Tensor> all_rows;
   const char* const refusal =
       "a module may return a PackedSequence only if it is packed as its input is";
-  TORCH_CHECK(packed_input_, refusal);
-  for (std::size_t shard = 0; shard < size(); ++shard) {
-    const auto [rows, batch_sizes, order] =
-        ops::packed_range(packed_input_->batch_sizes(), packed_input_->sorted_indices(),
-                          begin(shard), begin(shard + 1));
+  TORCH_CHECK(input, refusal);
+  std::int64_t begin = 0;
+  for (std::size_t shard = 0; shard < sizes.size(); begin += sizes[shard++]) {
+    const auto [rows, batch_sizes, order] = ops::packed_range(
+        input->batch_sizes(), input->sorted_indices(), begin, begin + sizes[shard]);
     const at::Tensor& sorted = pieces[shard].sorted_indices();
     TORCH_CHECK(pieces[shard].batch_sizes().equal(batch_sizes) &&
                     order.equal(sorted.defined() ? sorted.cpu() : at::arange(order.numel())),
                 refusal);
-    data.push_back(pieces[shard].data().to(output_device_));
+    data.push_back(pieces[shard].data().to(device));
     all_rows.push_back(rows);
   }
-  return with_data(*packed_input_, ops::join_packed(data, all_rows));
+  return with_data(*input, ops::join_packed(data, all_rows));
 }
 
 }  // namespace torchqrnn::parallel::detail

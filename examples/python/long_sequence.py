@@ -10,9 +10,6 @@ import os
 
 import torch
 import torch.distributed as dist
-
-# Imported later, by the optimizer, it would keep the group alive, and Gloo can then abort at exit.
-import torch.distributed.nn
 from torch import Tensor, nn
 
 from arguments import positive

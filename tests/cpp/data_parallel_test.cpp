@@ -1,7 +1,10 @@
 #include <ATen/autocast_mode.h>
+#include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/rnn.h>
 #include <torch/nn/parallel/data_parallel.h>
+
+#include <atomic>
 
 #include "support.h"
 
@@ -47,6 +50,11 @@ TEST_P(DataParallel, SplitsStatesLengthsAndPackedSequences) {
             DropInLSTMOptions(4, 4).num_layers(4).batch_first(batch_first).stages(stages)));
         check(lstm, lstm(x, std::tuple(cell, cell)), x, std::tuple(cell, cell));
       }
+      QuasiLSTM quasi =
+          placed(QuasiLSTM(QuasiLSTMOptions(4, 4).num_layers(4).batch_first(batch_first)));
+      check(quasi, quasi(x, std::tuple(cell, cell)), x, std::tuple(cell, cell));
+      QuasiGRU gru = placed(QuasiGRU(QuasiGRUOptions(4, 4).num_layers(4).batch_first(batch_first)));
+      check(gru, gru(x, cell), x, cell);
       QRNNDecoder decoder =
           placed(QRNNDecoder(QRNNDecoderOptions(4, 4, 4).num_layers(4).batch_first(batch_first)));
       const at::Tensor memory = leaf({batch, batch, 4});
@@ -178,8 +186,101 @@ TEST_P(DataParallel, KeepsModelsThatNeedEvenShards) {
     return std::get<1>(rnn(y)).squeeze();
   };
   expect_close(data_parallel(model, options(), x, squeezing), model->forward(x, squeezing));
+  const at::Tensor odd = x.slice(1, 1);
+  expect_close(data_parallel(model, options(), odd, squeezing), model->forward(odd, squeezing));
   const auto for_its_share = [](QRNN& rnn, const at::Tensor& y) { return rnn(y.view({5, 2, 4})); };
   expect_close(data_parallel(model, options(), x, for_its_share), model->rnn(x));
+  const auto for_all = [&](QRNN& rnn, const at::Tensor& y) { return rnn(y.view(x.sizes())); };
+  expect_close(data_parallel(model, options(), x, for_all), model->rnn(x));
+}
+
+TEST_P(DataParallel, RunsOnceInEvenShardsAndProbesOnlyAtFirst) {
+  const auto model = placed(std::make_shared<Around<QuasiLSTM>>(QuasiLSTMOptions(4, 6)));
+  const std::int64_t devices = std::ssize(GetParam());
+  std::atomic<int> even_runs = 0;
+  std::atomic<int> other_runs = 0;
+  const auto editing = [&](QuasiLSTM& rnn, const at::Tensor& y) {
+    ++(at::GradMode::is_enabled() && y.size(1) == 5 ? even_runs : other_runs);
+    return std::get<0>(rnn(y.div_(10)));
+  };
+  const at::Tensor x = leaf({7, 5 * devices, 4}).detach();
+  const at::Tensor expected = std::get<0>(model->rnn(x / 10));
+  expect_close(data_parallel(model, options(), x.clone(), editing), expected);
+  EXPECT_EQ(other_runs.exchange(0) > 0, devices > 1);
+  expect_close(data_parallel(model, options(), x.clone(), editing), expected);
+  model->eval();
+  expect_close(
+      data_parallel(model, options().batch_first(false).output_dims(1), x.clone(), editing),
+      expected);
+  EXPECT_EQ(even_runs, 3 * devices);
+  EXPECT_EQ(other_runs, 0);
+}
+
+struct Normalized : torch::nn::Cloneable<Normalized> {
+  Normalized() { Normalized::reset(); }
+  void reset() override { norm = register_module("norm", torch::nn::BatchNorm1d(4)); }
+
+  at::Tensor forward(const at::Tensor& x) {
+    // The replicas would draw in any order.
+    const at::Tensor noise =
+        at::GradMode::is_enabled() ? torch::zeros_like(x[0]) : torch::rand_like(x[0]);
+    return norm(x[-1]) + noise;
+  }
+
+  torch::nn::BatchNorm1d norm = nullptr;
+};
+
+TEST_P(DataParallel, TheProbeLeavesBuffersAndGeneratorsAlone) {
+  const auto model = placed(std::make_shared<Normalized>());
+  const at::Tensor x = leaf({7, 12, 4});
+  const auto draw = [&] { return torch::rand({4}, device()); };
+  torch::manual_seed(1);
+  data_parallel(model, options(), x);
+  const at::Tensor after = draw();
+  torch::manual_seed(1);
+  EXPECT_TRUE(after.equal(draw()));
+  expect_close(model->norm->running_mean, 0.1 * x[-1].chunk(std::ssize(GetParam()))[0].mean(0));
+}
+
+TEST_P(DataParallel, TheModelsErrorsReachTheCaller) {
+  const auto model = placed(std::make_shared<Around<QRNN>>(QRNNOptions(4, 4)));
+  std::atomic<bool> fails = true;
+  const auto failing_once = [&](QRNN& rnn, const at::Tensor& y) {
+    TORCH_CHECK(!at::GradMode::is_enabled() || !fails.exchange(false), "its own error");
+    return rnn(y);
+  };
+  expect_refused([&] { data_parallel(model, options(), leaf({7, 12, 4}), failing_once); },
+                 "its own error");
+}
+
+TEST_P(DataParallel, FollowsALayoutThatChanges) {
+  const auto model = placed(std::make_shared<Around<QRNN>>(QRNNOptions(4, 4)));
+  const at::Tensor x = leaf({5, 5 * std::ssize(GetParam()), 4});
+  const auto chosen = [](QRNN& rnn, const at::Tensor& y, int dim) {
+    return std::get<0>(rnn(y)).movedim(1, rnn->is_training() ? dim : 1 - dim);
+  };
+  for (const int call : {0, 1, 2, 3, 0}) {
+    model->train(call < 2);
+    expect_close(data_parallel(model, options(), x, chosen, call % 2),
+                 model->forward(x, chosen, call % 2));
+  }
+}
+
+TEST_P(DataParallel, RefusesToCutTime) {
+  const auto gru = placed(std::make_shared<Around<torch::nn::GRU>>(torch::nn::GRUOptions(4, 6)));
+  const auto quasi = placed(std::make_shared<Around<QuasiGRU>>(QuasiGRUOptions(4, 6)));
+  const at::Tensor x = leaf({5, 12, 4});
+  const auto steps = [](auto& rnn, const at::Tensor& y) {
+    return std::get<0>(rnn(y.transpose(0, 1)));
+  };
+  const auto loss = [&](auto& rnn, const at::Tensor& y) { return steps(rnn, y).sum(); };
+  if (GetParam().size() > 1) {
+    expect_refused([&] { data_parallel(gru, options(), x, steps); }, "batch_first=True");
+    expect_refused([&] { data_parallel(quasi, options(), x, loss); }, "batch_first=True");
+  }
+  expect_close(data_parallel(gru, options().batch_first(true), x, steps), gru->forward(x, steps));
+  expect_close(data_parallel(quasi, options().batch_first(true), x, loss).sum(),
+               quasi->forward(x, loss));
 }
 
 TEST_P(DataParallel, LibTorchsOwnLinksAndRuns) {

@@ -192,26 +192,33 @@ TEST(ModuleInterface, ARefusedCallChangesNothing) {
   EXPECT_TRUE(layer.prev_x.equal(history));
 }
 
-/// Returns whether the clone drew its parameters before it overwrote them, as torch's own do.
-bool clone_draws() {
-  const QRNN qrnn(3, 4);
-  const at::Tensor before = at::detail::getDefaultCPUGenerator().get_state();
-  const bool is_right = qrnn->clone()->parameters()[0].equal(qrnn->parameters()[0]);
-  TORCH_CHECK(is_right);
-  return !before.equal(at::detail::getDefaultCPUGenerator().get_state());
+/// Fills a tensor that cloning does not copy.
+struct WithNoise : torch::nn::Cloneable<WithNoise> {
+  WithNoise() { WithNoise::reset(); }
+  void reset() override {
+    qrnn = register_module("qrnn", QRNN(3, 4));
+    noise = torch::full({4}, -1.0).uniform_();
+  }
+  at::Tensor forward(const at::Tensor& x) { return std::get<0>(qrnn(x)) * (noise >= 0); }
+
+  QRNN qrnn = nullptr;
+  at::Tensor noise;
+};
+
+TEST(Cloning, LeavesTorchsOperatorsAlone) {
+  const auto model = std::make_shared<WithNoise>();
+  const at::Tensor x = torch::randn({5, 6, 3});
+  const auto options = parallel::DataParallelOptions().devices({at::kCPU, at::kCPU});
+  expect_close(parallel::data_parallel(model, options, x), model->forward(x), 1e-6);
+  EXPECT_FALSE(c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(
+      c10::DispatchKey::DeferredInit));
 }
 
-// In a process of its own, since the first clone takes the key for good.
-TEST(CloneDeathTest, LeavesTheKeyThatItBorrowsToALibraryThatHoldsIt) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const auto beside_another_library = [] {
-    torch::Library other(torch::Library::IMPL, "_", c10::DispatchKey::DeferredInit, __FILE__,
-                         __LINE__);
-    other.fallback(torch::CppFunction::makeFallthrough());
-    std::_Exit(clone_draws() ? 0 : 1);
-  };
-  EXPECT_EXIT(beside_another_library(), ::testing::ExitedWithCode(0), "");
-  EXPECT_FALSE(clone_draws());
+TEST(Cloning, KeepsALayersLinearOrdinary) {
+  const auto clone = std::dynamic_pointer_cast<QRNNLayerImpl>(QRNNLayer(3, 4)->clone());
+  EXPECT_EQ(clone->linear->options.out_features(), 12);
+  EXPECT_EQ(clone->linear.get(), clone->children()[0].get());
+  EXPECT_TRUE(clone->linear->weight.is_same(clone->parameters()[0]));
 }
 
 }  // namespace

@@ -27,6 +27,15 @@ class Pipeline : public OnDevices {
   }
 };
 
+TEST_P(Pipeline, KeepsASharedLayerOnOneDevice) {
+  const at::Tensor x = leaf({7, 5, 4});
+  const auto build = [] {
+    const QRNNLayer shared(QRNNLayerOptions(4).window(2));
+    return QRNN(QRNNOptions(4, 4).layers({shared, QRNNLayer(4, 4), shared, QRNNLayer(4, 4)}));
+  };
+  expect_same_through(build, x, [&](auto& model) { return model.forward(x); });
+}
+
 TEST_P(Pipeline, TakesWhatItsStackTakes) {
   const at::Tensor x = leaf({7, 5, 4});
   const at::Tensor cell = leaf({4, 5, 4});

@@ -238,5 +238,6 @@ if __name__ == "__main__":
         (vars(sequence_scenarios) | globals())[scenario](own_device)
         print(f"passed {scenario};", flush=True)
     dist.destroy_process_group()
-    # FSDP's mesh keeps Gloo's threads alive, and one that outlasts the interpreter can abort it.
-    os._exit(0)
+    if any(scenario.startswith("fsdp") for scenario in scenarios):
+        # FSDP's mesh keeps Gloo's threads alive, and they can abort the interpreter's exit.
+        os._exit(0)

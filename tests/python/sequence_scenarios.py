@@ -202,6 +202,24 @@ def sequence_under_activation_checkpointing(device):
         assert_close([parameter.grad for parameter in module.parameters()], expected)
 
 
+def sequence_with_shared_parts(device):
+    torch.manual_seed(0)
+    same_map, tied, lstm = QRNN(4, 4, 2), QRNN(4, 4, 2), QuasiLSTM(4, 4, 2)
+    same_map.layers[1].linear = same_map.layers[0].linear
+    tied.layers[1].linear.weight = tied.layers[0].linear.weight
+    lstm.weight_ih_l1 = lstm.weight_ih_l0
+    x = leaf(8, 2, 4, device=device)
+    for module in (QRNN(4, 4, layers=2 * [QRNNLayer(4, 4, window=2)]), same_map, tied, lstm):
+        wrapper = SequenceParallel(module.to(device).double())
+        before = dict(module.named_parameters(remove_duplicate=False))
+        expected = torch.autograd.grad(module(x)[0].sin().sum(), list(before.values()))
+        for _ in range(2):
+            module.zero_grad()
+            wrapper(own_piece(x))[0].sin().sum().backward()
+            assert_close([parameter.grad for parameter in before.values()], expected)
+            assert all(module.get_parameter(name) is own for name, own in before.items())
+
+
 def sequence_with_a_mask_on_each_ranks_weights(device):
     class Dropped(nn.Module):
         def forward(self, weight):

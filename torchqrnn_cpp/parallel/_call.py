@@ -1,7 +1,9 @@
-"""One call of DataParallel, run in a given division of its batch."""
+"""One call of DataParallel: its arguments, and the run whose results the caller gets."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from enum import Enum
+from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +11,6 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._arguments import lengths_tensor
 from .._native import extension
-from .._packing import moved
 from .._plain import is_plain
 from .._rnn_base import RNNBase
 from ..decoder import QRNNDecoder
@@ -17,7 +18,12 @@ from ..layer import QRNNLayer
 from ..lstm import DropInLSTM
 from ..qrnn import QRNN
 from ..quasi import QuasiGRU, QuasiLSTM
-from ._shards import Shards
+from ._splitting import Shards
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+#: The steps and the sequences that each recurrent layer saw.
+Log = list[tuple[int, int]]
 
 _KNOWN_KINDS = (
     QuasiLSTM, QuasiGRU, QRNN, QRNNLayer, DropInLSTM, QRNNDecoder, nn.LSTM, nn.GRU, nn.RNN,
@@ -35,14 +41,16 @@ def _logging_its_scans(replica: nn.Module) -> Callable[..., Any]:
     return call
 
 
-class Run(NamedTuple):
-    shards: Shards
-    results: Sequence[Any]
-    logs: Sequence[list[extension.LoggedScan]]
+def _kind_of(argument: object) -> object:
+    if isinstance(argument, Tensor):
+        return argument.dim()
+    return argument if isinstance(argument, bool) else type(argument).__name__
 
 
 class Call:
     def __init__(self, wrapper: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if not args and not kwargs:
+            raise TypeError("DataParallel needs an input to split, got no arguments")
         self.wrapper, module = wrapper, wrapper.module
         self.dim = 0 if wrapper.batch_first else 1
         self.is_bare = (
@@ -56,7 +64,9 @@ class Call:
         named = {**dict(zip(self.positional, args, strict=True)), **kwargs}
         self.named = {name: self._prepared(name, value) for name, value in named.items()}
         self.input_name = next(name for name in (*wrapper._argument_names, *named) if name in named)
-        self.batch = self._batch_size(named[self.input_name])
+        self.input = self.named[self.input_name]
+        batch = self._batch_size(self.input)
+        self.is_batched, self.batch = batch is not None, batch or 0
 
     def _prepared(self, name: str, value: Any) -> Any:
         return lengths_tensor(value) if name.endswith("lengths") and value is not None else value
@@ -78,39 +88,39 @@ class Call:
             return lambda tensor: min(self.dim, tensor.dim() - 1)
         return (lambda state: 1 if state.dim() > 2 else 0) if self.is_bare else None
 
-    def run(self, sizes: list[int]) -> Run:
-        return self.apply(*self.split(sizes))
+    def kind(self) -> tuple[object, ...]:
+        """Calls of one kind share a probe: they have the same modes, flags and ranks."""
+        flags = [value for value in self._attributes() if isinstance(value, bool)]
+        return *flags, *((name, _kind_of(value)) for name, value in self.named.items())
 
-    def split(self, sizes: list[int]) -> tuple[Shards, list[Any], list[Any]]:
-        wrapper = self.wrapper
-        shards = Shards(
-            sizes, list(map(self._device, wrapper.device_ids)), self.named[self.input_name]
-        )
+    def settings(self) -> list[object]:
+        """What else may choose a layout. It can change at each call, as a counter does."""
+        values = (*self._attributes(), *self.named.values())
+        return [value for value in values if isinstance(value, (int, str, Enum, FunctionType))]
+
+    def _attributes(self) -> list[object]:
+        return [value for part in self.wrapper.modules() for value in vars(part).values()]
+
+    def split(self, shards: Shards) -> list[Arguments]:
         pieces = {
             name: shards.split(name, value, self._known_dim(name))
             for name, value in self.named.items()
         }
-        args = [tuple(pieces[name][i] for name in self.positional) for i in range(len(sizes))]
-        kwargs = [{name: pieces[name][i] for name in self.keywords} for i in range(len(sizes))]
-        return shards, args, kwargs
+        return [
+            (
+                tuple(pieces[name][shard] for name in self.positional),
+                {name: pieces[name][shard] for name in self.keywords},
+            )
+            for shard in range(len(shards.sizes))
+        ]
 
-    def apply(self, shards: Shards, args: list[Any], kwargs: list[Any]) -> Run:
+    def run(self, sizes: list[int]) -> tuple[Sequence[Any], Sequence[Log]]:
         wrapper = self.wrapper
-        if len(wrapper.device_ids) == 1 or self.batch is None:
-            return Run(shards, [wrapper.module(*args[0], **kwargs[0])], [[]])
+        shards = Shards(self.batch, sizes, list(map(wrapper._device, wrapper.device_ids)))
+        args, kwargs = zip(*self.split(shards), strict=True)
+        if len(wrapper.device_ids) == 1 or not self.is_batched:
+            return [wrapper.module(*args[0], **kwargs[0])], [[]]
         replicas = wrapper.replicate(wrapper.module, wrapper.device_ids[: len(args)])
         calls: list[Any] = [_logging_its_scans(replica) for replica in replicas]
-        return Run(shards, *zip(*wrapper.parallel_apply(calls, args, kwargs), strict=True))
-
-    def join(self, run: Run, remembered: dict[str, int] | None = None) -> object:
-        device, stated = self._device(self.wrapper.output_device), self.wrapper.output_dims
-        if self.batch is None:
-            return moved(run.results[0], device)
-        if not self.is_bare and remembered is None:
-            extension.check_time_is_whole(run.logs, run.shards.sizes, self.dim == 0)
-        if self.is_bare and stated is None:
-            stated = (self.dim, 1)
-        return run.shards.join(run.results, device, stated, remembered)
-
-    def _device(self, index: int) -> torch.device:
-        return torch.device(self.wrapper.src_device_obj.type, index)
+        results, logs = zip(*wrapper.parallel_apply(calls, args, kwargs), strict=True)
+        return results, logs

@@ -1,29 +1,29 @@
 """DataParallel for recurrent modules."""
 
 import inspect
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from .._native import extension
-from ._call import Call, Run
-from ._shards import AmbiguousArgument, UnknownLayout
+from .._packing import moved
+from .._warning import warn
+from ._call import Call
+from ._joining import Dims, Joiner, UnknownLayout
+from ._probe import Layout, probe
+from ._splitting import AmbiguousArgument
 
+#: What each wrapper has learnt, by the kind of call. It is not pickled with the wrapper.
+_layouts: WeakKeyDictionary[nn.Module, dict[object, Layout]] = WeakKeyDictionary()
 
-def _warn_of_one_device(reason: str) -> None:
-    warnings.warn(f"DataParallel ran this call on one device, as {reason}", stacklevel=2)
+#: A layout that has held under this many settings does not depend on them.
+_ENOUGH_SETTINGS = 8
 
-
-def _attempt(call: Call, sizes: list[int]) -> Run | None:
-    """None if the model fails. A fault of its own comes up again in the last attempt."""
-    pieces = call.split(sizes)
-    with suppress(Exception):
-        return call.apply(*pieces)
-    return None
+_STATE_BOTH = "Give batch_first and output_dims to split it without a probe."
 
 
 class DataParallel(nn.DataParallel[nn.Module]):
@@ -33,15 +33,12 @@ class DataParallel(nn.DataParallel[nn.Module]):
         batch_first: Whether the first argument has its batch in dimension 0 rather than 1. By
             default as in the first module that says.
         output_dims: Where the results have their batch: one int, or their structure with an int for
-            each tensor. By default it is found, from shards of unequal size.
+            each tensor. By default a probe finds it.
     """
 
     # Wrappers pickled by version 0.1 lack these.
     output_dims: Any = None
     _was_told_batch_first = False
-
-    #: The results' dimensions, if the module has shown that it needs even shards.
-    _remembered: dict[str, int] | None = None
 
     def __init__(
         self,
@@ -73,50 +70,73 @@ class DataParallel(nn.DataParallel[nn.Module]):
                     f"module must be on device_ids[0], {self.src_device_obj}, got {tensor.device}"
                 )
         call = Call(self, args, kwargs)
+        sizes = extension.shard_sizes(call.batch, len(self.device_ids))
+        is_told = self._was_told_batch_first and self.output_dims is not None
         try:
-            return self._divide(call, call.batch or 0)
+            if call.is_bare or is_told or len(sizes) == 1:
+                return self._as_told(call, sizes)
+            return self._as_probed(call, sizes)
         except AmbiguousArgument as argument:
-            _warn_of_one_device(
-                f"it cannot tell where {argument} has its batch of {call.batch}. "
-                "Another batch size avoids this."
+            warn(
+                f"DataParallel ran this call on one device, as it cannot tell where {argument} "
+                f"has its batch of {call.batch}. Another batch size avoids this."
             )
-        return call.join(call.run([call.batch or 0]))
+        return self._as_told(call, [call.batch])
 
-    def _divide(self, call: Call, batch: int) -> object:
-        even = extension.shard_sizes(batch, len(self.device_ids), False)
-        if call.is_bare or (self._was_told_batch_first and self.output_dims is not None):
-            return call.join(call.run(even))
-        if self._remembered is not None:
+    def _as_told(self, call: Call, sizes: list[int]) -> object:
+        results, logs = call.run(sizes)
+        if not call.is_batched:
+            return moved(results[0], self._device(self.output_device))
+        extension.check_time_is_whole(logs, sizes, call.dim == 0)
+        is_known = call.is_bare and self.output_dims is None
+        dims = (call.dim, 1) if is_known else self.output_dims
+        return self._joiner(call, sizes, {}).join(results, dims)
+
+    def _as_probed(self, call: Call, sizes: list[int]) -> object:
+        layouts, kind = _layouts.setdefault(self, {}), (call.kind(), min(sizes) == 1)
+        known = layouts.get(kind)
+        layout = known or probe(call, min(sizes))
+        if layout.needs_whole_batch:
+            layouts[kind] = layout
+            warn(
+                "DataParallel ran this call on one device, as the model failed on a part of the "
+                f"batch ({layout.failure}). {_STATE_BOTH}"
+            )
+            return self._as_told(call, [call.batch])
+        results, logs = call.run(sizes)
+        if known is not None:
             with suppress(UnknownLayout):
-                return call.join(call.run(even), self._remembered)
-            self._remembered = None
-        unequal = extension.shard_sizes(batch, len(self.device_ids), True)
-        if unequal == even:
-            return call.join(call.run(even))
-        if (run := _attempt(call, unequal)) is None:
-            return self._without_unequal_shards(call, even)
-        try:
-            result = call.join(run)
-        except UnknownLayout:
-            # squeeze() takes the batch from a shard of one.
-            if min(unequal) > 1 or self.output_dims is not None:
-                raise
-            return self._without_unequal_shards(call, even)
-        # The mean of the shards' means is the batch's only if they are even.
-        if not run.shards.has_scalars or len(unequal) == 1:
-            return result
-        self._remembered = run.shards.found_dims
-        del run, result
-        return call.join(call.run(even), self._remembered)
-
-    def _without_unequal_shards(self, call: Call, even: list[int]) -> object:
-        """A model that fails on one device too may be written for its share. Any other raises."""
-        if (run := _attempt(call, [sum(even)])) is not None:
-            _warn_of_one_device(
-                "it failed in unequal shards. Give batch_first and output_dims for even ones."
+                joiner = self._joiner(call, sizes, known.dims)
+                result = joiner.join(results, self.output_dims)
+                if _still_holds(known, joiner, call):
+                    return result
+            layout = probe(call, min(sizes))
+        if layout.failure:
+            extension.check_time_is_whole(logs, sizes, call.dim == 0)
+            warn(
+                f"DataParallel took dimension {call.dim} for the batch unchecked, as the model "
+                f"failed in its probe ({layout.failure}). {_STATE_BOTH}"
             )
-            return call.join(run)
-        run = call.run(even)
-        result = call.join(run)
-        self._remembered = run.shards.found_dims
+        joiner = self._joiner(call, sizes, layout.dims)
+        result = joiner.join(results, self.output_dims)
+        layout.dims, layout.settings = joiner.found, [call.settings()]
+        if known is not None and known.dims | layout.dims == layout.dims | known.dims:
+            layout.dims |= known.dims
+            layout.settings += known.settings
+        layouts[kind] = layout
         return result
+
+    def _joiner(self, call: Call, sizes: list[int], probed: Dims) -> Joiner:
+        return Joiner(sizes, self._device(self.output_device), call.input, probed)
+
+    def _device(self, index: Any) -> torch.device:
+        return torch.device(self.src_device_obj.type, index)
+
+
+def _still_holds(layout: Layout, joiner: Joiner, call: Call) -> bool:
+    """A layout that has changed shows in the shapes, unless sizes coincide."""
+    return joiner.found.keys() <= layout.dims.keys() and (
+        not joiner.sizes_coincide
+        or len(layout.settings) >= _ENOUGH_SETTINGS
+        or call.settings() in layout.settings
+    )

@@ -15,18 +15,40 @@ from .._rnn_base import RNNBase
 from ..qrnn import QRNN
 
 
-def _spread_qrnn(qrnn: QRNN, layer_devices: list[torch.device]) -> None:
-    for row, layer in enumerate(qrnn.all_layers()):
-        layer.to(layer_devices[row // 2 if qrnn.bidirectional else row])
-
-
-def _spread_lstm(lstm: RNNBase, layer_devices: list[torch.device]) -> None:
-    targets = {}
+def _tensors_by_layer(stack: QRNN | RNNBase) -> list[list[Tensor]]:
+    if isinstance(stack, QRNN):
+        layers: list[list[Tensor]] = [[] for _ in stack.layers]
+        for row, layer in enumerate(stack.all_layers()):
+            layers[row // 2 if stack.bidirectional else row] += [
+                *layer.parameters(),
+                *layer.buffers(),
+            ]
+        return layers
+    layers = [[] for _ in range(stack.num_layers)]
+    named = (stack.named_parameters, stack.named_buffers)
     # Weight drop and parametrizations keep a weight's name within a longer one.
-    for name, tensor in (*lstm.named_parameters(), *lstm.named_buffers()):
-        if layer := re.search(r"(?:weight|bias)_(?:ih|hh|hr)_l(\d+)", name):
-            targets[id(tensor)] = targets[id(tensor.grad)] = layer_devices[int(layer[1])]
-    lstm._apply(lambda tensor: tensor.to(targets.get(id(tensor), tensor.device)))  # type: ignore[no-untyped-call]
+    for name, tensor in (pair for own in named for pair in own(remove_duplicate=False)):
+        if index := re.search(r"(?:weight|bias)_(?:ih|hh|hr)_l(\d+)", name):
+            layers[int(index[1])].append(tensor)
+    return layers
+
+
+def _spread(stack: QRNN | RNNBase, devices: list[torch.device]) -> list[torch.device]:
+    """Move the layers, and return the device of each."""
+    layers = _tensors_by_layer(stack)
+    homes = [devices[stage] for stage in extension.stages_of(layers, len(devices))]
+    if isinstance(stack, QRNN):
+        for row, layer in enumerate(stack.all_layers()):
+            layer.to(homes[row // 2 if stack.bidirectional else row])
+        return homes
+    targets = {
+        id(moving): home
+        for tensors, home in zip(layers, homes, strict=True)
+        for tensor in tensors
+        for moving in (tensor, tensor.grad)
+    }
+    stack._apply(lambda tensor: tensor.to(targets.get(id(tensor), tensor.device)))  # type: ignore[no-untyped-call]
+    return homes
 
 
 class Pipeline(nn.Module):
@@ -56,13 +78,7 @@ class Pipeline(nn.Module):
         self.devices = [torch.empty(0, device=device).device for device in devices]
         self.module = qrnn
         self.chunks = chunks
-        depth = len(qrnn.layers) if isinstance(qrnn, QRNN) else qrnn.num_layers
-        stages = zip(self.devices, extension.shard_sizes(depth, len(devices), False), strict=False)
-        self.layer_devices = [device for device, count in stages for _ in range(count)]
-        if isinstance(qrnn, QRNN):
-            _spread_qrnn(qrnn, self.layer_devices)
-        else:
-            _spread_lstm(qrnn, self.layer_devices)
+        self.layer_devices = _spread(qrnn, self.devices)
 
     def forward(
         self,

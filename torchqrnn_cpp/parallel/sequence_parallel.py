@@ -4,6 +4,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# Its functions default to the group that exists at their import, which torch's compiler would cause
+# later. They would keep that group's threads alive, and Gloo's can then abort the program at exit.
+import torch.distributed.nn
 from torch import nn
 from torch._compile import _disable_dynamo
 
@@ -64,13 +68,21 @@ class SequenceParallel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> object:
         """Call the module on this rank's piece."""
         group = self._own_group()
-        trained = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
         def call() -> Any:
             _check_runs_in_one_call(self.module)
             # Of the parameters and not the weights, which weight drop makes differ between ranks.
-            summing = extension.with_summed_grads(group, list(trained.values()))
-            stand_ins = dict(zip(trained, summing, strict=True))
-            return torch.func.functional_call(self.module, stand_ins, args, kwargs)
+            summing = dict(zip(trained, extension.with_summed_grads(group, trained), strict=True))
+            # Each place once: of a layer with two names, torch would put back the stand-ins.
+            stand_ins = {
+                name: summing[parameter]
+                for path, part in self.module.named_modules()
+                for name, parameter in part.named_parameters(path, False, remove_duplicate=False)
+                if parameter.requires_grad
+            }
+            return torch.func.functional_call(
+                self.module, stand_ins, args, kwargs, tie_weights=False
+            )
 
         return extension.with_time_split(group, next(self.module.parameters()).device, call)

@@ -102,7 +102,7 @@ StackResult stack(const Batch& batch, Layers layers, const StackState& state, St
   if (batch.packing) {
     ScanLog::note_packed(batch.packing->batch_sizes);
   } else {
-    ScanLog::note({.resets = batch.resets, .batch_first = batch.batch_first}, batch.data);
+    ScanLog::note({.batch_first = batch.batch_first}, batch.data);
   }
   check_stack_state(batch.data, batch.sequences(), layers, state, form);
   const State first = loops_state(batch.data, layers, state, form, options.directions());

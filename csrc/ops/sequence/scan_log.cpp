@@ -11,17 +11,14 @@ ScanLog*& ScanLog::slot() {
 
 void ScanLog::note(const SequenceLayout& layout, const at::Tensor& sequence) {
   if (ScanLog* log = slot(); log != nullptr && is_concrete(sequence)) {
-    log->scans.push_back(
-        {sequence.size(layout.time_dim()), sequence.size(layout.batch_dim()), layout.has_resets()});
+    log->scans.emplace_back(sequence.size(layout.time_dim()), sequence.size(layout.batch_dim()));
   }
 }
 
 void ScanLog::note_packed(const at::Tensor& batch_sizes) {
   if (ScanLog* log = slot();
       log != nullptr && is_concrete(batch_sizes) && batch_sizes.numel() > 0) {
-    log->scans.push_back({.steps = batch_sizes.numel(),
-                          .rows = batch_sizes.max().item<std::int64_t>(),
-                          .is_packed = true});
+    log->scans.emplace_back(batch_sizes.numel(), batch_sizes.max().item<std::int64_t>());
   }
 }
 

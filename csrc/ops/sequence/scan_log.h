@@ -8,12 +8,8 @@
 
 namespace torchqrnn::ops {
 
-struct LoggedScan {
-  std::int64_t steps;
-  std::int64_t rows;
-  bool has_resets = false;
-  bool is_packed = false;
-};
+/// Its steps and its sequences.
+using LoggedScan = std::pair<std::int64_t, std::int64_t>;
 
 /// While it lives, it lists this thread's scans.
 class ScanLog {

@@ -52,6 +52,11 @@ void sequence_equals_one_process(const ProcessGroup& group, at::Device device) {
                           with(cell));
   require_equal_in_pieces(group, device, QRNN(QRNNOptions(4, 4).num_layers(4).window(2)),
                           with(QRNNState{cell, cell}));
+  const QRNNLayer shared(QRNNLayerOptions(4).window(2));
+  require_equal_in_pieces(
+      group, device, QRNN(QRNNOptions(4, 4).layers({shared, shared, shared, shared})), with(cell));
+  require_equal_in_pieces(group, device, QuasiLSTM(QuasiLSTMOptions(4, 4).num_layers(4)),
+                          with(std::tuple(cell, cell)));
   for (const int stages : {1, 2}) {
     const auto options = DropInLSTMOptions(4, 4).num_layers(4).window(2).stages(stages);
     require_equal_in_pieces(group, device, DropInLSTM(options), with(std::tuple(cell, cell, cell)));

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
 
+from cpu_replicas import OnCpus
 from helpers import assert_close, assert_same_with_gradients, leaf, tensors
 from torchqrnn_cpp import (
     QRNN,
@@ -24,23 +25,6 @@ from torchqrnn_cpp import (
 
 two_gpus = pytest.mark.two_gpus
 ORDERS = [pytest.param(order, marks=two_gpus, id=str(order)) for order in ([0, 1], [1, 0], [1])]
-
-
-def on_cpus(module, count=2, **options):
-    """The CPU stands for each device. `runs` lists the number of shards of each run."""
-
-    def apply(calls, args, kwargs):
-        wrapper.runs.append(len(calls))
-        return [call(*a, **k) for call, a, k in zip(calls, args, kwargs, strict=True)]
-
-    # With one GPU, the constructor would move the module there.
-    wrapper = parallel.DataParallel(module, [0], **options)
-    module.cpu()
-    wrapper.device_ids, wrapper.output_device = list(range(count)), 0
-    wrapper.src_device_obj = torch.device("cpu")
-    wrapper.replicate = lambda module, devices: [module] * len(devices)
-    wrapper.parallel_apply, wrapper.runs = apply, []
-    return wrapper
 
 
 def assert_wrapper_matches(wrapper, module, *args, **kwargs):
@@ -116,7 +100,7 @@ def test_data_parallel(batch, batch_first, order):
     device = "cpu" if order == "cpu" else order[0]
     for module, args, kwargs in calls(batch, batch_first, device):
         module.to(device).double()
-        wrapper = on_cpus(module, 3) if order == "cpu" else parallel.DataParallel(module, order)
+        wrapper = OnCpus(module, 3) if order == "cpu" else parallel.DataParallel(module, order)
         assert_wrapper_matches(wrapper, module, *args, **kwargs)
 
 
@@ -219,8 +203,6 @@ def test_sizes_that_coincide_change_nothing(kind):
         devices, shard = generator.randint(2, 3), generator.randint(1, 3)
         batch = devices * shard + generator.choice([0, 0, 0, 1])
         steps, width, classes, layers = generator.choices([shard, shard, shard + 1, batch], k=4)
-        # A loop over sequences of one step looks like a loop over the steps of one.
-        steps += kind == "sequence by sequence"
         model = Model((RIGHT | REFUSABLE)[kind], width, classes, layers, generator.random() < 0.5)
         tokens = torch.randint(30, (batch, steps) if model.rnn.batch_first else (steps, batch))
         extra = {
@@ -229,14 +211,14 @@ def test_sizes_that_coincide_change_nothing(kind):
             "context": [leaf(batch, width)],
             "targets": [torch.randint_like(tokens, 30)],
         }.get(kind, [])
-        wrapper, expected = on_cpus(model, devices), model(tokens, *extra)
+        wrapper, expected = OnCpus(model, devices), model(tokens, *extra)
         actual, message = result_or_message(wrapper, tokens, *extra)
         if message is None:
             assert_same_with_gradients(actual, expected, list(model.parameters()))
         else:
             assert kind in REFUSABLE, message
             assert ("batch_first" if "transposes" in kind else "output_dims") in message
-        split += wrapper.runs[0] > 1
+        split += wrapper.runs != [1]
     assert split >= 10
 
 
@@ -258,30 +240,54 @@ def test_a_batch_of_a_mean_loss_is_split_evenly():
         return (scores.square().mean(), scores, list(scores)) if model.training else scores.T
 
     model, tokens = Model(with_loss), torch.randint(30, (7, 20))
-    wrapper = on_cpus(model)
-    for runs in (2, 3):
+    wrapper = OnCpus(model)
+    for runs in (1, 2):
         loss, *rest = wrapper(tokens)
         assert (loss.shape, len(wrapper.runs)) == ((2,), runs)
         assert_close((loss.mean(), rest), model(tokens))
     assert_close(wrapper.eval()(tokens), model(tokens))
 
 
-def test_models_that_need_even_shards_keep_working():
-    tokens, squeezing = torch.randint(30, (7, 4)), Model(lambda m, own: m.last(own).squeeze())
-    with pytest.warns(UserWarning, match="failed in unequal shards"):
-        assert_close(on_cpus(squeezing)(tokens), squeezing(tokens))
-    for_its_share = Model(lambda m, own: m.last(own.view(7, 2)))
-    wrapper = on_cpus(for_its_share)
-    for _ in range(2):
-        assert_close(wrapper(tokens), for_its_share.last(tokens))
-    assert wrapper.runs == [2, 1, 2, 2]
-    with pytest.raises(IndexError, match="out of range"):
-        on_cpus(Model(Model.last))(tokens + 30)
+def test_a_model_that_squeezes_gets_no_shard_of_one():
+    tokens, model = torch.randint(30, (7, 4)), Model(lambda m, own: m.last(own).squeeze())
+    wrapper = OnCpus(model)
+    assert_close(wrapper(tokens), model(tokens))
+    with pytest.warns(UserWarning, match="on one device") as caught:
+        assert_close(wrapper(tokens[:, :3]), model(tokens[:, :3]))
+    assert (wrapper.runs, caught[0].filename) == ([2, 1], __file__)
+
+
+def test_models_that_fix_their_batch_size_keep_working():
+    tokens = torch.randint(30, (7, 10))
+    for size, runs, message in [(5, [2], "unchecked"), (10, [1], "on one device")]:
+        model = Model(lambda m, own, size: m.last(own.view(7, size)))
+        wrapper = OnCpus(model)
+        with pytest.warns(UserWarning, match=f"{message}.*RuntimeError: shape"):
+            assert_close(wrapper(tokens, size), model.last(tokens))
+        assert wrapper.runs == runs
+
+
+def test_lengths_that_must_be_sorted_are_split():
+    def packs(model, tokens, lens):
+        return model.rnn(pack_padded_sequence(model.embed(tokens), lens))[1]
+
+    model, tokens, lens = Model(packs), torch.randint(30, (7, 5)), [7, 5, 4, 2, 1]
+    wrapper = OnCpus(model)
+    assert_wrapper_matches(wrapper, model, tokens, lens)
+    assert wrapper.runs == [2]
+
+
+def test_a_model_of_ones_own_takes_and_returns_packed_sequences():
+    model = Model(lambda m, packed, state: m.rnn(packed, state))
+    packed = pack_sequence([leaf(n, 4).detach() for n in (2, 7, 1, 4)], False)
+    wrapper = OnCpus(model)
+    assert_wrapper_matches(wrapper, model, packed, (leaf(1, 4, 4), leaf(1, 4, 4)))
+    assert wrapper.runs == [2]
 
 
 def test_an_unbatched_call_runs_as_it_is():
     model, tokens = Model(lambda m, own: m.steps(own).sum()), torch.randint(30, (8,))
-    assert_close(on_cpus(model)(tokens), model(tokens))
+    assert_close(OnCpus(model)(tokens), model(tokens))
 
 
 def test_cutting_time_before_packing_is_caught():
@@ -290,7 +296,7 @@ def test_cutting_time_before_packing_is_caught():
         return pad_packed_sequence(model.rnn(packed)[0], True, total_length=tokens.size(1))[0]
 
     with pytest.raises(ValueError, match="batch_first=True"):
-        on_cpus(Model(transposes_and_packs))(torch.randint(30, (3, 8)), [3, 2, 2])
+        OnCpus(Model(transposes_and_packs))(torch.randint(30, (3, 8)), [3, 2, 2])
 
 
 @dataclasses.dataclass
@@ -307,17 +313,17 @@ def test_output_dims(batch_first):
 
     seen, model, tokens = [], Model(scored), torch.randint(30, (10, 20))
     for dims in [(1, 0), [-2, 0], Scored(1, 0)]:
-        result = on_cpus(model, batch_first=batch_first, output_dims=dims)(tokens)
+        result = OnCpus(model, batch_first=batch_first, output_dims=dims)(tokens)
         assert_close((result.steps, result.last), (model.steps(tokens), model.last(tokens)))
-    assert seen[:2] == ([11, 9] if batch_first is None else [10, 10])
+    assert set(seen) == ({3, 4, 10} if batch_first is None else {10})
     with pytest.raises(RuntimeError, match=r"output_dims puts the batch of result\.last in dim"):
-        on_cpus(model, batch_first=batch_first, output_dims=1)(tokens[:, :8])
+        OnCpus(model, batch_first=batch_first, output_dims=1)(tokens[:, :8])
     with pytest.raises(ValueError, match="output_dims must have the structure"):
-        on_cpus(model, batch_first=batch_first, output_dims=(1, 0, 0))(tokens)
+        OnCpus(model, batch_first=batch_first, output_dims=(1, 0, 0))(tokens)
 
 
 def test_cutting_time_is_caught_in_even_shards_too():
-    wrapper = on_cpus(Model(REFUSABLE["transposes"]), batch_first=False, output_dims=1)
+    wrapper = OnCpus(Model(REFUSABLE["transposes"]), batch_first=False, output_dims=1)
     with pytest.raises(ValueError, match="batch_first=True"):
         wrapper(torch.randint(30, (6, 8)))
 
@@ -325,24 +331,26 @@ def test_cutting_time_is_caught_in_even_shards_too():
 def test_an_argument_that_could_be_split_two_ways_is_named():
     model, tokens, context = Model(with_context), torch.randint(30, (7, 4)), leaf(4, 4)
     with pytest.warns(UserWarning, match="cannot tell where context has its batch of 4"):
-        assert_wrapper_matches(on_cpus(model), model, tokens, context=context)
+        assert_wrapper_matches(OnCpus(model), model, tokens, context=context)
     with pytest.raises(RuntimeError, match="context must have a batch of 4"):
-        on_cpus(model)(tokens, context=leaf(3, 5))
+        OnCpus(model)(tokens, context=leaf(3, 5))
     with pytest.raises(TypeError, match="tokens must be a tensor or a PackedSequence"):
-        on_cpus(model)(list(tokens))
+        OnCpus(model)(list(tokens))
+    with pytest.raises(TypeError, match="needs an input to split"):
+        OnCpus(model)()
 
 
 @pytest.mark.parametrize("kind", [list, tuple, lambda lens: torch.tensor(lens).numpy()])
 def test_any_list_with_an_entry_per_sequence_is_split(kind):
     model, tokens = Model(from_lengths), torch.randint(30, (7, 5))
-    wrapper = on_cpus(model)
+    wrapper = OnCpus(model)
     assert_close(wrapper(tokens, kind([7, 2, 5, 1, 3])), model(tokens, [7, 2, 5, 1, 3]))
     assert wrapper.runs == [2]
 
 
 def test_transposed_resets_and_a_result_packed_anew_are_refused():
     with pytest.raises(RuntimeError, match="resets must have a batch of 4"):
-        on_cpus(QRNN(3, 4))(torch.ones(2, 4, 3), resets=torch.ones(4, 2, dtype=torch.bool))
+        OnCpus(QRNN(3, 4))(torch.ones(2, 4, 3), resets=torch.ones(4, 2, dtype=torch.bool))
     model = Model(lambda _, packed: pack_sequence([torch.ones(1)] * int(packed.batch_sizes[0])))
     with pytest.raises(TypeError, match="packed as its input is"):
-        on_cpus(model)(pack_sequence([torch.ones(n) for n in (3, 2, 2)]))
+        OnCpus(model)(pack_sequence([torch.ones(n) for n in (3, 2, 2)]))

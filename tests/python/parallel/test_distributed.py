@@ -35,6 +35,7 @@ SEQUENCES = {
         "sequence_keeps_a_nan_in_its_document",
         "sequence_with_saved_history_hooks_and_no_batch",
         "sequence_under_activation_checkpointing",
+        "sequence_with_shared_parts",
         "sequence_with_a_mask_on_each_ranks_weights",
         "sequence_disagreements",
     ],
@@ -75,6 +76,29 @@ def test_one_rank_over_nccl(language):
     if language == "c++":
         scenarios = ["nccl", "ddp_join_options", "sequence_equals_one_process"]
     assert_scenarios_pass(language, "nccl", "cuda:0", ["ddp", *scenarios])
+
+
+@pytest.mark.slow
+def test_no_thread_of_gloos_outlasts_its_group(tmp_path):
+    """One that does can abort the program at exit, now and then."""
+    program = tmp_path / "train.py"
+    program.write_text("""
+import pathlib, pytest, torch, torch.distributed as dist, torchqrnn_cpp as q
+def count_threads():
+    names = pathlib.Path("/proc/self/task").glob("*/comm")
+    return sum("gloo" in name.read_text() for name in names)
+dist.init_process_group("gloo")
+model = q.parallel.SequenceParallel(q.QuasiLSTM(4, 4, window=2))
+optimizer = torch.optim.Adam(model.parameters())
+loss, unused = (model(torch.randn(5, 2, 4))[0].sum() for _ in range(2))
+loss.backward()
+assert count_threads() > 0
+dist.destroy_process_group()
+assert count_threads() == 0
+with pytest.raises(RuntimeError, match="destroyed before backward"):
+    unused.backward()
+""")
+    torchrun(2, program)
 
 
 def test_cpp_ranks_start_afresh_after_a_restart():

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from helpers import assert_close, assert_same_with_gradients, gradients, leaf, tensors
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QuasiGRU, QuasiLSTM, parallel
+from torchqrnn_cpp._native import extension
 
 two_gpus = pytest.mark.two_gpus
 PIPELINES = [
@@ -139,6 +140,35 @@ def test_a_parametrized_weight_moves_with_its_layer(devices):
     module = weight_norm(DropInLSTM(3, 4, 2, stages=2), "weight_hh_l1").to(devices[0]).double()
     x = leaf(9, 2, 3, device=devices[0])
     assert_pipeline_matches(parallel.Pipeline(copy.deepcopy(module), devices), module, [x], x)
+
+
+def sharing_stacks():
+    twice, *others = (QRNNLayer(4, 4, window=2) for _ in range(3))
+    yield QRNN(4, 4, layers=[others[0], twice, twice, others[1]])
+    same_map, tied = QRNN(4, 4, 4), QRNN(4, 4, 4)
+    same_map.layers[2].linear = same_map.layers[0].linear
+    tied.layers[2].linear.weight = tied.layers[1].linear.weight
+    lstm = QuasiLSTM(4, 4, 4)
+    lstm.weight_hh_l2 = lstm.weight_hh_l1
+    yield from (same_map, tied, lstm)
+
+
+@pytest.mark.parametrize("devices", PIPELINES, ids=str)
+def test_shared_layers_shared_maps_and_tied_weights(devices):
+    for module in sharing_stacks():
+        wrapped = copy.deepcopy(module.to(devices[0]).double())
+        before = list(wrapped.named_parameters(remove_duplicate=False))
+        pipeline, x = parallel.Pipeline(wrapped, devices), leaf(9, 2, 4, device=devices[0])
+        assert_pipeline_matches(pipeline, module, [x], x)
+        assert all(wrapped.get_parameter(name) is parameter for name, parameter in before)
+        assert pipeline.layer_devices == [pipeline.devices[stage] for stage in (0, 0, 0, 1)]
+
+
+def test_layers_that_share_a_tensor_share_a_stage_with_those_between():
+    a, b, c, d = torch.ones(4).unbind()
+    assert extension.stages_of([[a], [b], [c], [d]], 3) == [0, 0, 1, 2]
+    assert extension.stages_of([[a], [b], [c], [b]], 4) == [0, 1, 1, 1]
+    assert extension.stages_of([[a], [b], [a], [b], [c]], 5) == [0, 0, 0, 0, 4]
 
 
 @pytest.mark.parametrize(

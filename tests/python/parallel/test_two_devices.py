@@ -73,7 +73,8 @@ import torch, torchqrnn_cpp as q
 devices = []
 module = q.QRNN(4, 4).cuda()
 module.register_forward_hook(lambda _, args, result: devices.append(result[0].get_device()))
-q.parallel.DataParallel(module, [0, 1])(torch.ones(3, 4, 4).cuda())
+split = q.parallel.DataParallel(module, [0, 1], batch_first=False, output_dims=1)
+split(torch.ones(3, 4, 4).cuda())
 print(*sorted(devices))
 """
     result = run(sys.executable, "-c", program)

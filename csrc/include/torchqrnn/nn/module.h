@@ -30,13 +30,33 @@ class Windows {
 
 namespace detail {
 
-/// While it lives, `uniform_` and `normal_` do nothing on this thread. LibTorch clones a module by
-/// building a new one, whose initialisation is slow, wasted, and consumes random numbers.
-class SkipInitialization {
-  /// Empty if another library holds the key that this borrows.
-  static c10::DispatchKeySet keys();
+/// Puts a device's default generator back as it found it.
+class KeepGenerator {
+ public:
+  explicit KeepGenerator(at::Device device);
+  KeepGenerator(const KeepGenerator&) = delete;
+  KeepGenerator& operator=(const KeepGenerator&) = delete;
+  ~KeepGenerator();
 
-  c10::impl::IncludeDispatchKeyGuard guard_{keys()};
+ private:
+  at::Generator generator_;
+  at::Tensor state_;
+};
+
+/// LibTorch clones a module by building a new one, whose initialisation is slow, wasted, and uses
+/// up random numbers. While this lives, this thread builds our layers unfilled, and afterwards it
+/// gives back what other modules drew.
+class SkipInitialization {
+ public:
+  SkipInitialization();
+  SkipInitialization(const SkipInitialization&) = delete;
+  SkipInitialization& operator=(const SkipInitialization&) = delete;
+  ~SkipInitialization();
+
+  static bool is_active();
+
+ private:
+  std::optional<KeepGenerator> outermost_;
 };
 
 /// LibTorch would load tensors of any shape, even another model's.

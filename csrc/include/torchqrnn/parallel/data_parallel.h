@@ -20,30 +20,37 @@ auto data_parallel(const Holder& module, const DataParallelOptions& options, con
     pointer = module;
   }
   using Result = decltype(detail::call(*pointer, input, rest...));
-  std::optional<Result> joined;
-  detail::Shards shards(pointer, options, input);
-  shards.settle([&] {
-    // All are cut before any thread starts, so that a refused argument changes nothing.
-    std::vector<std::tuple<Input, std::decay_t<const Rest>...>> arguments;
-    for (std::size_t shard = 0; shard < shards.size(); ++shard) {
-      [&]<std::size_t... Position>(std::index_sequence<Position...>) {
-        arguments.emplace_back(shards.piece(input, shard, 0),
-                               shards.piece(rest, shard, Position + 1)...);
-      }(std::index_sequence_for<Rest...>());
-    }
-    std::vector<std::optional<Result>> results(shards.size());
-    shards.run(
-        [&](torch::nn::Module& replica, std::size_t shard) {
-          results[shard] = std::apply(
-              [&](const auto&... values) {
-                return detail::call(dynamic_cast<Module&>(replica), values...);
-              },
-              arguments[shard]);
-        },
-        (std::is_same_v<Rest, QRNNState> || ...));
-    joined = shards.join(c10::fmap(results, [](const auto& result) { return result.value(); }));
-  });
-  return std::move(joined).value();
+  using Arguments = std::tuple<Input, std::decay_t<const Rest>...>;
+  const detail::Splitter splitter(pointer, options, input);
+  const auto pieces = [&]<std::size_t... Position>(const detail::Shard& shard,
+                                                   std::index_sequence<Position...>) {
+    return Arguments(splitter.piece(input, shard, 0), splitter.piece(rest, shard, Position + 1)...);
+  };
+  detail::Call call{
+      .cut = [&](const detail::Shard& shard) -> detail::Call::Task {
+        return
+            [own = pieces(shard, std::index_sequence_for<Rest...>())](torch::nn::Module& replica) {
+              return std::any(std::apply(
+                  [&](const auto&... values) {
+                    return detail::call(dynamic_cast<Module&>(replica), values...);
+                  },
+                  own));
+            };
+      },
+      .join =
+          [](detail::Joiner& joiner, const std::vector<std::any>& results) {
+            return std::any(joiner.join(c10::fmap(
+                results, [](const std::any& result) { return std::any_cast<Result>(result); })));
+          },
+      .tensors_of =
+          [](const std::any& result) {
+            return detail::tensors_in(std::any_cast<const Result&>(result));
+          },
+      .has_explicit_state = (std::is_same_v<Rest, QRNNState> || ...),
+      .kind = typeid(Arguments).name()};
+  call.describe(input);
+  (call.describe(rest), ...);
+  return std::any_cast<Result>(detail::run(call, splitter, options));
 }
 
 }  // namespace torchqrnn::parallel

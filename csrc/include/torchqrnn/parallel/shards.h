@@ -6,7 +6,9 @@
 #include <torch/nn/module.h>
 #include <torchqrnn/parallel/nested.h>
 
+#include <any>
 #include <functional>
+#include <map>
 
 namespace torchqrnn::parallel {
 
@@ -27,32 +29,32 @@ struct DataParallelOptions {
   TORCH_ARG(std::optional<at::Device>, output_device);
   /// By default that of the first recurrent module inside.
   TORCH_ARG(std::optional<bool>, batch_first);
-  /// Where the results have their batch. By default it is found.
+  /// Where the results have their batch. By default a probe finds it.
   TORCH_ARG(OutputDims, output_dims);
 };
 
 namespace detail {
 
-/// One call's division of the batch.
-class Shards {
+using Sizes = std::vector<std::int64_t>;
+
+/// The sequences that one run gets.
+struct Shard {
+  Sizes rows;  ///< Consecutive, unless they are for a probe.
+  at::Device device;
+  bool is_for_probe = false;
+};
+
+/// Cuts one call's arguments.
+class Splitter {
  public:
-  Shards(std::shared_ptr<torch::nn::Module> module, const DataParallelOptions& options,
-         const at::Tensor& input);
-  Shards(std::shared_ptr<torch::nn::Module> module, const DataParallelOptions& options,
-         const PackedSequence& input);
-
-  /// `work` splits, runs and joins. It is called again if another division proves necessary.
-  void settle(std::function<void()> work);
-
-  std::size_t size() const { return attempt_.sizes.size(); }
-
-  /// Calls `work(replica, shard)` on one thread per shard.
-  void run(const std::function<void(torch::nn::Module&, std::size_t)>& work,
-           bool has_explicit_state);
+  Splitter(std::shared_ptr<torch::nn::Module> module, const DataParallelOptions& options,
+           const at::Tensor& input);
+  Splitter(std::shared_ptr<torch::nn::Module> module, const DataParallelOptions& options,
+           const PackedSequence& input);
 
   /// `position` counts the arguments from 0.
   template <typename Value>
-  std::decay_t<const Value> piece(const Value& value, std::size_t shard,
+  std::decay_t<const Value> piece(const Value& value, const Shard& shard,
                                   std::size_t position) const {
     if constexpr (std::is_same_v<Value, at::Tensor>) {
       return tensor_piece(value, shard, position, known_dim(value, position));
@@ -66,9 +68,11 @@ class Shards {
       return std::apply(
           [&](const auto&... parts) { return Value{piece(parts, shard, position)...}; }, value);
     } else if constexpr (kIs<Value, std::vector>) {
-      if (is_per_sequence(std::ssize(value), tensors_in(value), position)) {
-        return map_tensors(Value(value.begin() + begin(shard), value.begin() + begin(shard + 1)),
-                           [&](const at::Tensor& tensor) { return tensor.to(devices_[shard]); });
+      if (!is_whole(shard) && is_per_sequence(std::ssize(value), tensors_in(value), position)) {
+        return map_tensors(
+            c10::fmap(shard.rows,
+                      [&](std::int64_t row) -> typename Value::value_type { return value[row]; }),
+            [&](const at::Tensor& tensor) { return placed(tensor, shard); });
       }
       return c10::fmap(value, [&](const auto& entry) { return piece(entry, shard, position); });
     } else {
@@ -76,6 +80,31 @@ class Shards {
     }
   }
 
+  std::shared_ptr<torch::nn::Module> module;
+  bool batch_first;
+  bool is_bare;  ///< The module is one whose layouts are known.
+  bool is_batched = true;
+  std::int64_t batch = 1;
+  at::Tensor by_row;  ///< Tells the sequences apart, in dimension 0.
+  std::optional<PackedSequence> packed_input;
+
+ private:
+  Splitter(std::shared_ptr<torch::nn::Module> module, const DataParallelOptions& options);
+
+  bool is_whole(const Shard& shard) const;
+  std::optional<std::int64_t> known_dim(const at::Tensor& tensor, std::size_t position) const;
+  bool is_per_sequence(std::int64_t entries, at::TensorList tensors, std::size_t position) const;
+  static at::Tensor placed(const at::Tensor& tensor, const Shard& shard);
+  at::Tensor tensor_piece(const at::Tensor& tensor, const Shard& shard, std::size_t position,
+                          std::optional<std::int64_t> known) const;
+  PackedSequence packed_piece(const PackedSequence& packed, const Shard& shard) const;
+};
+
+/// Where each tensor of a result has its batch, by its place among them and its rank.
+using Dims = std::map<std::pair<std::size_t, std::int64_t>, std::int64_t>;
+
+/// Joins the results of one run, and notes in `found` where they have their batch.
+struct Joiner {
   template <typename Value>
   Value join(const std::vector<Value>& pieces) {
     const auto join_each = [&](const auto& pick) { return join(c10::fmap(pieces, pick)); };
@@ -101,54 +130,52 @@ class Shards {
       return joined;
     } else {
       TORCH_CHECK(std::ranges::count(pieces, pieces[0]) == std::ssize(pieces),
-                  "A result that is no tensor, or a vector's size, differs between devices. Return "
+                  "A result that is no tensor, or a vector's size, differs between shards. Return "
                   "a tensor with a batch dimension, which output_dims can name.");
       return pieces[0];
     }
   }
 
- private:
-  using Sizes = std::vector<std::int64_t>;
-
-  enum class Phase : std::uint8_t { Splitting, Running, Checking, Joining };
-
-  struct Attempt {
-    Sizes sizes{};
-    Sizes known_dims{};
-    Sizes found_dims{};
-    bool checks_time = true;
-    bool has_scalars = false;
-    Phase phase = Phase::Splitting;
-  };
-
-  Shards(std::shared_ptr<torch::nn::Module> module, const DataParallelOptions& options);
-
-  void choose_division();
-  void divide(Sizes sizes, Sizes dims, bool checks_time);
-  /// False after an error in the phase that may be `failing`.
-  bool divide_unless(Phase failing, Sizes sizes, Sizes dims, bool checks_time);
-
-  std::int64_t begin(std::size_t shard) const;
-  std::optional<std::int64_t> known_dim(const at::Tensor& tensor, std::size_t position) const;
-  bool is_per_sequence(std::int64_t entries, at::TensorList tensors, std::size_t position) const;
-  at::Tensor tensor_piece(const at::Tensor& tensor, std::size_t shard, std::size_t position,
-                          std::optional<std::int64_t> known) const;
-  PackedSequence packed_piece(const PackedSequence& packed, std::size_t shard) const;
   at::Tensor join_leaves(const std::vector<at::Tensor>& pieces);
   PackedSequence join_leaves(const std::vector<PackedSequence>& pieces);
 
-  std::shared_ptr<torch::nn::Module> module_;
-  DataParallelOptions options_;
-  std::vector<at::Device> devices_;
-  at::Device output_device_;
-  bool batch_first_;
-  bool is_bare_;  ///< The module is one whose layouts are known.
-  bool is_batched_ = true;
-  std::int64_t batch_ = 1;
-  std::optional<PackedSequence> packed_input_;
-  std::function<void()> work_;
-  Attempt attempt_;
+  const Splitter& splitter;
+  Sizes sizes;
+  at::Device device;
+  Sizes stated;
+  Dims probed{};
+  bool is_for_probe = false;
+
+  Dims found{};
+  std::size_t leaves = 0;
+  bool sizes_coincide = false;  ///< A tensor has a shard's size in more than one dimension.
 };
+
+/// A call of `data_parallel`, without its types.
+struct Call {
+  using Task = std::function<std::any(torch::nn::Module&)>;
+
+  std::function<Task(const Shard&)> cut;
+  std::any (*join)(Joiner&, const std::vector<std::any>&);
+  std::vector<at::Tensor> (*tensors_of)(const std::any&);
+  bool has_explicit_state;
+  std::string kind;  ///< The arguments' types, ranks and flags. Calls of one kind share a probe.
+  std::string settings{};  ///< What else may choose a layout, and can change at every call.
+
+  template <typename Value>
+  void describe(const Value& argument) {
+    if constexpr (std::is_same_v<Value, at::Tensor>) {
+      kind += c10::str(' ', argument.defined() ? argument.dim() : -1);
+    } else if constexpr (std::is_integral_v<Value> || std::is_enum_v<Value>) {
+      (std::is_same_v<Value, bool> ? kind : settings) +=
+          c10::str(' ', static_cast<std::int64_t>(argument));
+    } else if constexpr (std::is_same_v<Value, std::string>) {
+      settings += ' ' + argument;
+    }
+  }
+};
+
+std::any run(const Call& call, const Splitter& splitter, const DataParallelOptions& options);
 
 }  // namespace detail
 }  // namespace torchqrnn::parallel
