@@ -121,8 +121,9 @@ def test_drawn_models_equal_one_device_or_get_advice_that_works(devices):
 
 
 @pytest.mark.two_gpus
-@pytest.mark.filterwarnings("ignore:RNN module weights")
-def test_drawn_models_on_two_devices():
+def test_drawn_models_on_two_devices(monkeypatch):
+    # cuDNN has no backward in eval mode.
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
     told = [check_a_drawn_model(seed, parallel.DataParallel, 2, "cuda") for seed in range(30)]
     assert 0 < sum(told) < 30
 
