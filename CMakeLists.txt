@@ -9,11 +9,14 @@ option(TORCHQRNN_TESTS "Build the C++ tests" OFF)
 option(TORCHQRNN_EXAMPLES "Build the C++ examples" OFF)
 option(TORCHQRNN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "torchqrnn needs GCC 11 or newer, got ${CMAKE_CXX_COMPILER_VERSION}. Set CXX to one.")
+endif()
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
@@ -44,6 +47,8 @@ elseif(NOT TORCHQRNN_TORCH_ROOT)
 endif()
 include(cmake/FindLibTorch.cmake)
 include(cmake/Cuda.cmake)
+# A parent's standard would contradict the flag that the kernels get.
+unset(CMAKE_CUDA_STANDARD)
 # Torch's own CUDA libraries must win over the toolkit's.
 set(CMAKE_BUILD_RPATH ${LibTorch_NVIDIA_LIBRARY_DIRS})
 

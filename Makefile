@@ -8,6 +8,8 @@ CLANG_FORMAT ?= clang-format-22
 CLANG_TIDY ?= clang-tidy-22
 CLANG ?= clang++-22
 FUZZ_SECONDS ?= 300
+OLDEST_CXX ?= g++-11
+GOOGLETEST ?= /usr/src/googletest
 
 ifndef PYTHON
 PYTHON := $(abspath $(VENV))/bin/python
@@ -32,7 +34,7 @@ PYTEST = env OMP_NUM_THREADS=1 $(PYTHON) -m pytest \
 TWO_GPUS = $$(test $$($(PYTHON) -c 'import torch; print(torch.cuda.device_count())') -ge 2 || echo tests/two_gpus/run)
 
 .PHONY: build examples test-programs demo test test-slow test-gpu test-sanitize test-gpu-sanitize
-.PHONY: test-install fuzz bench bench-accuracy lint format clean
+.PHONY: test-install test-oldest test-aarch64 fuzz bench bench-accuracy lint format clean
 .NOTPARALLEL:
 
 build: $(ENVIRONMENT)
@@ -102,6 +104,34 @@ fuzz: $(ENVIRONMENT)
 # Installs from a wheel, the sdist and git into fresh environments. Needs the network.
 test-install: build
 	$(PYTHON) -m pytest -m install
+
+# Compiles with the oldest CMake, compiler and CUDA toolkit that we accept, for the oldest card and
+# for Hopper. It runs nothing, so torch may be for another CUDA.
+test-oldest: TOOLS = $(abspath $(BUILD))-oldest/tools
+test-oldest: $(ENVIRONMENT)
+	test -x $(TOOLS)/bin/nvcc || micromamba create --yes --quiet --prefix $(TOOLS) --channel conda-forge \
+	    cmake=3.25.1 cuda-version=12.6 cuda-nvcc-impl cuda-cudart-dev libcublas-dev libcusparse-dev libcusolver-dev
+	$(TOOLS)/bin/$(CONFIGURE) -B $(BUILD)-oldest -DTORCHQRNN_PYTHON=ON -DTORCHQRNN_CUDA=ON -DTORCHQRNN_TORCH_CUDART= \
+	    -DCMAKE_CXX_COMPILER=$(OLDEST_CXX) -DCMAKE_CUDA_HOST_COMPILER=$(OLDEST_CXX) \
+	    -DCMAKE_CUDA_COMPILER=$(TOOLS)/bin/nvcc '-DCMAKE_CUDA_ARCHITECTURES=70-real;90-real'
+	$(TOOLS)/bin/cmake --build $(BUILD)-oldest --parallel $(JOBS)
+
+# Cross-compiles the C++ tests against torch's aarch64 wheel, and runs them under qemu. The wheel's
+# CUDA half would need gigabytes more, so it is cut off.
+test-aarch64: WHEELS = $(abspath $(BUILD))-aarch64/wheels
+test-aarch64: $(ENVIRONMENT)
+	test -L $(WHEELS)/torch/lib/libtorch.so || { \
+	    $(PYTHON) -m pip install --quiet --upgrade --no-deps --no-compile --target $(WHEELS) \
+	        $(foreach glibc,17 25 28,--platform manylinux_2_$(glibc)_aarch64) \
+	        '$(TORCH)' 'nvidia-cuda-runtime==13.*' 'nvidia-cuda-cupti==13.*' && \
+	    rm $(WHEELS)/torch/lib/libtorch_cuda.so && ln -sf libtorch_cpu.so $(WHEELS)/torch/lib/libtorch.so; }
+	cmake -S . -G Ninja -B $(BUILD)-aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
+	    -DTORCHQRNN_TORCH_ROOT=$(WHEELS)/torch -DTORCHQRNN_CUDA=OFF -DTORCHQRNN_TESTS=ON \
+	    -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=$(GOOGLETEST)
+	cmake --build $(BUILD)-aarch64 --target torchqrnn_tests --parallel $(JOBS)
+	qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu $(BUILD)-aarch64/bin/torchqrnn_tests \
+	    --gtest_brief=1 --gtest_filter='-cuda/*:two_gpus/*'
 
 bench: build
 	$(PYTHON) benchmarks/bench.py

@@ -22,15 +22,26 @@ if(NOT CMAKE_CUDA_COMPILER)
   torchqrnn_without_cuda("no CUDA toolkit was found (nvcc is not on PATH or in CUDA_HOME)")
 endif()
 execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE nvcc_banner)
-string(REGEX MATCH "release ([0-9]+)" _ "${nvcc_banner}")
-set(nvcc_major "${CMAKE_MATCH_1}")
-file(STRINGS "${TORCHQRNN_TORCH_ROOT}/lib/libc10_cuda.so" torch_runtime
-     REGEX "^libcudart.*\\.so\\.[0-9]+$" LIMIT_COUNT 1)
-if(torch_runtime AND NOT torch_runtime MATCHES "\\.${nvcc_major}$")
-  torchqrnn_without_cuda("torch needs ${torch_runtime} and nvcc is from CUDA ${nvcc_major}")
+string(REGEX MATCH "release (([0-9]+)\\.[0-9]+)" _ "${nvcc_banner}")
+set(nvcc_version "${CMAKE_MATCH_1}")
+set(nvcc_major "${CMAKE_MATCH_2}")
+# `make test-oldest` empties this, since it runs nothing.
+if(NOT DEFINED TORCHQRNN_TORCH_CUDART)
+  file(STRINGS "${TORCHQRNN_TORCH_ROOT}/lib/libc10_cuda.so" TORCHQRNN_TORCH_CUDART
+       REGEX "^libcudart.*\\.so\\.[0-9]+$" LIMIT_COUNT 1)
+endif()
+if(TORCHQRNN_TORCH_CUDART AND NOT TORCHQRNN_TORCH_CUDART MATCHES "\\.${nvcc_major}$")
+  torchqrnn_without_cuda("torch needs ${TORCHQRNN_TORCH_CUDART} and nvcc is from CUDA ${nvcc_major}")
+endif()
+if(nvcc_version VERSION_LESS 12.6)
+  message(FATAL_ERROR "torchqrnn needs CUDA 12.6 or newer, but ${CMAKE_CUDA_COMPILER} is from "
+                      "${nvcc_version}. Set CUDA_HOME to a newer one, or TORCHQRNN_CUDA to OFF.")
 endif()
 
 include("${CMAKE_CURRENT_LIST_DIR}/Architectures.cmake")
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  torchqrnn_without_cuda("every visible GPU is too old")
+endif()
 
 # One runtime must serve torch and this library.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)

@@ -25,14 +25,17 @@ if(NOT TARGET torchqrnn::torch)
   target_compile_definitions(torchqrnn::torch INTERFACE USE_DISTRIBUTED)
   # libtorch.so exports a std::filesystem::remove_all that crashes, so the real one must come first.
   target_link_libraries(torchqrnn::torch INTERFACE stdc++)
-  set(_names torch torch_cpu c10)
-  # Inline code in torch's headers, such as its data_parallel, calls into these.
-  if(EXISTS "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_cuda.so")
-    list(APPEND _names torch_cuda c10_cuda)
-  endif()
-  foreach(_name IN LISTS _names)
+  foreach(_name torch torch_cpu c10)
     target_link_libraries(torchqrnn::torch INTERFACE "${TORCHQRNN_TORCH_ROOT}/lib/lib${_name}.so")
   endforeach()
+  # Inline code in torch's headers, such as its data_parallel, calls into these. Our own libraries
+  # leave them out when built without CUDA, so that they also load beside a CPU torch.
+  if(EXISTS "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_cuda.so")
+    foreach(_name torch_cuda c10_cuda)
+      target_link_libraries(torchqrnn::torch INTERFACE
+        "$<$<NOT:$<BOOL:$<TARGET_PROPERTY:TORCHQRNN_CPU_ONLY>>>:${TORCHQRNN_TORCH_ROOT}/lib/lib${_name}.so>")
+    endforeach()
+  endif()
   # Kernels register themselves on loading, so a library can matter without lending a symbol.
   # Torch finds its own dependencies at run time; the linker need not.
   target_link_options(torchqrnn::torch INTERFACE "LINKER:--no-as-needed,--allow-shlib-undefined")

@@ -77,7 +77,8 @@ if(TORCHQRNN_WITH_CUDA)
     list(TRANSFORM ARGN PREPEND kernels/cuda/)
     add_library(${name} OBJECT ${ARGN})
     target_include_directories(${name} PRIVATE .)
-    target_compile_options(${name} PRIVATE --expt-relaxed-constexpr --threads=0 -Xfatbin=-compress-all)
+    # CMake 3.25.1 does not know that nvcc has C++20.
+    target_compile_options(${name} PRIVATE -std=c++20 --expt-relaxed-constexpr --threads=0 -Xfatbin=-compress-all)
     target_sources(torchqrnn PRIVATE "$<TARGET_OBJECTS:${name}>")
   endfunction()
   add_cuda_kernels(cuda_kernels
@@ -117,6 +118,13 @@ if(TORCHQRNN_PYTHON)
   file(CONFIGURE OUTPUT _build.json CONTENT "{\"torch\": \"${LibTorch_VERSION}\", \"cuda\": \"${CUDAToolkit_VERSION}\"}\n")
   install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_build.json" DESTINATION .)
 endif()
+
+# See FindLibTorch.cmake.
+foreach(target torchqrnn torchqrnn_distributed _C)
+  if(TARGET ${target} AND NOT TORCHQRNN_WITH_CUDA)
+    set_target_properties(${target} PROPERTIES TORCHQRNN_CPU_ONLY TRUE)
+  endif()
+endforeach()
 
 if(TORCHQRNN_WHEEL)
   set(runtime_path "$ORIGIN/../../torch/lib")

@@ -21,29 +21,55 @@ def with_programs(folder, **outputs):
     return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
 
 
+MIXED = "6.1, GPU-a1\\n9.0, GPU-b2\\n8.6, GPU-c3\\n"
+
+
 @pytest.mark.parametrize(
     ("asked", "cards", "expected"),
     [
-        ("8.6 9.0+PTX", None, "86-real;90"),
-        ("Hopper", None, "90"),
-        ("Ampere;Ampere+Tegra", None, "80-real;86;87-real"),
-        ("native", "10.0\\n8.6\\n8.6\\n", "86-real;100"),
-        ("", "13.0\\n", "120"),
-        ("", None, "75-real;80-real;90-real;100-real;120"),
-        ("native", None, "shows no GPU"),
-        ("sm_90", None, "got 'sm_90'"),
+        ("TORCH_CUDA_ARCH_LIST=8.6 9.0+PTX", None, "<86-real;90>"),
+        ("TORCH_CUDA_ARCH_LIST=Hopper", None, "<90>"),
+        ("TORCH_CUDA_ARCH_LIST=Ampere;Ampere+Tegra", None, "<80-real;86;87-real>"),
+        ("TORCH_CUDA_ARCH_LIST=native", "10.0\\n8.6\\n8.6\\n", "<86-real;100>"),
+        ("TORCH_CUDA_ARCH_LIST=native", None, "shows no GPU"),
+        ("TORCH_CUDA_ARCH_LIST=sm_90", None, "got 'sm_90'"),
+        ("TORCH_CUDA_ARCH_LIST=6.1 9.0", None, "needs compute capability 7.5 or newer"),
+        ("", "13.0\\n", "<120>"),
+        ("", "10.3\\n10.0\\n12.0\\n", "<100;120>"),
+        ("", None, "<75-real;80-real;90-real;100-real;120>"),
+        ("", MIXED, "leaving out the GPU of compute capability 6.1"),
+        ("", MIXED, "<86-real;90>"),
+        ("CUDA_VISIBLE_DEVICES=2", MIXED, "<86>"),
+        ("CUDA_VISIBLE_DEVICES=GPU-b,0", MIXED, "<90>"),
+        ("CUDA_VISIBLE_DEVICES=0", MIXED, "<>"),
+        ("CUDA_VISIBLE_DEVICES=", MIXED, "<75-real;80-real;90-real;100-real;120>"),
+        ("CUDAARCHS=80-real;120", MIXED, "<80-real;120>"),
+        ("-DCMAKE_CUDA_ARCHITECTURES=89", MIXED, "<89>"),
+        ("-DCMAKE_CUDA_ARCHITECTURES=native", MIXED, "<86-real;90>"),
+        ("-DCMAKE_CUDA_ARCHITECTURES=all", None, "<75-real;86-real;90-real;100-real;120>"),
     ],
 )
 def test_architectures(tmp_path, asked, cards, expected):
-    env = with_programs(tmp_path, nvidia_smi=cards, nvcc="sm_75\\nsm_120\\nsm_90\\n")
+    known = "sm_61\\nsm_75\\nsm_120\\nsm_90\\nsm_86\\nsm_100\\n"
+    env = with_programs(tmp_path, nvidia_smi=cards, nvcc=known)
     script = tmp_path / "show.cmake"
     script.write_text(
         f'include("{ROOT}/cmake/Architectures.cmake")\nmessage("<${{CMAKE_CUDA_ARCHITECTURES}}>")'
     )
-    command = ["cmake", "-DCMAKE_CUDA_COMPILER=nvcc", "-P", script]
-    result = run(*command, env=env | {"TORCH_CUDA_ARCH_LIST": asked}, check=False)
-    printed = " ".join(result.stderr.split())
-    assert printed == f"<{expected}>" if expected[0].isdigit() else expected in printed
+    options, variables = ([asked], []) if asked.startswith("-D") else ([], asked.splitlines())
+    clean = ["env", "-uTORCH_CUDA_ARCH_LIST", "-uCUDA_VISIBLE_DEVICES", "-uCUDAARCHS", *variables]
+    command = [*clean, "cmake", "-DCMAKE_CUDA_COMPILER=nvcc", *options, "-P", script]
+    assert expected in " ".join(run(*command, env=env, check=False).stderr.split())
+
+
+def test_an_old_toolkit_is_refused(tmp_path):
+    with_programs(tmp_path, nvcc="Cuda compilation tools, release 12.4, V12.4.131")
+    torch_root = other_torch(tmp_path / "torch")
+    (torch_root / "lib" / "libtorch_cuda.so").touch()
+    (torch_root / "lib" / "libc10_cuda.so").write_text("libcudart.so.12")
+    options = [f"-DCMAKE_CUDA_COMPILER={tmp_path}/nvcc", f"-DTORCHQRNN_TORCH_ROOT={torch_root}"]
+    result = run("cmake", "-S", ROOT, "-B", tmp_path / "build", *options, check=False)
+    assert "needs CUDA 12.6 or newer" in " ".join(result.stderr.split())
 
 
 @pytest.mark.parametrize(

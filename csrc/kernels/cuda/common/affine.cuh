@@ -1,7 +1,7 @@
 // The effect of some steps on a value: the map c ↦ decay·c + gain.
 #pragma once
 
-#include <cuda/std/bit>
+#include <bit>
 #include <type_traits>
 
 #include "kernels/cuda/common/packed.cuh"
@@ -36,10 +36,10 @@ class Affine {
   static __device__ __forceinline__ Word marks(Word bits) { return bits >> (8 * sizeof(Word) - 1); }
 
   static __device__ __forceinline__ Word bits_of(Value value) {
-    return ::cuda::std::bit_cast<Word>(value);
+    return std::bit_cast<Word>(value);
   }
   static __device__ __forceinline__ Value value_of(Word bits) {
-    return ::cuda::std::bit_cast<Value>(bits);
+    return std::bit_cast<Value>(bits);
   }
 };
 

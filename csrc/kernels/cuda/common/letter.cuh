@@ -2,7 +2,7 @@
 
 #include <cstring>
 #include <cuda/atomic>
-#include <cuda/std/bit>
+#include <bit>
 #include <type_traits>
 
 #include "kernels/rules/cell.h"
@@ -28,7 +28,7 @@ struct Letter {
 
   /// Whether `read` found nothing.
   static __device__ __forceinline__ bool is_empty(Value value) {
-    return ::cuda::std::bit_cast<Word>(value) == kEmpty;
+    return std::bit_cast<Word>(value) == kEmpty;
   }
 
   __device__ __forceinline__ bool read(Value& value) {

@@ -3,7 +3,7 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include <cuda/std/bit>
+#include <bit>
 
 #include "kernels/cuda/common/packed.cuh"
 #include "kernels/cuda/stack/tiling.h"
@@ -192,7 +192,7 @@ class Product {
         add_product<T>(sums_[part + 1], rows, columns.of[1], columns.of[3]);
       }
       if (sums_rows_) {
-        const auto one = ::cuda::std::bit_cast<std::uint32_t>(Packed<T, 1>::round({1}).words[0]);
+        const auto one = std::bit_cast<std::uint32_t>(Packed<T, 1>::round({1}).words[0]);
         const std::uint32_t ones = sizeof(T) == 2 ? one * 0x10001 : one;
         add_product<T>(sums_[kParts], rows, ones, ones);
       }
