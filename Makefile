@@ -117,7 +117,7 @@ test-oldest: $(ENVIRONMENT)
 	$(TOOLS)/bin/cmake --build $(BUILD)-oldest --parallel $(JOBS)
 
 # Cross-compiles the C++ tests against torch's aarch64 wheel, and runs them under qemu. The wheel's
-# CUDA half would need gigabytes more, so it is cut off.
+# CUDA half would need gigabytes more, so it is cut off. The count is of NEON's multiply-adds.
 test-aarch64: WHEELS = $(abspath $(BUILD))-aarch64/wheels
 test-aarch64: $(ENVIRONMENT)
 	test -L $(WHEELS)/torch/lib/libtorch.so || { \
@@ -130,6 +130,8 @@ test-aarch64: $(ENVIRONMENT)
 	    -DTORCHQRNN_TORCH_ROOT=$(WHEELS)/torch -DTORCHQRNN_CUDA=OFF -DTORCHQRNN_TESTS=ON \
 	    -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=$(GOOGLETEST)
 	cmake --build $(BUILD)-aarch64 --target torchqrnn_tests --parallel $(JOBS)
+	aarch64-linux-gnu-objdump -d $(BUILD)-aarch64/csrc/CMakeFiles/scan_DEFAULT.dir/kernels/cpu/scan.cpp.o | \
+	    grep --count 'fmla.*\.4s'
 	qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu $(BUILD)-aarch64/bin/torchqrnn_tests \
 	    --gtest_brief=1 --gtest_filter='-cuda/*:two_gpus/*'
 

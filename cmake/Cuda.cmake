@@ -46,6 +46,10 @@ endif()
 # One runtime must serve torch and this library.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 enable_language(CUDA)
+# CMake 3.25 fails on a toolkit without this library, which CUDA has dropped and we do not use.
+if(CMAKE_VERSION VERSION_LESS 3.26 AND NOT TARGET CUDA::nvToolsExt)
+  add_library(CUDA::nvToolsExt INTERFACE IMPORTED)
+endif()
 find_package(CUDAToolkit REQUIRED)
 set(TORCHQRNN_WITH_CUDA TRUE)
 message(STATUS "torchqrnn: CUDA ${CUDAToolkit_VERSION} for ${TORCHQRNN_CUDA_ARCHITECTURES}")

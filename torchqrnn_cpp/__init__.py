@@ -3,8 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from . import _flops, _vmap, onnx, parallel  # noqa: F401
-from ._exporting import onnx_dynamo as _onnx_dynamo  # noqa: F401
+from . import _vmap, onnx, parallel  # noqa: F401
 from ._exporting.aten import decompositions
 from ._native import build_info
 from .converting import convert
@@ -16,7 +15,11 @@ from .qrnn import QRNN
 from .quasi import QuasiGRU, QuasiLSTM
 from .state import QRNNState
 
-# Torch is retiring what these two plug into.
+# Each of these plugs into a part of torch that is private or being retired.
+with suppress(ImportError):
+    from . import _flops  # noqa: F401
+with suppress(ImportError):
+    from ._exporting import onnx_dynamo as _onnx_dynamo  # noqa: F401
 with suppress(ImportError):
     from ._exporting import onnx_torchscript as _onnx_torchscript  # noqa: F401
 with suppress(ImportError):

@@ -40,6 +40,10 @@ def warn_unless_flags(**flags: object) -> None:
 def check_is_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.is_nested:
+        raise TypeError(
+            f"{name} is a nested tensor. Pass a padded one with lengths, or a PackedSequence."
+        )
 
 
 def check_is_cell(hidden: object) -> None:

@@ -6,6 +6,7 @@ from torch import nn
 from torch.fx import Proxy
 
 from ._plain import is_plain
+from ._warning import warn
 
 #: A Proxy, which stands for an output and a state.
 Pair = tuple[Any, Any]
@@ -44,5 +45,10 @@ def _path(tracer: Any, module: nn.Module) -> str:
     if not path:
         raise RuntimeError(
             f"torch.fx traces a model that holds a {type(module).__name__}, not one alone"
+        )
+    if type(tracer).__name__ == "QuantizationTracer":
+        warn(
+            f"Quantization in FX mode leaves the {type(module).__name__} '{path}' in float. "
+            "torch.ao.quantization.quantize_dynamic takes it."
         )
     return path

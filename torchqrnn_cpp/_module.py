@@ -2,16 +2,18 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
-from torch.nn.modules.module import _IncompatibleKeys
+
+if TYPE_CHECKING:
+    from torch.nn.modules.module import _IncompatibleKeys
 
 
 class Module(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> _IncompatibleKeys:
+    ) -> "_IncompatibleKeys":
         """As `nn.Module`'s, but a refused checkpoint leaves the module as it was."""
         # Torch copies whatever fits before it reports what does not.
         current = self.state_dict(keep_vars=assign)

@@ -1,10 +1,12 @@
 """The options and the parameters of the layers that stand in for `nn.LSTM` and `nn.GRU`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
+from torch.nn.utils import parametrize
 
 from ._arguments import check_probabilities, check_sizes, warn_unless_flags
 from ._derived import settle_spectral_norms, sources_for
@@ -14,6 +16,7 @@ from ._plain import parameter_of
 from ._rnn_interface import RNNInterface
 from ._scripting.rnn import StackState
 from ._stack import Sequences, StackCall, call_stack
+from ._tools import is_expanded, refuse_per_example_hooks, refuse_static_int8
 from ._warning import warn
 
 
@@ -110,6 +113,8 @@ class RNNBase(RNNInterface):
         """Add, in place, whatever a weight starts with besides noise."""
 
     def _run(self, sequences: Sequences, state: StackState) -> list[Tensor]:
+        if not is_scripting():
+            self._refuse_unfit_tools()
         # The weights are looked up at each call: weight drop and parametrizations replace them.
         call = StackCall(
             *sequences, self._flat_weights, " ".join(self._all_weights[0]), self._kind,
@@ -121,12 +126,27 @@ class RNNBase(RNNInterface):
         )  # fmt: skip
         return call_stack(call)
 
+    def _refuse_unfit_tools(self) -> None:
+        if "activation_post_process" in self._modules:
+            refuse_static_int8(self._name_for_users())
+        if self._backward_hooks or is_expanded(self._parameters.get("weight_ih_l0")):
+            refuse_per_example_hooks(self, self._name_for_users())
+
     def __prepare_scriptable__(self) -> nn.Module:
         # TorchScript takes an attribute's type from here, and its value from the property.
         self.__dict__["_flat_weights"] = [torch.empty(0)]
         return super().__prepare_scriptable__()
 
+    def _check_are_own_weights(self, weights: Any) -> None:
+        """Meta-learning tools refresh `_flat_weights`, which here is never stale."""
+        for name, weight in zip(self._flat_weights_names, weights, strict=True):
+            if not parametrize.is_parametrized(self, name) and weight is not getattr(self, name):
+                raise AttributeError(f"_flat_weights only lists the weights. Set {name} itself.")
+
     def __setattr__(self, name: str, value: Tensor | nn.Module | object) -> None:
+        if name == "_flat_weights":
+            self._check_are_own_weights(value)
+            return
         if name == "qconfig" and value is None:
             own = self._name_for_users()
             warn(

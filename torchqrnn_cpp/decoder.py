@@ -18,6 +18,13 @@ from ._module import Module
 from ._native import ops
 from ._plain import are_products, names_of, parameters_of
 from ._stack import Layout, StackCall, call_stack, dropped
+from ._tools import (
+    is_expanded,
+    is_static_int8,
+    per_example_batch_dim,
+    refuse_per_example_hooks,
+    refuse_static_int8,
+)
 from .state import QRNNState, check_stack_state, join_states, layer_history, state_of_rows
 
 
@@ -99,6 +106,11 @@ class QRNNDecoder(Module):
             memory: The encoder's output, (S, B, memory_size).
             encoder_final: (L, B, memory_size), or a bidirectional (2L, B, memory_size / 2).
         """
+        # Its maps get sequences in its own layout, and summaries with the batch first.
+        if not self.batch_first or per_example_batch_dim(self) == 1:
+            refuse_per_example_hooks(self, "a QRNNDecoder, unless both have batch_first=True")
+        if is_static_int8(self.from_cell):
+            refuse_static_int8("QRNNDecoder")
         state = QRNNState() if state is None else state
         summaries = self._checked_summaries(input, memory, encoder_final, state)
         lengths = checked_lengths(memory_lengths, memory, self.batch_first, "memory_lengths")
@@ -176,8 +188,9 @@ class QRNNDecoder(Module):
             raise TypeError(f"state must be a QRNNState, got {type(state).__name__}")
         ops._check_sequence.default("input", input, self.input_size)
         weight = getattr(self.from_cell, "weight", None)
+        is_plain_tensor = isinstance(weight, Tensor) and not is_expanded(weight)
         summaries: Tensor = ops._decoder_summaries.default(
-            input, memory, encoder_final, weight if isinstance(weight, Tensor) else None,
+            input, memory, encoder_final, weight if is_plain_tensor else None,
             self.num_layers, self.memory_size, self.batch_first,
         )  # fmt: skip
         history_size = self._history_size(self.num_layers)

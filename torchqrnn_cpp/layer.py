@@ -6,6 +6,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn.utils.rnn import PackedSequence
 
 from ._arguments import (
@@ -24,6 +25,7 @@ from ._packing import data_of, like
 from ._plain import are_products, names_of, parameters_of
 from ._scripting.layer import ScriptableLayer
 from ._stack import Layout, StackCall, as_sequences, call_stack
+from ._tools import is_static_int8, per_example_batch_dim, refuse_static_int8
 from ._warning import warn
 from .state import QRNNState, check_state_types, layer_history, named_again
 
@@ -193,7 +195,7 @@ class QRNNLayer(ScriptableLayer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A checkpointed function that resets or restores the history itself is right.
-        if name == "prevX" and _running_backward() != self._history_set_in:
+        if name == "prevX" and self.save_prev_x and _running_backward() != self._history_set_in:
             self._history_set_in = _running_backward()
         super().__setattr__(name, value)
 
@@ -202,6 +204,9 @@ class QRNNLayer(ScriptableLayer):
         input, cell, history, saved = call.input, call.cell, call.history, call.saved_inputs
         lengths, resets, streams = call.lengths, call.resets, call.form == "with_history"
         batch_first, reverse = bool(self.batch_first), bool(self.reverse)
+        if not is_scripting():  # noqa: SIM102
+            if is_static_int8(self.linear):
+                refuse_static_int8("A QRNN")
         ops._check_sequence("input", input, self.input_size)
         batch = input.size(0 if batch_first else 1)
         if cell is not None:
@@ -226,8 +231,12 @@ class QRNNLayer(ScriptableLayer):
             flags = resets.t() if resets is not None and batch_first else resets
             time_first = Layout(lengths, flags, reverse=reverse)
             windows = ops._sequence_window(windows, history, self.window, *time_first)
-        gates = self.linear(windows)
-        gates = gates.transpose(0, 1) if batch_first else gates
+        # `linear` gets time first, unless a tool takes per-example gradients along dimension 0.
+        gets_batch_first = False
+        if not is_scripting():
+            gets_batch_first = per_example_batch_dim(self.linear) == 0
+        gates = self.linear(windows.transpose(0, 1) if gets_batch_first else windows)
+        gates = gates.transpose(0, 1) if batch_first != gets_batch_first else gates
         output, last_cell = ops._sequence_pool(
             gates, cell, self._pooling, float(self.zoneout), self.training, *layout
         )

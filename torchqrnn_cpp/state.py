@@ -32,7 +32,8 @@ class QRNNState(NamedTuple):
 
 # So that stored states open with weights_only=True, and exported programs can be saved.
 torch.serialization.add_safe_globals([QRNNState])
-_pytree._register_namedtuple(QRNNState, serialized_type_name="torchqrnn_cpp.QRNNState")
+if hasattr(_pytree, "_register_namedtuple"):
+    _pytree._register_namedtuple(QRNNState, serialized_type_name="torchqrnn_cpp.QRNNState")
 
 
 def named_again(state: _Given) -> "_Given | QRNNState":

@@ -2,11 +2,15 @@
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/rnn.h>
-#include <torch/nn/parallel/data_parallel.h>
 
 #include <atomic>
 
 #include "support.h"
+
+// It includes CUDA's headers.
+#ifdef TORCHQRNN_WITH_CUDA
+#include <torch/nn/parallel/data_parallel.h>
+#endif
 
 namespace torchqrnn::testing {
 namespace {
@@ -283,12 +287,14 @@ TEST_P(DataParallel, RefusesToCutTime) {
                quasi->forward(x, loss));
 }
 
+#ifdef TORCHQRNN_WITH_CUDA
 TEST_P(DataParallel, LibTorchsOwnLinksAndRuns) {
   const auto model = placed(std::make_shared<Tagger>());
   const at::Tensor tokens = torch::randint(9, {4, 6}, torch::kLong).to(device());
   const Devices devices = device().is_cuda() ? GetParam() : Devices{at::kCPU};
   expect_close(torch::nn::parallel::data_parallel(model, tokens, devices), model->forward(tokens));
 }
+#endif
 
 TEST_P(DataParallel, KeepsGradModeAndAutocast) {
   QRNN qrnn(8, 8);

@@ -220,6 +220,15 @@ def sequence_with_shared_parts(device):
             assert all(module.get_parameter(name) is own for name, own in before.items())
 
 
+def sequence_in_a_compiled_model(device):
+    torch.manual_seed(0)
+    module, x = QuasiLSTM(3, 4, window=2).to(device).double(), leaf(8, 2, 3, device=device)
+    wrapper = SequenceParallel(module)
+    compiled = torch.compile(lambda piece: wrapper(piece.sin())[0].cos(), backend="eager")
+    for _ in range(2):
+        assert_close(compiled(own_piece(x)), own_piece(module(x.sin())[0].cos()))
+
+
 def sequence_with_a_mask_on_each_ranks_weights(device):
     class Dropped(nn.Module):
         def forward(self, weight):

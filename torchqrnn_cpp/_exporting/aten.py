@@ -1,13 +1,15 @@
 """Lowers an exported program to ATen's operators."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._native import ops
+from .core_ml import REWRITES
 
-Decompositions = dict[torch._ops.OperatorBase, Callable[..., object]]
+Decompositions = dict[Any, Callable[..., object]]
 
 #: The operators with kernels of their own, but for the recurrence, to which these lead.
 FUSED: Decompositions = {
@@ -25,11 +27,10 @@ def _decayed(f: Tensor, value: Tensor, turns: bool) -> Tensor:
     """What a step of the recurrence keeps. If it `turns`, pairs of units are complex numbers."""
     if not turns:
         return value - f * value
-    units = torch.arange(f.size(-1), device=f.device)
-    is_second = units % 2
-    real, imaginary = (f.index_select(-1, units - is_second + part) for part in (0, 1))
-    partners = value.index_select(-1, units + 1 - 2 * is_second)
-    return real * value + (2 * is_second - 1).to(f.dtype) * imaginary * partners
+    real, imaginary = f.unflatten(2, (-1, 2)).unbind(3)
+    first, second = value.unflatten(2, (-1, 2)).unbind(3)
+    parts = [real * first - imaginary * second, real * second + imaginary * first]
+    return torch.stack(parts, 3).flatten(2)
 
 
 def _recurrence_by_doubling(
@@ -43,22 +44,23 @@ def _recurrence_by_doubling(
     taken, back = (steps - 1 - times, 1) if reverse else (times, -1)
 
     def earlier(tensor: Tensor, span: int) -> Tensor:
-        return tensor.index_select(0, (times + back * span).clamp(0, steps - 1))
+        return tensor.index_select(0, torch.where(taken >= span, times + back * span, times))
 
     # A step is cut if nothing before its span reaches it. Selecting keeps a NaN from crossing.
     opens = (taken == 0)[:, None, None]
     cut = opens
     if resets is not None and reverse:
-        cut = opens | earlier(resets[..., None], 1)
+        cut = opens.logical_or(earlier(resets[..., None], 1))
     elif resets is not None:
-        opens, cut = opens & ~resets[..., None], opens | resets[..., None]
+        cut = opens.logical_or(resets[..., None])
+        opens = opens.logical_and(resets[..., None].logical_not())
     x = torch.where(opens, x + _decayed(f, first, turns), x)
     span = 1
     while span < _MOST_STEPS and not statically_known_true(steps <= span):
         before, earlier_f = earlier(x, span), earlier(f, span)
         x = torch.where(cut, x, x + _decayed(f, before, turns))
         f = _decayed(f, earlier_f, turns) if turns else f + _decayed(f, earlier_f, turns)
-        cut = cut | earlier(cut, span)
+        cut = cut.logical_or(earlier(cut, span))
         span *= 2
     return x
 
@@ -66,4 +68,4 @@ def _recurrence_by_doubling(
 def decompositions() -> Decompositions:
     """Return torch's default table for `run_decompositions`, and all that leaves only ATen."""
     table: Decompositions = torch.export.default_decompositions().materialize()
-    return table | FUSED | {ops._reset_recurrence.default: _recurrence_by_doubling}
+    return table | FUSED | REWRITES | {ops._reset_recurrence.default: _recurrence_by_doubling}

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.scan import scan_op
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from .._native import ops
@@ -25,7 +24,6 @@ def _step(cell: Tensor, f: Tensor, x: Tensor, *cut: Tensor) -> list[Tensor]:
 def _turning_step(
     cell: Tensor, real: Tensor, imag: Tensor, x: Tensor, *cut: Tensor
 ) -> list[Tensor]:
-    """It takes no slice and broadcasts no factor, since a Scan's backward cannot keep a size."""
     cell = cell.masked_fill(cut[0], 0) if cut else cell
     cell = real * cell + imag * cell.flip(2) + x
     return [cell, cell.clone()]
@@ -34,6 +32,11 @@ def _turning_step(
 def _recurrence_by_scan(
     f: Tensor, x: Tensor, first: Tensor, resets: Tensor | None, reverse: bool, turns: bool = False
 ) -> Tensor:
+    from torch._higher_order_ops.scan import scan_op
+
+    # A Scan's backward cannot keep a free size, and an exported model needs none.
+    f, x, first = f.detach(), x.detach(), first.detach()
+
     def in_order(tensor: Tensor, delay: int = 0) -> Tensor:
         # With one more step, since ONNX Runtime cannot scan over none.
         tensor = tensor.flip(0) if reverse else tensor

@@ -1,15 +1,11 @@
 """One sequence, split in time over the ranks of a process group."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
-
-# Its functions default to the group that exists at their import, which torch's compiler would cause
-# later. They would keep that group's threads alive, and Gloo's can then abort the program at exit.
-import torch.distributed.nn
 from torch import nn
-from torch._compile import _disable_dynamo
 
 from .._loop import suit_one_call
 from .._native import extension
@@ -17,6 +13,11 @@ from .._plain import are_products
 from .._rnn_base import RNNBase
 from ..layer import QRNNLayer
 from ..qrnn import QRNN
+
+# Its functions default to the group that exists at their import, which an optimizer would cause
+# later. They would keep that group's threads alive, and Gloo's can then abort the program at exit.
+with suppress(ImportError):
+    import torch.distributed.nn
 
 
 def _check_runs_in_one_call(module: nn.Module) -> None:
@@ -64,9 +65,13 @@ class SequenceParallel(nn.Module):
             )
         return group
 
-    @_disable_dynamo
     def forward(self, *args: Any, **kwargs: Any) -> object:
         """Call the module on this rank's piece."""
+        # Not as a decorator, which would import the compiler along with this package.
+        is_compiling = torch.compiler.is_compiling()
+        return (torch.compiler.disable(self._run) if is_compiling else self._run)(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         group = self._own_group()
         trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 

@@ -36,6 +36,7 @@ SEQUENCES = {
         "sequence_with_saved_history_hooks_and_no_batch",
         "sequence_under_activation_checkpointing",
         "sequence_with_shared_parts",
+        "sequence_in_a_compiled_model",
         "sequence_with_a_mask_on_each_ranks_weights",
         "sequence_disagreements",
     ],

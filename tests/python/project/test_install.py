@@ -1,6 +1,7 @@
 """Installing and linking, each tried outside the checkout. Those marked `install` compile anew."""
 
 import json
+import re
 import shutil
 import sys
 import sysconfig
@@ -16,6 +17,19 @@ from helpers import ROOT, run
 
 DEPLOY = ROOT / "examples" / "cpp" / "deploy"
 OUTSIDE = {"PYTHONPATH": ""}
+
+CONVERTS_AND_TRAINS = """
+import torch, torchqrnn_cpp
+torch.manual_seed(0)
+model, x = torchqrnn_cpp.convert(torch.nn.LSTM(1, 8)), torch.randn(9, 32, 1)
+optimizer, losses = torch.optim.Adam(model.parameters(), 0.05), []
+for _ in range(100):
+    optimizer.zero_grad()
+    losses.append((model(x)[0][1:, :, :1] - x[:-1].tanh() / 2).square().mean())
+    losses[-1].backward()
+    optimizer.step()
+assert type(model) is torchqrnn_cpp.QuasiLSTM and losses[-1] < losses[0] / 10, losses[::99]
+"""
 
 
 def assert_trains(python, folder, env=None):
@@ -98,6 +112,7 @@ def assert_is_installed(python, folder, env=OUTSIDE):
     """Returns the package's folder."""
     shutil.rmtree(folder / "clone")
     assert_trains(python, folder, env)
+    run(python, "-c", CONVERTS_AND_TRAINS, cwd=folder, env=env)
     program = "import torchqrnn, torchqrnn_cpp; print(torchqrnn_cpp.cmake_prefix_path)"
     package = Path(run(python, "-c", program, cwd=folder, env=env).stdout.strip())
     assert package.is_relative_to(folder)
@@ -139,7 +154,10 @@ def test_a_wheel_beside_torch_and_in_another_folder(clone, tmp_path):
 def test_the_sdist_under_isolation_without_cuda(clone, tmp_path):
     python = environment_with_torch(tmp_path / "venv")
     pip_install(python, built(python, clone, "sdist", "OFF"))
-    assert_is_installed(python, tmp_path)
+    libraries = sorted(assert_is_installed(python, tmp_path).rglob("*.so"))
+    needed = re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "--dynamic", *libraries).stdout)
+    assert "libtorch_cpu.so" in needed
+    assert [name for name in needed if re.search("cuda|^libcu|nccl", name)] == []
     program = """
 import torch, torchqrnn_cpp
 x = torch.ones(2, 2, 3)
