@@ -132,7 +132,7 @@ test-aarch64: $(ENVIRONMENT)
 	cmake --build $(BUILD)-aarch64 --target torchqrnn_tests --parallel $(JOBS)
 	aarch64-linux-gnu-objdump -d $(BUILD)-aarch64/csrc/CMakeFiles/scan_DEFAULT.dir/kernels/cpu/scan.cpp.o | \
 	    grep --count 'fmla.*\.4s'
-	qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu $(BUILD)-aarch64/bin/torchqrnn_tests \
+	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu $(BUILD)-aarch64/bin/torchqrnn_tests \
 	    --gtest_brief=1 --gtest_filter='-cuda/*:two_gpus/*'
 
 bench: build

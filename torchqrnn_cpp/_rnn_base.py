@@ -1,7 +1,6 @@
 """The options and the parameters of the layers that stand in for `nn.LSTM` and `nn.GRU`."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -94,6 +93,13 @@ class RNNBase(RNNInterface):
     def _flat_weights(self) -> list[Tensor]:
         return [parameter_of(self, name) for name in self._flat_weights_names]
 
+    @_flat_weights.setter
+    def _flat_weights(self, weights: list[Tensor]) -> None:
+        """Meta-learning tools refresh this list, which here is never stale."""
+        for name, weight in zip(self._flat_weights_names, weights, strict=True):
+            if not parametrize.is_parametrized(self, name) and weight is not getattr(self, name):
+                raise AttributeError(f"_flat_weights only lists the weights. Set {name} itself.")
+
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
@@ -137,16 +143,7 @@ class RNNBase(RNNInterface):
         self.__dict__["_flat_weights"] = [torch.empty(0)]
         return super().__prepare_scriptable__()
 
-    def _check_are_own_weights(self, weights: Any) -> None:
-        """Meta-learning tools refresh `_flat_weights`, which here is never stale."""
-        for name, weight in zip(self._flat_weights_names, weights, strict=True):
-            if not parametrize.is_parametrized(self, name) and weight is not getattr(self, name):
-                raise AttributeError(f"_flat_weights only lists the weights. Set {name} itself.")
-
     def __setattr__(self, name: str, value: Tensor | nn.Module | object) -> None:
-        if name == "_flat_weights":
-            self._check_are_own_weights(value)
-            return
         if name == "qconfig" and value is None:
             own = self._name_for_users()
             warn(
