@@ -1,7 +1,6 @@
 """Lowers an exported program to ATen's operators."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from .._native import ops
 from .core_ml import REWRITES
 
-Decompositions = dict[Any, Callable[..., object]]
+Decompositions = dict["torch._ops.OperatorBase", Callable[..., object]]
 
 #: The operators with kernels of their own, but for the recurrence, to which these lead.
 FUSED: Decompositions = {

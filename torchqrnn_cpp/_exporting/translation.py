@@ -18,7 +18,7 @@ aten = torch.ops.aten
 _ON_SIZES = {operator.add: "Add", operator.sub: "Sub", operator.mul: "Mul"}
 
 #: The exporter knows these by older names.
-_NAMES = {"aten::sym_size": "aten::size", "aten::alias": "aten::clone"}
+_NAMES = {"aten::sym_size": "aten::size"}
 
 
 def translate(g: Any, module: fx.GraphModule, inputs: Sequence[Any]) -> list[torch.Value]:
@@ -40,6 +40,8 @@ def _call(g: Any, node: fx.Node, args: Any, kwargs: Any) -> Any:
         return args[0][args[1]]
     if target is torch.ops.higher_order.scan:
         return _scan(g, *args[:3])
+    if target in (aten.alias.default, aten.detach.default):
+        return args[0]
     if target is aten.cat.default:
         return g.op("Concat", *args[0], axis_i=args[1] if len(args) > 1 else 0)
     if target in _ON_SIZES:

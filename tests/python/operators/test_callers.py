@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import reference
 from gpu_paths import available
 from helpers import assert_close, assert_equal, decomposed, gradients, leaf, on_path, paths_taken
+from shipping import needs_torchscript
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QuasiGRU, QuasiLSTM
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is deprecated")
@@ -89,7 +90,13 @@ MODULES = {
 
 
 @pytest.mark.parametrize("name", MODULES)
-@pytest.mark.parametrize("caller", CALLERS)
+@pytest.mark.parametrize(
+    "caller",
+    [
+        pytest.param(name, marks=[needs_torchscript] * (name in ("script", "trace")))
+        for name in CALLERS
+    ],
+)
 def test_each_caller_gets_the_eager_kernels_and_bits(place, caller, name):
     like, path = place
     path = "portable" if path == "small" and not name.startswith("Quasi") else path

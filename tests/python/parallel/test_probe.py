@@ -12,6 +12,7 @@ from torch import nn
 
 from cpu_replicas import OnCpus
 from helpers import assert_close, assert_equal, gradients, leaf
+from shipping import needs_torchscript
 from torchqrnn_cpp import QRNN, DropInLSTM, QuasiGRU, QuasiLSTM, parallel
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -312,6 +313,7 @@ def test_a_cut_in_time_shows_between_equal_ends():
         OnCpus(model)(nn.functional.pad(torch.randn(5, 6, 4), (0, 0, 1, 1)))
 
 
+@needs_torchscript
 def test_scripted_and_lazy_parts():
     model, x = Around(lambda m, x: m.norm(m.last(x))), torch.randn(7, 8, 4)
     model.norm = torch.jit.script(nn.BatchNorm1d(6))
