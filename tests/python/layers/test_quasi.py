@@ -97,8 +97,7 @@ def test_derivatives_of_both_modes_and_orders(device, kind):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @each_kind
 def test_every_dtype(device, kind, dtype, units):
-    # Drawn in float32, which is the same in every version of torch.
-    module = kind(6, units, device=device).to(dtype)
+    module = kind(6, units, device=device, dtype=dtype)
     x, exact = leaf(70, 2, 6, device=device, dtype=dtype), kind(6, units, dtype=torch.float64)
     exact.load_state_dict(module.state_dict())
     actual, expected = module(x), reference.drop_in_lstm(exact, x)
