@@ -159,13 +159,13 @@ def test_the_sdist_under_isolation_without_cuda(clone, tmp_path):
     assert "libtorch_cpu.so" in needed
     assert [name for name in needed if re.search("cuda|^libcu|nccl", name)] == []
     program = """
-import torch, torchqrnn_cpp
-x = torch.ones(2, 2, 3)
-layout = None, None, None, None, False, False
-torch.ops.torchqrnn._sequence_window.default._op_dk(torch._C.DispatchKey.CUDA, x, None, 2, *layout)
+import pytest, torch, torchqrnn_cpp
+assert not torchqrnn_cpp.build_info()["cuda"]
+if torch.cuda.is_available():
+    with pytest.raises(RuntimeError, match="built without CUDA"):
+        torchqrnn_cpp.QuasiLSTM(3, 4).cuda()(torch.ones(2, 2, 3).cuda())
 """
-    error = run(python, "-c", program, cwd=tmp_path, env=OUTSIDE, check=False).stderr
-    assert "built without CUDA" in error
+    run(python, "-c", program, cwd=tmp_path, env=OUTSIDE)
 
 
 @pytest.mark.install
