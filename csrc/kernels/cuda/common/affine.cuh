@@ -35,12 +35,8 @@ class Affine {
   /// All ones if the sign is set.
   static __device__ __forceinline__ Word marks(Word bits) { return bits >> (8 * sizeof(Word) - 1); }
 
-  static __device__ __forceinline__ Word bits_of(Value value) {
-    return std::bit_cast<Word>(value);
-  }
-  static __device__ __forceinline__ Value value_of(Word bits) {
-    return std::bit_cast<Value>(bits);
-  }
+  static __device__ __forceinline__ Word bits_of(Value value) { return std::bit_cast<Word>(value); }
+  static __device__ __forceinline__ Value value_of(Word bits) { return std::bit_cast<Value>(bits); }
 };
 
 template <typename Value, bool HasCuts>

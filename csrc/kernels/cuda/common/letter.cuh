@@ -1,8 +1,8 @@
 #pragma once
 
+#include <bit>
 #include <cstring>
 #include <cuda/atomic>
-#include <bit>
 #include <type_traits>
 
 #include "kernels/rules/cell.h"
