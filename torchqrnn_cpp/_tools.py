@@ -1,5 +1,6 @@
 """Tools that work through a module's hooks or weights: what they expect, and what is refused."""
 
+from functools import partial
 from typing import Any, NoReturn
 
 from torch import nn
@@ -19,7 +20,8 @@ def per_example_batch_dim(module: Any) -> int | None:
     """Where Opacus or torch's expanded weights look for the batch, if either works on `module`."""
     for part in module.modules():
         for hook in part._backward_hooks.values():
-            if getattr(getattr(hook, "func", None), "__module__", "").startswith("opacus."):
+            function = hook.func if isinstance(hook, partial) else None
+            if str(getattr(function, "__module__", None)).startswith("opacus."):
                 return 0 if hook.keywords["batch_first"] else 1
         for weight in part._parameters.values():
             if is_expanded(weight):
