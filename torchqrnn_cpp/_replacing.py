@@ -109,7 +109,11 @@ def _carry_parametrizations(lstm: nn.LSTM, new: nn.Module) -> Iterator[str]:
             if not _try_to_parametrize(new, name, step, steps.unsafe, shapes.get(name)):
                 yield f"the parametrization {type(step).__name__} of {name}"
     settle_spectral_norms(new)
-    # One of a weight's sources may be frozen and another not.
+    _freeze_same_sources(lstm, new)
+
+
+def _freeze_same_sources(lstm: nn.LSTM, new: nn.Module) -> None:
+    """One of a parametrized weight's sources may be frozen and another not."""
     earlier = dict(lstm.named_parameters(remove_duplicate=False))
     for name, parameter in new.named_parameters():
         parameter.requires_grad_(earlier.get(name, parameter).requires_grad)

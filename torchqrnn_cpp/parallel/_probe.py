@@ -49,6 +49,7 @@ def probe(call: Call, smallest_shard: int) -> Layout:
         layout = Layout(failure=f"{type(error).__name__}: {error}")
         # If this fails too, the model is written for its share, or the caller's run will raise.
         with suppress(Exception):
+            # A lone sample would not be cut, and so not copied.
             _run(call, samples(list(range(call.batch)), [0])[0])
             layout.needs_whole_batch = True
         return layout

@@ -1,5 +1,6 @@
 """DataParallel for recurrent modules."""
 
+import dataclasses
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
@@ -119,11 +120,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
             )
         joiner = self._joiner(call, sizes, layout.dims)
         result = joiner.join(results, self.output_dims)
-        layout.dims, layout.settings = joiner.found, [call.settings()]
-        if known is not None and known.dims | layout.dims == layout.dims | known.dims:
-            layout.dims |= known.dims
-            layout.settings += known.settings
-        layouts[kind] = layout
+        layouts[kind] = _confirmed(layout, joiner.found, call, known)
         return result
 
     def _joiner(self, call: Call, sizes: list[int], probed: Dims) -> Joiner:
@@ -131,6 +128,14 @@ class DataParallel(nn.DataParallel[nn.Module]):
 
     def _device(self, index: Any) -> torch.device:
         return torch.device(self.src_device_obj.type, index)
+
+
+def _confirmed(layout: Layout, found: Dims, call: Call, earlier: Layout | None) -> Layout:
+    """What a run has shown, with what earlier ones did unless it contradicts them."""
+    if earlier is None or any(earlier.dims.get(key, dim) != dim for key, dim in found.items()):
+        earlier = Layout()
+    settings = [*earlier.settings, call.settings()]
+    return dataclasses.replace(layout, dims=earlier.dims | found, settings=settings)
 
 
 def _still_holds(layout: Layout, joiner: Joiner, call: Call) -> bool:

@@ -15,39 +15,41 @@ from .._rnn_base import RNNBase
 from ..qrnn import QRNN
 
 
-def _tensors_by_layer(stack: QRNN | RNNBase) -> list[list[Tensor]]:
-    if isinstance(stack, QRNN):
-        layers: list[list[Tensor]] = [[] for _ in stack.layers]
-        for row, layer in enumerate(stack.all_layers()):
-            layers[row // 2 if stack.bidirectional else row] += [
-                *layer.parameters(),
-                *layer.buffers(),
-            ]
-        return layers
-    layers = [[] for _ in range(stack.num_layers)]
-    named = (stack.named_parameters, stack.named_buffers)
+def _homes(layers: list[list[Tensor]], devices: list[torch.device]) -> list[torch.device]:
+    """The device of each layer, given its tensors."""
+    return [devices[stage] for stage in extension.stages_of(layers, len(devices))]
+
+
+def _spread_qrnn(qrnn: QRNN, devices: list[torch.device]) -> list[torch.device]:
+    layers, directions = qrnn.all_layers(), 2 if qrnn.bidirectional else 1
+    levels = [
+        nn.ModuleList(layers[row : row + directions]) for row in range(0, len(layers), directions)
+    ]
+    homes = _homes([[*level.parameters(), *level.buffers()] for level in levels], devices)
+    for level, home in zip(levels, homes, strict=True):
+        for layer in level:
+            layer.to(home)
+    return homes
+
+
+def _spread_lstm(lstm: RNNBase, devices: list[torch.device]) -> list[torch.device]:
+    layers: list[list[Tensor]] = [[] for _ in range(lstm.num_layers)]
+    named = (
+        *lstm.named_parameters(remove_duplicate=False),
+        *lstm.named_buffers(remove_duplicate=False),
+    )
     # Weight drop and parametrizations keep a weight's name within a longer one.
-    for name, tensor in (pair for own in named for pair in own(remove_duplicate=False)):
+    for name, tensor in named:
         if index := re.search(r"(?:weight|bias)_(?:ih|hh|hr)_l(\d+)", name):
             layers[int(index[1])].append(tensor)
-    return layers
-
-
-def _spread(stack: QRNN | RNNBase, devices: list[torch.device]) -> list[torch.device]:
-    """Move the layers, and return the device of each."""
-    layers = _tensors_by_layer(stack)
-    homes = [devices[stage] for stage in extension.stages_of(layers, len(devices))]
-    if isinstance(stack, QRNN):
-        for row, layer in enumerate(stack.all_layers()):
-            layer.to(homes[row // 2 if stack.bidirectional else row])
-        return homes
+    homes = _homes(layers, devices)
     targets = {
         id(moving): home
         for tensors, home in zip(layers, homes, strict=True)
         for tensor in tensors
         for moving in (tensor, tensor.grad)
     }
-    stack._apply(lambda tensor: tensor.to(targets.get(id(tensor), tensor.device)))  # type: ignore[no-untyped-call]
+    lstm._apply(lambda tensor: tensor.to(targets.get(id(tensor), tensor.device)))  # type: ignore[no-untyped-call]
     return homes
 
 
@@ -78,7 +80,10 @@ class Pipeline(nn.Module):
         self.devices = [torch.empty(0, device=device).device for device in devices]
         self.module = qrnn
         self.chunks = chunks
-        self.layer_devices = _spread(qrnn, self.devices)
+        if isinstance(qrnn, QRNN):
+            self.layer_devices = _spread_qrnn(qrnn, self.devices)
+        else:
+            self.layer_devices = _spread_lstm(qrnn, self.devices)
 
     def forward(
         self,
