@@ -14,11 +14,11 @@ inline constexpr std::int64_t kCellTaps = 2;
 
 /// One scan, forward or backward. Cells are contiguous (sequences, units), in float32 at least.
 struct ScanArgs : Sequences {
-  Strided gates[kMaxGates];           ///< Z (or x), F and so on. A pooling's share their strides.
-  Strided gate_grads[kMaxGates];      ///< Backward only. All share their strides.
-  Strided output;                     ///< Written by forward; in backward, its gradient.
-  Strided mask;                       ///< Optional bytes; zero stops a cell for a step.
-  const void* bias = nullptr;         ///< Optional: what the gates hold of one. See `constants_of`.
+  Strided gates[kMaxGates];       ///< Z (or x), F and so on. A pooling's share their strides.
+  Strided gate_grads[kMaxGates];  ///< Backward only. All share their strides.
+  Strided output;                 ///< Written by forward; in backward, its gradient.
+  Strided mask;                   ///< Optional bytes; zero stops a cell for a step.
+  Mixed biases[2];  ///< Optional: the terms of the bias in the gates, for `constants_of`.
   const void* first_cells = nullptr;  ///< Optional. Only a ragged batch reads them here.
   const void* carry_in = nullptr;     ///< Optional: the first cell, or the last one's gradient.
   void* carry_out = nullptr;          ///< Optional: the last cell, or the first one's gradient.
@@ -31,11 +31,11 @@ struct ScanArgs : Sequences {
   /// Of the cell that starts at this unit.
   template <typename R, typename T, typename Value>
   TORCHQRNN_INLINE Constants<Value> constants(std::int64_t unit) const {
-    const bool has_turn = R::kTurns && bias != nullptr && unit + 1 < units;
-    return constants_of<R>(
+    const std::int64_t row = gate_row<R>(1, unit + 1, units);
+    const bool has_turn = R::kTurns && unit + 1 < units;
+    return constants_of<R, T>(
         static_cast<int>(unit / 2), units,
-        has_turn ? static_cast<Value>(static_cast<const T*>(bias)[gate_row<R>(1, unit + 1, units)])
-                 : 0);
+        has_turn ? biases[0].at<T, Value>(row) + biases[1].at<T, Value>(row) : 0);
   }
 };
 

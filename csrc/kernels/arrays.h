@@ -53,4 +53,19 @@ struct Strided {
   }
 };
 
+/// An array in the kernel's element, or in float32. It may be missing.
+struct Mixed {
+  void* data = nullptr;
+  std::int64_t is_float = 0;
+
+  template <typename T, typename Value>
+  TORCHQRNN_INLINE Value at(std::int64_t index) const {
+    if (data == nullptr) {
+      return 0;
+    }
+    return sizeof(T) == 2 && is_float != 0 ? static_cast<const float*>(data)[index]
+                                           : static_cast<Value>(static_cast<const T*>(data)[index]);
+  }
+};
+
 }  // namespace torchqrnn::kernels

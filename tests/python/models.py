@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from helpers import leaf, with_nan_padding
+import reference
+from helpers import gradients, leaf, with_nan_padding
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNState, QuasiGRU, QuasiLSTM, forget_mult
 
 
@@ -154,6 +155,25 @@ def never_forgetting(device):
     module.bias_ih_l0[192:256] = torch.linspace(-3, 3, 64)
     cell = torch.tensor([0.6, 0.8], device=device).repeat(1, 1, 64)
     return module, torch.zeros(200_000, 1, 4, device=device), (cell[..., :2], cell)
+
+
+def assert_turns_by_the_unrounded_bias(run, **like):
+    """In 300 steps, a bias rounded to bfloat16 would turn a pair half a radian too far."""
+    module = QuasiLSTM(4, 37, bidirectional=True, **like).requires_grad_(False)
+    for name, parameter in module.named_parameters():
+        if name.startswith("weight_ih"):
+            parameter.zero_()
+        elif name.startswith("bias"):
+            parameter.uniform_(-1, 1)[37:56] = 100
+    x, (hx, state) = torch.zeros(300, 2, 4, **like), quasi_state(module, 2, **like)
+    actual, expected = run(module, x, hx)[1][1], reference.drop_in_lstm(module, x, **state)[2]
+    for got, wanted in zip(
+        [actual, *gradients(actual, [hx[1]])],
+        [expected, *gradients(expected, [hx[1]])],
+        strict=True,
+    ):
+        error = reference.exact(got) - reference.exact(wanted)
+        assert error.norm() <= torch.finfo(actual.dtype).eps * reference.exact(wanted).norm()
 
 
 def assert_keeps_its_length(cell):

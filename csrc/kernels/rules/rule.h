@@ -63,13 +63,19 @@ struct Constants {
   Value keep_offset{}, turn_offset{}, damping{};
 };
 
-/// The damping is meant for the product alone, so this makes up for it on the bias that Θ holds.
-template <typename R, typename Value>
+template <typename T, typename Value>
+TORCHQRNN_INLINE Value rounded(Value value) {
+  return static_cast<Value>(T(value));
+}
+
+/// Θ holds its bias rounded to T, which would turn a pair by the same wrong angle at every step.
+/// This makes up for that, and for the damping, which is meant for the product alone.
+template <typename R, typename T, typename Value>
 TORCHQRNN_INLINE Constants<Value> constants_of(int cell, std::int64_t units, Value turn_bias) {
   if constexpr (R::kTurns && R::kPooling) {
     Constants<Value> own =
         R::constants(cell, units, [](int whole) { return static_cast<Value>(whole); });
-    own.turn_offset += (1 - own.damping) * turn_bias;
+    own.turn_offset += turn_bias - own.damping * rounded<T>(turn_bias);
     return own;
   } else {
     return {};
@@ -80,7 +86,7 @@ TORCHQRNN_INLINE Constants<Value> constants_of(int cell, std::int64_t units, Val
 template <typename R, typename Value>
 TORCHQRNN_INLINE Value bias_grad(int gate, int unit, Value sum) {
   return R::kTurns && gate == 1 && unit % 2 == 1
-             ? sum / constants_of<R>(unit / 2, 0, Value(0)).damping
+             ? sum / constants_of<R, Value>(unit / 2, 0, Value(0)).damping
              : sum;
 }
 

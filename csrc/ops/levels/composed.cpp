@@ -1,4 +1,5 @@
 // The pair's decomposition: a layer is a window, a linear map and a scan.
+#include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/record_function.h>
 
@@ -9,19 +10,30 @@
 namespace torchqrnn::ops::levels {
 namespace {
 
+/// A turning kind's gates are at least float32, since a rounded bias would turn a pair by the same
+/// wrong angle at every step.
 at::Tensor own_product(const Call& call, const Level& level, const at::Tensor& taps,
                        std::size_t row, int stage) {
   const Kind& kind = *level.kind;
+  const bool turns = kind.rules[0].turns;
+  const at::ScalarType dtype = turns ? at::toOpMathType(call.dtype) : call.dtype;
+  const auto multiply = [&](const OptionalTensor& bias) {
+    const at::Tensor weight = call.weights[row * kind.stages + stage].to(call.dtype);
+    return linear_map(taps, weight, bias, kind.precision()).to(dtype);
+  };
   const at::TensorList terms = call.biases_of(row);
-  at::Tensor bias = stage == 0 ? entry(terms, 0) : at::Tensor();
-  bias = bias.defined() && terms.size() > 1 ? bias + terms[1] : bias;
-  if (bias.defined() && kind.rules[0].turns) {
+  if (stage > 0 || terms.empty()) {
+    return multiply(std::nullopt);
+  }
+  at::Tensor bias = turns ? terms[0].to(dtype) : terms[0];
+  bias = (terms.size() > 1 ? bias + terms[1] : bias).to(dtype);
+  if (turns) {
     bias = bias * kind.bias_factors({level.stages[0].units, level.stages[1].units}, bias);
   }
-  const at::Tensor gates = linear_map(
-      taps, call.weights[row * kind.stages + stage].to(call.dtype),
-      bias.dim() == 1 ? cast_if_given(bias, call.dtype) : std::nullopt, kind.precision());
-  return bias.dim() == 2 ? gates + bias.unsqueeze(call.layout.time_dim()).to(call.dtype) : gates;
+  if (bias.dim() == 2) {
+    return multiply(std::nullopt) + bias.unsqueeze(call.layout.time_dim());
+  }
+  return dtype == call.dtype ? multiply(bias) : multiply(std::nullopt) + bias;
 }
 
 /// Returns the output, the last cell and the last output.
@@ -51,10 +63,11 @@ std::array<at::Tensor, 3> run_layer(const Call& call, const Level& level, int di
   }
   const std::vector<at::Tensor> parts = gates.split({level.rows_of(0), level.rows_of(1)}, 2);
   const ScanOutputs first = pool(0, parts[0]);
-  const ScanOutputs second = pool(1, parts[1] + product(1, std::get<0>(first), first_cell(0)));
-  return {level.kind->is_gru ? at::cat({std::get<0>(second), std::get<0>(first)}, 2)
-                             : std::get<0>(second),
-          std::get<1>(first), std::get<2>(second)};
+  const at::Tensor cells = std::get<0>(first).to(call.dtype);
+  const ScanOutputs second = pool(1, parts[1] + product(1, cells, first_cell(0)));
+  const at::Tensor output = std::get<0>(second).to(call.dtype);
+  return {level.kind->is_gru ? at::cat({output, cells}, 2) : output, std::get<1>(first),
+          std::get<2>(second).to(call.dtype)};
 }
 
 std::vector<at::Tensor> composed_kernel(const Call& call) {

@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/common/geometry.h"
 #include "kernels/cuda/sm90/launch.h"
+#include "ops/levels/operands.h"
 
 namespace torchqrnn::ops::levels {
 namespace {
@@ -75,6 +76,7 @@ class FusedLaunch {
                       stage > 0 ? describe_source(cells.steps, cells.first, cells.weight, 0)
                                 : sm90::Source()},
           .bias = address(level.biases[group], first_gate),
+          .terms = {},
           .mask = static_cast<const std::uint8_t*>(address(level.stages[stage].masks[direction])),
           .carry_in = static_cast<const float*>(states.of(states.entering, direction)),
           .carry_out = static_cast<float*>(states.of(states.leaving, direction)),
@@ -84,6 +86,7 @@ class FusedLaunch {
           .gate_grads = {},
           .bias_grads = {},
           .reverse = level.reverse[direction] ? 1 : 0};
+      describe_bias_terms(args.directions[direction].terms, level, direction);
     }
   }
 

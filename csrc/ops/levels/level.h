@@ -61,6 +61,8 @@ struct Level {
   at::Tensor input{};                  ///< The caller's first two sizes, and the features.
   PerDirection<at::Tensor> weights{};  ///< Per group: (group_size · gate rows, window · features).
   PerDirection<at::Tensor> biases{};   ///< Per group.
+  /// The caller's biases, which turning rules and the one-launch kernels read unrounded.
+  PerDirection<std::array<at::Tensor, 2>> bias_terms{};
   PerDirection<at::Tensor> histories{};
   PerDirection<Cells> cells{};
 

@@ -16,15 +16,6 @@ namespace stack = kernels::cuda::stack;
 
 static_assert(kMostLayers <= stack::kMaxLayers);
 
-stack::Mixed mixed(const at::Tensor& tensor) {
-  return {address(tensor), tensor.defined() && tensor.scalar_type() == at::kFloat ? 1 : 0};
-}
-
-/// The nearest to a parameter's dtype that the kernels read and write.
-at::ScalarType mixed_type(const at::Tensor& parameter, const Level& level) {
-  return parameter.scalar_type() == level.dtype ? level.dtype : at::toOpMathType(level.dtype);
-}
-
 int as_int(std::int64_t size) {
   return static_cast<int>(size);
 }
@@ -75,7 +66,7 @@ class StackLaunch {
           as_int(level.features), as_int(level.padded_features),
           as_int(level.window),   as_int(level.group_size * level.padded_gate_rows)};
       for (int direction = 0; direction < level.directions; ++direction) {
-        describe_layer(call, level, direction);
+        describe_layer(level, direction);
       }
     }
     args.levels[args.depth] = {.features = width, .padded_features = width};
@@ -89,7 +80,7 @@ class StackLaunch {
   stack::Args args;
 
  private:
-  void describe_layer(const Call& call, const Level& level, int direction) {
+  void describe_layer(const Level& level, int direction) {
     const std::size_t row = level.row + direction;
     const at::Tensor& weight = level.weights[level.group_of(direction)];
     const Cells& cells = level.cells[direction];
@@ -101,9 +92,7 @@ class StackLaunch {
     layer.cells = address(cells.steps);
     layer.gates = address(level.gates[level.group_of(direction)], level.first_gate(direction));
     layer.reverse = level.reverse[direction] ? 1 : 0;
-    for (std::size_t term = 0; const at::Tensor& bias : call.biases_of(row)) {
-      layer.biases[term++] = mixed(biases_.emplace_back(dense_as(bias, mixed_type(bias, level))));
-    }
+    describe_bias_terms(layer.biases, level, direction);
     for (int stage = 0; stage < level.kind->stages; ++stage) {
       const Stage& own = level.stages[stage];
       layer.masks[stage] = static_cast<const std::uint8_t*>(address(own.masks[direction]));
@@ -114,7 +103,6 @@ class StackLaunch {
 
   KernelLayout steps_;
   at::Tensor letters_;
-  c10::SmallVector<at::Tensor, 2 * kMostLayers> biases_;
 };
 
 /// A matrix whose elements the kernel's 32-bit indices reach.

@@ -120,6 +120,11 @@ void stage_level(Level& level, const Call& call, const at::Tensor& input, Copies
   }
   for (int direction = 0; direction < level.directions; ++direction) {
     const std::size_t row = level.row + direction;
+    if (level.kind->rules[0].turns || level.is_one_launch()) {
+      std::ranges::transform(
+          call.biases_of(row), level.bias_terms[direction].begin(),
+          [&](const at::Tensor& term) { return dense_as(term, mixed_type(term, level)); });
+    }
     stager.steps(level.histories[direction], call.history(row), level.padded_features, keeps_input);
     if (level.has_two_stages()) {
       stager.cell_weight(level.cells[direction].weight, call.weights[2 * row + 1]);
@@ -249,6 +254,18 @@ at::Tensor own_weight(const Level& level, int direction, const at::Tensor& of_gr
 at::Tensor dense_as(const at::Tensor& tensor, at::ScalarType dtype) {
   return tensor.defined() ? (tensor.scalar_type() == dtype ? tensor : tensor.to(dtype)).contiguous()
                           : tensor;
+}
+
+at::ScalarType mixed_type(const at::Tensor& parameter, const Level& level) {
+  return parameter.scalar_type() == level.dtype ? level.dtype : at::toOpMathType(level.dtype);
+}
+
+kernels::Mixed mixed(const at::Tensor& tensor) {
+  return {address(tensor), tensor.defined() && tensor.scalar_type() == at::kFloat ? 1 : 0};
+}
+
+void describe_bias_terms(kernels::Mixed (&terms)[2], const Level& level, int direction) {
+  std::ranges::transform(level.bias_terms[direction], terms, mixed);
 }
 
 at::Tensor aligned_again(const at::Tensor& operand) {

@@ -30,6 +30,13 @@ at::Tensor own_weight(const Level& level, int direction, const at::Tensor& of_gr
 /// It may be undefined.
 at::Tensor dense_as(const at::Tensor& tensor, at::ScalarType dtype);
 
+/// The nearest to a parameter's dtype that the kernels read and write.
+at::ScalarType mixed_type(const at::Tensor& parameter, const Level& level);
+
+kernels::Mixed mixed(const at::Tensor& tensor);
+
+void describe_bias_terms(kernels::Mixed (&terms)[2], const Level& level, int direction);
+
 /// A tensor that a hook gave back may lie anywhere.
 at::Tensor aligned_again(const at::Tensor& operand);
 

@@ -1,5 +1,7 @@
 #include "ops/levels/scans.h"
 
+#include "ops/levels/operands.h"
+
 namespace torchqrnn::ops::levels {
 namespace {
 
@@ -16,8 +18,7 @@ struct StageScan {
                     const at::Tensor& entering) const {
     const at::Tensor& checkpoints = level.stages[stage].checkpoints;
     args.checkpoints = address(checkpoints, checkpoints.numel() / level.directions * direction);
-    args.bias =
-        address(level.biases[level.group_of(direction)], level.first_gate(direction, stage));
+    describe_bias_terms(args.biases, level, direction);
     args.first_cells = states.of(states.first_cells, direction);
     args.carry_in = states.of(entering, direction);
     args.carry_out = states.of(states.leaving, direction);

@@ -29,7 +29,12 @@ from helpers import (
     paths_taken,
     tensors,
 )
-from models import assert_keeps_its_length, never_forgetting, quasi_state
+from models import (
+    assert_keeps_its_length,
+    assert_turns_by_the_unrounded_bias,
+    never_forgetting,
+    quasi_state,
+)
 from torchqrnn_cpp import QuasiGRU, QuasiLSTM
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("path")]
@@ -92,15 +97,26 @@ def test_a_cell_that_forgets_nothing_keeps_its_length(path):
     assert_keeps_its_length(call(module, "tf32", x, hx)[1][1])
 
 
+@pytest.mark.parametrize("backward", ["same", "portable"])
+@pytest.mark.parametrize("half", ["float16", "bfloat16", "autocast"])
+def test_a_half_type_turns_by_the_unrounded_bias(path, half, backward, monkeypatch):
+    def run(module, *arguments):
+        results = call(module, half, *arguments)
+        if backward == "portable":
+            monkeypatch.setenv("TORCHQRNN_PATH", backward)
+        return results
+
+    assert_turns_by_the_unrounded_bias(run, **placement(half))
+
+
 def test_pairs_cross_many_tiles_and_repeat_bitwise(path, precision):
     like = placement(precision)
     module, x = QuasiLSTM(8, 36, bidirectional=True, **like), leaf(5000, 2, 8, **like)
     with torch.no_grad():
         for bias in (module.bias_ih_l0, module.bias_ih_l0_reverse):
             bias[36:54] += 3
-        # A rounded bias would turn a pair by the same wrong angle at every step.
-        for name, parameter in module.named_parameters():
-            parameter.copy_(parameter.bfloat16() * (not name.startswith("bias_hh")))
+        for weight in (module.weight_ih_l0, module.weight_ih_l0_reverse):
+            weight.copy_(weight.bfloat16())
     twin, sources = copy.deepcopy(module).double(), [x, *module.parameters()]
     with decomposed():
         expected = twin(x.double())

@@ -2,6 +2,7 @@
 
 import io
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -21,7 +22,13 @@ from helpers import (
     leaf,
     tensors,
 )
-from models import assert_keeps_its_length, never_forgetting, quasi_state, random_input
+from models import (
+    assert_keeps_its_length,
+    assert_turns_by_the_unrounded_bias,
+    never_forgetting,
+    quasi_state,
+    random_input,
+)
 from torchqrnn_cpp import DropInLSTM, QuasiGRU, QuasiLSTM
 
 pytestmark = pytest.mark.filterwarnings("ignore:With window", "ignore:dropout acts")
@@ -174,6 +181,19 @@ def test_a_cell_that_forgets_nothing_keeps_its_length(device):
         with decomposed():
             assert_keeps_its_length(module(x, hx)[1][1])
         assert_keeps_its_length(module(x, hx)[1][1])
+
+
+@pytest.mark.parametrize("form", [nullcontext, decomposed])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_half_type_turns_by_the_unrounded_bias(device, dtype, autocast, form):
+    def run(module, *arguments):
+        with torch.autocast(torch.device(device).type, dtype, autocast), form():
+            return module(*arguments)
+
+    assert_turns_by_the_unrounded_bias(
+        run, device=device, dtype=torch.float32 if autocast else dtype
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/common/affine.cuh"
-#include "kernels/cuda/common/packed.cuh"
+#include "kernels/cuda/common/mixed.cuh"
 #include "kernels/cuda/sm90/block.cuh"
 
 namespace torchqrnn::kernels::cuda::sm90 {
@@ -65,6 +65,12 @@ class Fragment {
     for (int i = 0; i < 2 * R::kGates; ++i) {
       biases_[i / 2][i % 2] = Packed<T, 1>::load(bias + gate_row<R>(i / 2, unit(i % 2), args.units),
                                                  bias != nullptr && exists(i % 2));
+    }
+    if constexpr (R::kTurns) {
+      const auto term = [&](int which) {
+        return Reading<T>(direction().terms[which], gate_row<R>(1, unit(1), args.units), exists(1));
+      };
+      turn_bias_ = sizeof(T) == 2 ? term(0).value() + term(1).value() : biases_[1][1][0];
     }
   }
 
@@ -151,7 +157,7 @@ class Fragment {
     }
     const bool is_stopped = R::kUnits == 2 && (stopped_ & 1U << (run * kSteps + step)) != 0;
     return Activated::activate(raw, is_stopped ? 0 : args.gate_scale, args.forget_sign,
-                               constants_of<R>(unit(0) / 2, args.units, biases_[1][1][0]));
+                               constants_of<R, T>(unit(0) / 2, args.units, turn_bias_));
   }
 
  private:
@@ -201,6 +207,7 @@ class Fragment {
   int2 segments_[2];
   unsigned stopped_ = 0;
   Packed<T, 1> biases_[R::kGates][2];
+  float turn_bias_ = 0;
 };
 
 }  // namespace torchqrnn::kernels::cuda::sm90

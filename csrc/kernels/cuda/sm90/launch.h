@@ -28,6 +28,7 @@ struct Source {
 struct Direction {
   Source sources[kSources];
   const void* bias = nullptr;          ///< Optional.
+  Mixed terms[2];                      ///< What it is the rounded sum of, for `constants_of`.
   const std::uint8_t* mask = nullptr;  ///< Optional (rows, cells); zero stops a cell for a step.
   const float* carry_in = nullptr;     ///< Optional: the first cell, or the last one's gradient.
   float* carry_out = nullptr;          ///< The last cell, or the first one's gradient.

@@ -47,17 +47,21 @@ __device__ __forceinline__ float find_gates(const Segment<T, R>& segment, Cell (
   }
   const float* sums = product.shared();
   using Four = Lanes<Cell, 2>;
-  const Four biases[] = {reinterpret_cast<const Four*>(terms[0])[own_pair()],
-                         reinterpret_cast<const Four*>(terms[1])[own_pair()]};
+  const Four both[] = {reinterpret_cast<const Four*>(terms[0])[own_pair()],
+                       reinterpret_cast<const Four*>(terms[1])[own_pair()]};
+  Cell biases[] = {both[0].of[0] + both[1].of[0], both[0].of[1] + both[1].of[1]};
+  const float turn_bias = biases[1].of[1];
+  // The portable backward may read these gates.
+  biases[1].of[1] = R::kTurns ? rounded<T>(turn_bias) : turn_bias;
 #pragma unroll
   for (int s = 0; s < kSteps; ++s) {
     const auto own = own_result<Four>(sums, Gates::kPitch, s);
 #pragma unroll
     for (int g = 0; g < 2; ++g) {
-      raw[g][s] = own.of[g] + (biases[0].of[g] + biases[1].of[g]);
+      raw[g][s] = own.of[g] + biases[g];
     }
   }
-  return (biases[0].of[1] + biases[1].of[1]).of[1];
+  return turn_bias;
 }
 
 template <typename T, typename R>

@@ -8,12 +8,6 @@
 
 namespace torchqrnn::kernels::cuda::stack {
 
-/// An array in the kernel's element, or in float32. It may be missing.
-struct Mixed {
-  void* data = nullptr;
-  std::int64_t is_float = 0;
-};
-
 /// What all layers share of a stage. States are contiguous (layers, sequences, units).
 struct Stage {
   int rule = 0;

@@ -3,47 +3,10 @@
 
 #include <cooperative_groups.h>
 
-#include "kernels/cuda/common/packed.cuh"
+#include "kernels/cuda/common/mixed.cuh"
 #include "kernels/cuda/stack/launch.h"
 
 namespace torchqrnn::kernels::cuda::stack {
-
-/// An element on its way from memory, or zero. Only `value` waits for it.
-template <typename T>
-class Reading {
- public:
-  __device__ __forceinline__ Reading(const Mixed& array, int index, bool wanted)
-      : own_(load<T>(array, index, wanted && !is_float(array))),
-        float_(load<float>(array, index, wanted && is_float(array))) {}
-
-  __device__ __forceinline__ Accumulator<T> value() const {
-    return sizeof(T) == 2 ? own_[0] + float_[0] : own_[0];
-  }
-
- private:
-  static __device__ __forceinline__ bool is_float(const Mixed& array) {
-    return sizeof(T) == 2 && array.is_float != 0;
-  }
-
-  template <typename Stored>
-  static __device__ __forceinline__ Packed<Stored, 1> load(const Mixed& array, int index,
-                                                           bool wanted) {
-    return Packed<Stored, 1>::load(static_cast<const Stored*>(array.data) + index,
-                                   wanted && array.data != nullptr);
-  }
-
-  Packed<T, 1> own_;
-  Packed<float, 1> float_;
-};
-
-template <typename T>
-__device__ __forceinline__ void write(const Mixed& array, int index, float value) {
-  if (sizeof(T) == 2 && array.is_float != 0) {
-    static_cast<float*>(array.data)[index] = value;
-  } else {
-    static_cast<T*>(array.data)[index] = T(value);
-  }
-}
 
 /// One cell of one stage of a layer. Its units need not exist.
 template <typename T, typename R>
@@ -75,8 +38,9 @@ class Place {
             exists(u)};
   }
 
+  template <typename Held = T>
   __device__ __forceinline__ Constants<Value> constants(Value turn_bias) const {
-    return constants_of<R>(static_cast<unsigned>(unit) / 2, own().units, turn_bias);
+    return constants_of<R, Held>(static_cast<unsigned>(unit) / 2, own().units, turn_bias);
   }
 
   /// The row of a source's weight.

@@ -76,9 +76,9 @@ __device__ __forceinline__ void step_cell(const Place<T, R>& place, int b) {
     part(raw[r / R::kUnits], r % R::kUnits) = place.exists(r % R::kUnits) ? sums[r] + bias : 0;
   }
   if (lane == 0) {
-    // A turn's is the last row.
+    // A turn's is the last row, and it was not rounded.
     const auto gates = Place<T, R>::Activated::activate(
-        raw, place.args.gate_scale, place.args.forget_sign, place.constants(bias));
+        raw, place.args.gate_scale, place.args.forget_sign, place.template constants<Value>(bias));
     const Cell cell = gates.advance(before);
     place.store_last(b, cell, gates.gate_output(cell));
     store_output(place, b, gates.gate_output(cell));
