@@ -75,7 +75,8 @@ TORCHQRNN_INLINE Constants<Value> constants_of(int cell, std::int64_t units, Val
   if constexpr (R::kTurns && R::kPooling) {
     Constants<Value> own =
         R::constants(cell, units, [](int whole) { return static_cast<Value>(whole); });
-    own.turn_offset += turn_bias - own.damping * rounded<T>(turn_bias);
+    own.turn_offset += sizeof(T) == 2 ? turn_bias - own.damping * rounded<T>(turn_bias)
+                                      : (1 - own.damping) * turn_bias;
     return own;
   } else {
     return {};
