@@ -14,6 +14,10 @@ struct BackwardEpilogue {
   using Cell = typename Work::Cell;
   static constexpr int kRuns = Work::kRuns;
   static constexpr bool kBackward = true;
+  using Gates = typename Work::Activated[kRuns * Work::kSteps];
+  /// The registers cannot hold four gates, nor all that a turn's become, so those are activated
+  /// again.
+  static constexpr bool kKeepsGates = !R::kTurns && R::kGates < 4;
 
   Work work;
 
@@ -30,10 +34,11 @@ struct BackwardEpilogue {
 
     // Only the steps before a run's first reset send a gradient to earlier ones.
     Map<Cell> maps[kRuns];
+    Gates kept;
 #pragma unroll
     for (int i = 0; i < kRuns * Work::kSteps; ++i) {
       const int run = i % kRuns;
-      const auto gates = work.activate(sums, run, i / kRuns);
+      const auto gates = kept[i] = work.activate(sums, run, i / kRuns);
       Map<Cell>& map = maps[run];
       map.decay = gates.decay_back(map.decay);
       if (!work.is_reset_by(run, i / kRuns)) {
@@ -44,7 +49,7 @@ struct BackwardEpilogue {
     const auto checkpoint = Packed<float, 4>::load(&work.checkpoint().x, true);
     Cell grads[kRuns];
     carry.enter(maps, grads);
-    // The registers cannot hold all that a turn's gates become, so those are activated again.
+    // Keeps the compiler from holding on to a turn's activated gates.
     if constexpr (R::kTurns) {
       hold(sums);
     }
@@ -52,7 +57,7 @@ struct BackwardEpilogue {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const Cell first = by_unit<Cell>([&](int u) { return checkpoint[run * R::kUnits + u]; });
-      grads[run] = replay(run, first, grads[run], sums);
+      grads[run] = replay(run, kept, first, grads[run], sums);
     }
     const auto rows = staging().look_up_rows();
     if (work.has_end(0, Segment::kOpens) || work.has_end(1, Segment::kOpens)) {
@@ -94,12 +99,13 @@ struct BackwardEpilogue {
 
   /// One run at a time, since the registers hold the cells of only one. Returns the gradient that
   /// leaves it, and puts the gates' in the place of their sums.
-  __device__ __forceinline__ Cell replay(int run, Cell cell, Cell grad, Sums& sums) const {
+  __device__ __forceinline__ Cell replay(int run, const Gates& kept, Cell cell, Cell grad,
+                                         Sums& sums) const {
     typename Work::Activated gates[Work::kSteps];
     Cell before[Work::kSteps];
 #pragma unroll
     for (int step = 0; step < Work::kSteps; ++step) {
-      gates[step] = work.activate(sums, run, step);
+      gates[step] = kKeepsGates ? kept[kRuns * step + run] : work.activate(sums, run, step);
       before[step] = work.is_reset(run, step) ? Cell{} : cell;
       cell = gates[step].advance(before[step]);
     }
