@@ -33,6 +33,22 @@ class Recorder {
     note(name + ".", call(module));
   }
 
+  /// The same for the file of `save_state_dict`, which Python reads too.
+  template <typename Build, typename Call>
+  void run_with_state_dict(const std::string& name, const Build& build, const Call& call) {
+    run(name, build, call);
+    const std::filesystem::path file = archives_ / (name + "_state_dict.pt");
+    auto module = build();
+    if (recording_) {
+      save_state_dict(*module, file);
+    } else if (std::filesystem::exists(file)) {
+      module = build();
+      load_state_dict(*module, file);
+    }
+    module->eval();
+    note(name + ".from_state_dict.", call(module));
+  }
+
   StateDict results;
 
  private:
@@ -167,6 +183,40 @@ void run_modules_of_the_second_release(Recorder& recorder) {
       });
 }
 
+void run_modules_of_the_third_release(Recorder& recorder) {
+  const at::Tensor x = wave({5, 3, 4});
+  const at::Tensor c = wave({2, 3, 4});
+  const at::Tensor lengths = torch::tensor({2, 5, 1});
+  const at::Tensor resets = wave({5, 3}) > 0.5;
+  const PackedSequence packed =
+      torch::nn::utils::rnn::pack_padded_sequence(x, lengths, false, false);
+  const auto two_cpus = parallel::DataParallelOptions().devices({torch::kCPU, torch::kCPU});
+
+  recorder.run_with_state_dict(
+      "quasi_lstm",
+      [] { return QuasiLSTM(torch::nn::LSTMOptions(4, 4).bidirectional(true).proj_size(2)); },
+      [&](QuasiLSTM& m) {
+        return std::tuple(m(x, std::tuple(c.slice(2, 2), c), lengths, resets),
+                          m->forward_with_packed_input(packed),
+                          parallel::data_parallel(m, two_cpus, x));
+      });
+  recorder.run_with_state_dict(
+      "quasi_lstm_history",
+      [] { return QuasiLSTM(QuasiLSTMOptions(4, 4).num_layers(2).window(2).zoneout(0.25)); },
+      [&](QuasiLSTM& m) {
+        return m->forward_with_history(x, std::get<1>(m->forward_with_history(x)));
+      });
+  recorder.run_with_state_dict(
+      "quasi_gru", [] { return QuasiGRU(torch::nn::GRUOptions(4, 4).num_layers(2)); },
+      [&](QuasiGRU& m) {
+        return std::tuple(m(x, c, lengths, resets), m->forward_with_packed_input(packed, c),
+                          m->forward_with_history(x));
+      });
+  recorder.run_with_state_dict(
+      "drop_in", [] { return DropInLSTM(DropInLSTMOptions(4, 4).stages(2)); },
+      [&](DropInLSTM& m) { return m(x); });
+}
+
 /// These need other processes, or leave nothing to compare. They only have to compile and link.
 void use_the_rest(const std::filesystem::path& path) {
   QRNN qrnn(4, 4);
@@ -208,6 +258,7 @@ int main(int argc, char** argv) try {
   Recorder recorder(arguments.at(1), recording);
   run_modules(recorder);
   run_modules_of_the_second_release(recorder);
+  run_modules_of_the_third_release(recorder);
   save_tensors(recorder.results, results);
   return 0;
 } catch (const std::exception& error) {

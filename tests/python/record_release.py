@@ -1,4 +1,7 @@
-"""Record what this build promises, as tests/releases/VERSION. Run it once, at the release."""
+"""Record what this build promises, as tests/releases/VERSION. Run it once, at the release.
+
+usage: record_release.py VERSION
+"""
 
 import io
 import itertools
@@ -13,7 +16,6 @@ from pathlib import Path
 import torch
 
 import release_cases as cases
-import torchqrnn_cpp
 from helpers import BIN, ROOT, run, tensors
 from models import MODELS, example
 from operator_calls import NAMES, valid_arguments
@@ -112,6 +114,22 @@ def exported_record(name):
     }
 
 
+@torch.no_grad()
+def converted_record(name):
+    """A converted model in each form in which it can be shipped."""
+    model, example, x = cases.BUILDERS[name]().eval(), torch.randn(7, 3, 4), torch.randn(19, 2, 4)
+    sizes = {0: torch.export.Dim("T", min=2), 1: torch.export.Dim("B", min=2)}
+    small = cases.quantized(model)
+    return {
+        "exported": serialized(torch.export.export(model, (example,), dynamic_shapes=(sizes,))),
+        "scripted": serialized_script(torch.jit.script(model)),
+        "int8": small.state_dict(),
+        "input": x,
+        "result": model(x),
+        "int8_result": small(x),
+    }
+
+
 def record_examples(folder):
     folder.mkdir()
     text = "".join(f"{' '.join(words)}\n" for words in itertools.product("abcd", repeat=3))
@@ -127,10 +145,10 @@ def record_examples(folder):
     torch.save(cases.forecast(folder / "forecast.pt"), folder / "forecast_results.pt")
 
 
-def main():
+def main(version):
     # A wrapper would otherwise remember this machine's GPUs.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    folder = cases.RELEASES / torchqrnn_cpp.__version__
+    folder = cases.RELEASES / version
     folder.mkdir()
     torch.manual_seed(0)
     (folder / "interface.json").write_text(json.dumps(interface(), indent=1) + "\n")
@@ -140,10 +158,11 @@ def main():
     torch.save({name: scripted_record(name) for name in HOLDERS}, folder / "scripted.pt")
     recurrent = [name for name in HOLDERS if name != "ForgetMult"]
     torch.save({name: int8_record(name) for name in recurrent}, folder / "int8.pt")
+    torch.save({"converted": converted_record("converted")}, folder / "converted.pt")
     (folder / "cpp").mkdir()
     run(BIN / "released_program", "--record", folder / "cpp")
     record_examples(folder / "examples")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

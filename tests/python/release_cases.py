@@ -7,10 +7,23 @@ import shutil
 import sys
 
 import torch
+from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 from helpers import BIN, ROOT, run
-from torchqrnn_cpp import QRNN, DropInLSTM, ForgetMult, QRNNDecoder, QRNNLayer, QRNNState, parallel
+from torchqrnn_cpp import (
+    QRNN,
+    DropInLSTM,
+    ForgetMult,
+    QRNNDecoder,
+    QRNNLayer,
+    QRNNState,
+    QuasiGRU,
+    QuasiLSTM,
+    convert,
+    parallel,
+    replace_lstm,
+)
 
 RELEASES = ROOT / "tests" / "releases"
 
@@ -23,6 +36,25 @@ PUBLIC_MODULES = [
     "torchqrnn_cpp.parallel",
     "torchqrnn_cpp.quantized",
 ]
+
+
+class Doubling(nn.LSTM):
+    """A user's subclass. Stored pickles name it, and `Tagger`."""
+
+    def forward(self, input, hx=None):
+        return super().forward(2 * input, hx)
+
+
+class Tagger(nn.Module):
+    """A model that was written for torch's layers."""
+
+    def __init__(self, kind=nn.LSTM):
+        super().__init__()
+        self.lstm, self.gru, self.head = kind(4, 6, 2), nn.GRU(6, 5), nn.Linear(5, 2)
+
+    def forward(self, x):
+        return self.head(self.gru(self.lstm(x)[0])[0])
+
 
 BUILDERS = {
     "ForgetMult": ForgetMult,
@@ -44,7 +76,23 @@ BUILDERS = {
         DropInLSTM(4, 4, stages=2), batch_first=False, output_dims=1
     ),
     "Pipeline LSTM": lambda: parallel.Pipeline(DropInLSTM(4, 4, 2, stages=2), ["cpu", "cpu"], 2),
+    "QuasiLSTM": lambda: QuasiLSTM(4, 5, 2, bidirectional=True, proj_size=3, dropout=0.5),
+    "QuasiLSTM history": lambda: QuasiLSTM(4, 4, 2, window=2, zoneout=0.25, carry_history=True),
+    "QuasiLSTM without history": lambda: QuasiLSTM(4, 4, 2, window=2, carry_history=False),
+    "QuasiGRU": lambda: QuasiGRU(4, 7, 2, bias=False, batch_first=True, bidirectional=True),
+    "QuasiGRU history": lambda: QuasiGRU(4, 4, 2, window=2, carry_history=True),
+    "converted": lambda: convert(Tagger(), window=2, carry_history=False),
+    "converted, same class": lambda: convert(Tagger(), keep_class=True),
+    "converted subclass": lambda: convert(Tagger(Doubling)),
+    "replaced": lambda: replace_lstm(Tagger(), stages=2),
+    "DataParallel model": lambda: parallel.DataParallel(convert(Tagger())),
+    "DataParallel told model": lambda: parallel.DataParallel(
+        convert(Tagger()), batch_first=False, output_dims=1
+    ),
+    "Pipeline QuasiGRU": lambda: parallel.Pipeline(QuasiGRU(4, 4, 2), ["cpu", "cpu"], 2),
 }
+
+TAGGERS = ("converted", "replaced", "DataParallel model", "DataParallel told model")
 
 
 def module_call(name):
@@ -61,11 +109,16 @@ def module_call(name):
         "two stages history": ((x, (cell, cell.sin(), cell.cos())), lengths),
         "QRNN resets": ((x,), {"resets": x[..., 0] > 0.5}),
         "QRNNDecoder": ((x, x.cos(), cell), {"memory_lengths": [3, 0, 2]}),
-    }.get(name, ((x,), lengths))
+        "QuasiLSTM": ((packed,), {}),
+        "QuasiLSTM history": ((x, (cell, cell.sin(), cell.cos())), lengths),
+        "QuasiLSTM without history": ((x, (cell, cell.sin())), {}),
+        "QuasiGRU history": ((x, (cell, cell.cos())), {"resets": x[..., 0] > 0.5}),
+    }.get(name, ((x,), {} if name.startswith(TAGGERS) else lengths))
 
 
 def quantized(model):
-    return torch.ao.quantization.quantize_dynamic(model, {DropInLSTM, QRNN, QRNNLayer})
+    layers = {DropInLSTM, QRNN, QRNNLayer, QuasiLSTM, QuasiGRU}
+    return torch.ao.quantization.quantize_dynamic(model, layers)
 
 
 def operator_schemas():
@@ -116,6 +169,7 @@ def example_commands(folder, epochs):
         "word_qrnn.pt": [*words, "--tied", "--dropout", 0, "--zoneout", 0],
         "word_lstm.pt": [*words, "--model", "lstm", "--dropout", 0],
         "word_drop_in.pt": [*words, "--model", "drop-in", "--dropout", 0],
+        "word_quasi.pt": [*words, "--model", "quasi", "--dropout", 0],
         "word_awd.pt": [
             sys.executable, python / "awd_qrnn.py", "--data", folder, "--embedding", 4, "--lr", 1,
             "--fine-tune", 0, *shared,

@@ -126,6 +126,16 @@ def test_int8_weights_pickles_and_programs(folder, name, record):
         assert_close(model(*record["arguments"]), record["results"])
 
 
+@each("converted.pt")
+def test_a_converted_models_programs_and_int8_weights(folder, name, record):
+    x, small = record["input"], cases.quantized(cases.BUILDERS[name]().eval())
+    small.load_state_dict(record["int8"])
+    assert_close(small(x), record["int8_result"])
+    assert_close(torch.export.load(as_file(record["exported"])).module()(x), record["result"])
+    if hasattr(torch.jit, "script"):
+        assert_close(torch.jit.load(as_file(record["scripted"]))(x), record["result"])
+
+
 def test_the_cpp_program_and_its_archives(release, tmp_path):
     run(BIN / "released_program", "--replay", release / "cpp", tmp_path / "results.pt")
     expected, actual = (torch.load(folder / "results.pt") for folder in (release / "cpp", tmp_path))
