@@ -1,5 +1,5 @@
 # Sets CMAKE_CUDA_ARCHITECTURES from the first that there is of: that variable, TORCH_CUDA_ARCH_LIST
-# as torch reads it, the visible GPUs, and the common ones. It is empty if the GPUs are too old.
+# as torch reads it, the visible GPUs, and the common ones. It is empty if all are too old.
 
 execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
 string(REGEX MATCHALL "[0-9]+" known "${known}")
@@ -76,14 +76,15 @@ if(NOT architectures OR architectures STREQUAL "native")
   elseif(architectures)
     message(FATAL_ERROR "The architecture native was asked for, but nvidia-smi shows no GPU")
   elseif(known MATCHES "12\\.0")
-    # Code for 8.0 also runs on 8.6 and 8.9.
-    set(architectures "7.5 8.0 9.0 10.0 12.0+PTX")
+    # Code for 8.0 also runs on 8.6 and 8.9. Jetson's Orin (8.7) and Thor (11.0) need its PTX.
+    set(architectures "7.5 8.0+PTX 9.0 10.0 12.0+PTX")
   else()
-    set(architectures "7.5 8.0 9.0+PTX")
+    set(architectures "7.5 8.0+PTX 9.0+PTX")
   endif()
 endif()
 
-foreach(named IN ITEMS "Volta+Tegra=7.2" "Volta=7.0+PTX" "Turing=7.5+PTX" "Ampere+Tegra=8.7"
+foreach(named IN ITEMS "Kepler+Tesla=3.7" "Kepler=3.5" "Maxwell+Tegra=5.3" "Maxwell=5.0 5.2"
+        "Pascal=6.0 6.1" "Volta+Tegra=7.2" "Volta=7.0+PTX" "Turing=7.5+PTX" "Ampere+Tegra=8.7"
         "Ampere=8.0 8.6+PTX" "Ada=8.9+PTX" "Hopper=9.0+PTX" "Blackwell+Tegra=11.0"
         "Blackwell=10.0 10.3 12.0 12.1+PTX")
   string(REGEX MATCH "(.*)=(.*)" _ "${named}")
@@ -92,13 +93,15 @@ endforeach()
 string(REGEX MATCHALL "[^ ;,\r\n]+" architectures "${architectures}")
 list(REMOVE_DUPLICATES architectures)
 set(CMAKE_CUDA_ARCHITECTURES "")
-foreach(architecture IN LISTS architectures)
+foreach(architecture IN ITEMS ${architectures})
   if(NOT architecture MATCHES "^([0-9]+)\\.([0-9]a?)(\\+PTX)?$")
     message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST takes native, or entries like 9.0, 8.6+PTX or Hopper, "
                         "got '${architecture}'")
   elseif(architecture VERSION_LESS oldest)
-    message(FATAL_ERROR "torchqrnn needs compute capability ${oldest} or newer with this nvcc, got "
-                        "${architecture}")
+    # Container images often set a list that includes such cards.
+    message(NOTICE "torchqrnn: leaving out the architecture ${architecture}, as the oldest that it "
+                   "builds for with this nvcc is ${oldest}.")
+    list(REMOVE_ITEM architectures ${architecture})
   elseif(CMAKE_MATCH_3)
     list(APPEND CMAKE_CUDA_ARCHITECTURES "${CMAKE_MATCH_1}${CMAKE_MATCH_2}")
   else()

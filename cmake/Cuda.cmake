@@ -40,7 +40,7 @@ endif()
 
 include("${CMAKE_CURRENT_LIST_DIR}/Architectures.cmake")
 if(NOT CMAKE_CUDA_ARCHITECTURES)
-  torchqrnn_without_cuda("every visible GPU is too old")
+  torchqrnn_without_cuda("every visible GPU or listed architecture is too old")
 endif()
 
 # One runtime must serve torch and this library.

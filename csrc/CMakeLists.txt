@@ -82,8 +82,8 @@ if(TORCHQRNN_WITH_CUDA)
     target_sources(torchqrnn PRIVATE "$<TARGET_OBJECTS:${name}>")
   endfunction()
   add_cuda_kernels(cuda_kernels
-    scan/backward.cu scan/forward.cu copy/copy.cu stack/backward.cu stack/forward.cu stack/step.cu
-    sum/sum.cu summary/summary.cu window/window.cu)
+    scan/backward.cu scan/forward.cu copy/copy.cu stack/backward.cu stack/counters.cu
+    stack/forward.cu stack/step.cu sum/sum.cu summary/summary.cu window/window.cu)
   # Hopper's own instructions need a target of their own, which runs on no other card.
   if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
     add_cuda_kernels(sm90_kernels sm90/backward.cu sm90/forward.cu sm90/tables.cu)

@@ -37,7 +37,8 @@ at::DimVector plan_training(const Call& call) {
   return plan;
 }
 
-/// A call's fields as tensors and integers. A list is its length, and then its entries.
+/// A call's fields as tensors and integers. A list or an optional integer is its length, and then
+/// its entries.
 struct Record {
   variable_list tensors;
   std::vector<std::int64_t> numbers;
@@ -59,7 +60,7 @@ struct Record {
     } else if constexpr (std::is_same_v<Field, double>) {
       numbers.push_back(std::bit_cast<std::int64_t>(field));
     } else if constexpr (std::is_same_v<Field, std::optional<std::int64_t>>) {
-      numbers.push_back(field.value_or(0));
+      write(field ? at::IntArrayRef(*field) : at::IntArrayRef());
     } else {
       numbers.push_back(static_cast<std::int64_t>(field));
     }
@@ -81,6 +82,10 @@ struct Record {
       field = kKinds.at(numbers[numbers_read++]).name;
     } else if constexpr (std::is_same_v<Field, double>) {
       field = std::bit_cast<double>(numbers[numbers_read++]);
+    } else if constexpr (std::is_same_v<Field, std::optional<std::int64_t>>) {
+      at::IntArrayRef value;
+      read(value);
+      field = value.empty() ? Field() : value[0];
     } else {
       field = static_cast<Field>(numbers[numbers_read++]);
     }

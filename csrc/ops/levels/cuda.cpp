@@ -9,7 +9,6 @@
 #include <c10/util/env.h>
 
 #include "kernels/cuda/copy/copy.h"
-#include "kernels/cuda/stack/launch.h"
 #include "kernels/cuda/sum/sum.h"
 #include "kernels/cuda/summary/summary.h"
 #include "ops/common/modes.h"
@@ -69,9 +68,10 @@ gpu::LayerSizes sizes_of(const Level& level, const at::Tensor& input, bool train
 
 /// The step or the small path, if the whole call should take one.
 std::optional<Path> one_launch_path(const Levels& levels, std::span<const gpu::LayerSizes> sizes,
-                                    const cudaDeviceProp& card, std::optional<Path> forced) {
+                                    at::DeviceIndex device, std::optional<Path> forced) {
   const Level& first = levels[0];
-  if (levels.size() * first.directions > kMostLayers || card.cooperativeLaunch == 0) {
+  const cudaDeviceProp& card = *at::cuda::getDeviceProperties(device);
+  if (levels.size() * first.directions > kMostLayers) {
     return std::nullopt;
   }
   const bool is_plain_step = sizes[0].batch.steps == 1 && !sizes[0].training &&
@@ -81,8 +81,7 @@ std::optional<Path> one_launch_path(const Levels& levels, std::span<const gpu::L
     return Path::Step;
   }
   const bool fits = first.kind->rules[0].turns && first.has_tensor_core_type() &&
-                    gpu::stack::small_blocks(card) > 0 &&
-                    std::ranges::all_of(sizes, gpu::fits_small);
+                    small_blocks(device) > 0 && std::ranges::all_of(sizes, gpu::fits_small);
   if (fits && (forced ? forced == Path::Small
                       : gpu::small_is_faster(sizes, std::ranges::all_of(levels, &Level::may_fuse),
                                              card.multiProcessorCount))) {
@@ -110,7 +109,7 @@ void plan_on_cuda(Levels& levels, const at::Tensor& input, bool training) {
     level.can_fuse =
         has_fused_kernels(card) && level.dtype != at::kDouble && gpu::fits_fused(sizes.back());
   }
-  const std::optional<Path> whole = one_launch_path(levels, sizes, card, forced);
+  const std::optional<Path> whole = one_launch_path(levels, sizes, input.device().index(), forced);
   for (std::size_t depth = 0; depth < levels.size(); ++depth) {
     const bool fuses = !whole && levels[depth].may_fuse() &&
                        (forced ? forced == Path::Fused

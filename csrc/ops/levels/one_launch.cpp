@@ -4,7 +4,9 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/record_function.h>
 #include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
+#include <c10/util/CallOnce.h>
 
 #include "kernels/cuda/stack/launch.h"
 #include "ops/levels/operands.h"
@@ -39,7 +41,7 @@ class StackLaunch {
     args.padded_cells = as_int(first.padded_cells);
     args.padded_gate_rows = as_int(first.padded_gate_rows);
     args.blocks = first.path == Path::Step ? stack::kResidentBlocks * card.multiProcessorCount
-                                           : stack::small_blocks(card);
+                                           : small_blocks(call.input.device().index());
     args.gate_scale = options.gate_scale;
     args.inverse_gate_scale = options.inverse_gate_scale();
     args.forget_sign = options.forget_sign();
@@ -75,6 +77,13 @@ class StackLaunch {
       letters_ = allocate({args.letter_words()}, call.input, at::kInt);
       args.letters = static_cast<unsigned*>(address(letters_));
     }
+    C10_CUDA_CHECK(stack::find_counters(call.input.device().index(),
+                                        c10::cuda::getCurrentCUDAStream(), args.counters));
+    if (args.counters.drawn == nullptr) {
+      counters_ = allocate({2}, call.input, at::kInt).zero_();
+      args.counters = {static_cast<unsigned*>(address(counters_, 0)),
+                       static_cast<unsigned*>(address(counters_, 1))};
+    }
   }
 
   stack::Args args;
@@ -103,6 +112,7 @@ class StackLaunch {
 
   KernelLayout steps_;
   at::Tensor letters_;
+  at::Tensor counters_;
 };
 
 /// A matrix whose elements the kernel's 32-bit indices reach.
@@ -157,6 +167,17 @@ void allocate_parameter_grads(const Call& call, const Level& level, const Wanted
 }
 
 }  // namespace
+
+int small_blocks(at::DeviceIndex device) {
+  static std::array<c10::once_flag, C10_COMPILE_TIME_MAX_GPUS> asked;
+  static std::array<int, C10_COMPILE_TIME_MAX_GPUS> blocks;
+  c10::call_once(asked.at(device), [&] {
+    const c10::cuda::CUDAGuard guard(device);
+    C10_CUDA_CHECK(
+        stack::count_small_blocks(*at::cuda::getDeviceProperties(device), blocks[device]));
+  });
+  return blocks[device];
+}
 
 at::Tensor forward_in_one_launch(const Call& call, Levels& levels, const StageStates& states) {
   const bool is_step = levels[0].path == Path::Step;

@@ -1,9 +1,13 @@
 #include "ops/linear/cuda.h"
 
 #include <ATen/Context.h>
+#include <ATen/OpMathType.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDADataType.h>
 #include <ATen/cuda/Exceptions.h>
+#include <ATen/ops/linear.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <c10/util/env.h>
@@ -83,6 +87,25 @@ bool may_drop_terms(const cublasLtMatmulAlgo_t& algorithm, std::int64_t terms) {
   return splits > 1 && terms % splits != 0 && terms / splits % kSmallestBlock == 0;
 }
 
+/// For a product that cuBLASLt has no kernel for, such as one of bfloat16 before Ampere.
+void multiply_by_aten(const Product& product, const at::Tensor& output) {
+  const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
+  const at::ScalarType dtype = at::toOpMathType(product.left.scalar_type());
+  const at::Tensor result = at::linear(product.left.to(dtype), product.right.to(dtype),
+                                       cast_if_given(product.bias, dtype));
+  product.accumulates ? output.add_(result) : output.copy_(result);
+}
+
+/// As for ATen's `linear`, a weight is cast once for all the calls of an autocast region.
+at::Tensor linear_under_autocast(const at::Tensor& input, const at::Tensor& weight,
+                                 const OptionalTensor& bias) {
+  const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::DispatchKey::AutocastCUDA);
+  const auto cast = [](const auto& operand) {
+    return at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCUDA), operand);
+  };
+  return own_linear(cast(input), cast(weight), cast(bias));
+}
+
 at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
                          const OptionalTensor& bias) {
   const c10::cuda::CUDAGuard guard(input.device());
@@ -119,8 +142,9 @@ bool uses_tf32(Precision precision) {
 
 // In column-major terms, output = right · leftᵀ + bias.
 void multiply(const Product& product, const at::Tensor& output) {
-  // Nothing else has made this thread's context current if the allocator had memory cached.
-  C10_CUDA_CHECK(c10::cuda::SetDevice(output.device().index(), /*force=*/true));
+  // cuBLASLt needs a current context, and a new thread has none if the allocator had memory cached.
+  // Any query of the runtime binds one. Setting the device would also replace a green context.
+  c10::cuda::currentStreamCaptureStatusMayInitCtx();
   Operand left(product.left);
   Operand right(product.right);
   const bool is_double = output.scalar_type() == at::kDouble;
@@ -154,11 +178,15 @@ void multiply(const Product& product, const at::Tensor& output) {
   cublasLtHandle_t handle = at::cuda::getCurrentCUDABlasLtHandle();
   cublasLtMatmulHeuristicResult_t choice{};
   int choices = 0;
-  TORCH_CUDABLAS_CHECK(cublasLtMatmulAlgoGetHeuristic(handle, &description, &right.layout,
-                                                      &left.layout, &layout, &layout, &preference,
-                                                      1, &choice, &choices));
-  TORCH_CHECK(choices > 0, "torchqrnn: cuBLASLt has no kernel for the product of ",
-              left.matrix.sizes(), " and ", right.matrix.sizes());
+  const cublasStatus_t status =
+      cublasLtMatmulAlgoGetHeuristic(handle, &description, &right.layout, &left.layout, &layout,
+                                     &layout, &preference, 1, &choice, &choices);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_ARCH_MISMATCH) {
+    TORCH_CUDABLAS_CHECK(status);
+  }
+  if (status != CUBLAS_STATUS_SUCCESS || choices == 0) {
+    return multiply_by_aten(product, output);
+  }
   const std::int64_t rest = left.matrix.size(1) % kSplitBlock;
   const std::int64_t whole = left.matrix.size(1) - rest;
   if (whole > 0 && rest > 0 && may_drop_terms(choice.algo, whole + rest)) {
@@ -186,6 +214,10 @@ void multiply(const Product& product, const at::Tensor& output) {
 
 TORCH_LIBRARY_IMPL(torchqrnn, CUDA, library) {
   library.impl("_linear", TORCH_FN(linear_kernel));
+}
+
+TORCH_LIBRARY_IMPL(torchqrnn, AutocastCUDA, library) {
+  library.impl("_linear", TORCH_FN(linear_under_autocast));
 }
 
 }  // namespace torchqrnn::ops::cuda

@@ -243,50 +243,39 @@ __device__ __forceinline__ void store_input_grads(const Args& args, const Grads&
   }
 }
 
-/// These start at the end of the grid, where the scans do not.
-template <typename Function>
-__device__ __forceinline__ void for_each_other_job(int jobs, const Function& function) {
-#pragma unroll 1
-  for (int job = gridDim.x - 1 - blockIdx.x; job < jobs; job += gridDim.x) {
-    function(job);
-  }
-}
-
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     small_backward(const __grid_constant__ Args args, const __grid_constant__ Grads grads) {
 #if __CUDA_ARCH__ >= 800
   const auto run = [&](const auto& segment) { unpool(segment, grads); };
-  empty_letters(args);
+  JobQueue queue(args);
+  empty_letters(queue, args);
 #pragma unroll 1
   for (int level = args.depth - 1;; --level) {
     const bool scans = level >= grads.lowest;
     const WeightTiling& above = grads.weights[level + 1];
     if (scans) {
-      for_each_segment<T, GatedPooling, true>(args, level, 1, run);
+      for_each_segment<T, GatedPooling, true>(queue, args, level, 1, run);
     }
-    const int splits = above.tiles * above.splits;
-    const int cells = level + 1 < args.depth ? first_cell_jobs(args, grads) : 0;
-    for_each_other_job(splits + cells, [&](int job) {
-      if (job < splits) {
-        sum_split<T>(args, grads, level + 1, above, job);
-      } else {
-        add_first_cell_grads<T>(args, grads, level + 1, job - splits);
-      }
-    });
-    wait_for_all_blocks();
-    for_each_other_job(adding_jobs(above),
-                       [&](int job) { add_splits<T>(args, grads, level + 1, above, job); });
+    queue.run(above.tiles * above.splits,
+              [&](int job) { sum_split<T>(args, grads, level + 1, above, job); });
+    queue.run(level + 1 < args.depth ? first_cell_jobs(args, grads) : 0,
+              [&](int job) { add_first_cell_grads<T>(args, grads, level + 1, job); });
+    queue.barrier();
+    if (scans) {
+      for_each_segment<T, TurningPooling, true>(queue, args, level, 0, run);
+    } else {
+      queue.run(input_jobs(args, grads), [&](int job) { store_input_grads<T>(args, grads, job); });
+    }
+    queue.run(adding_jobs(above),
+              [&](int job) { add_splits<T>(args, grads, level + 1, above, job); });
     if (!scans) {
       break;
     }
-    for_each_segment<T, TurningPooling, true>(args, level, 0, run);
-    wait_for_all_blocks();
+    queue.barrier();
   }
-#pragma unroll 1
-  for (int job = blockIdx.x; job < input_jobs(args, grads); job += gridDim.x) {
-    store_input_grads<T>(args, grads, job);
-  }
+#else
+  __trap();
 #endif
 }
 
@@ -294,16 +283,21 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 cudaError_t launch_backward(const Args& args, const Grads& grads, Element element,
                             cudaStream_t stream) {
+  // This counts what `small_backward` lists.
+  int jobs = args.emptying_jobs() + input_jobs(args, grads);
   int others = 0;
-  for (const WeightTiling& weights : grads.weights) {
-    others = std::max({others, weights.tiles * weights.splits + first_cell_jobs(args, grads),
-                       adding_jobs(weights)});
+  for (int level = grads.lowest; level < args.depth; ++level) {
+    const WeightTiling& weights = grads.weights[level];
+    const int beside_scans = weights.tiles * weights.splits + first_cell_jobs(args, grads);
+    jobs += args.scan_jobs_of_level() + beside_scans + adding_jobs(weights);
+    others = std::max({others, beside_scans, adding_jobs(weights)});
   }
-  const int jobs = others + std::max(args.most_scan_jobs(), input_jobs(args, grads));
+  const int widest_phase = others + std::max(args.most_scan_jobs(), input_jobs(args, grads));
   cudaError_t result = cudaErrorNotSupported;
   with_element(element, [&]<typename T>() {
     if constexpr (sizeof(T) <= 4) {
-      result = launch_together(small_backward<T>, jobs, kSharedBytes, stream, args, grads);
+      result =
+          launch_jobs(small_backward<T>, jobs, widest_phase, kSharedBytes, stream, args, grads);
     }
   });
   return result;

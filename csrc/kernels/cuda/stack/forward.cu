@@ -127,35 +127,40 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     small_forward(const __grid_constant__ Args args) {
 #if __CUDA_ARCH__ >= 800
   const auto run = [](const auto& segment) { pool(segment); };
-  empty_letters(args);
+  JobQueue queue(args);
+  empty_letters(queue, args);
 #pragma unroll 1
   for (int level = 0; level < args.depth; ++level) {
-    if (level > 0) {
-      wait_for_all_blocks();
-    }
-    for_each_segment<T, TurningPooling, false>(args, level, 0, run);
-    wait_for_all_blocks();
-    for_each_segment<T, GatedPooling, false>(args, level, 1, run);
+    for_each_segment<T, TurningPooling, false>(queue, args, level, 0, run);
+    queue.barrier();
+    for_each_segment<T, GatedPooling, false>(queue, args, level, 1, run);
+    queue.barrier();
   }
+#else
+  __trap();
 #endif
 }
 
 }  // namespace
 
-int small_blocks(const cudaDeviceProp& card) {
-  const bool is_built = std::ranges::any_of(
-      std::initializer_list<int>{__CUDA_ARCH_LIST__},
-      [&](int built) { return built >= 800 && built <= 100 * card.major + 10 * card.minor; });
-  const int fitting =
-      card.sharedMemPerMultiprocessor / (kSharedBytes + card.reservedSharedMemPerBlock);
-  return is_built ? std::min(fitting, kResidentBlocks) * card.multiProcessorCount : 0;
+cudaError_t count_small_blocks(const cudaDeviceProp& card, int& blocks) {
+  // Only the driver knows which code it takes: on a newer card, it may compile an older one's PTX.
+  cudaFuncAttributes loaded{};
+  const cudaError_t error = cudaFuncGetAttributes(&loaded, small_forward<float>);
+  const int fitting = card.sharedMemPerMultiprocessor /
+                      (kSharedBytes + loaded.sharedSizeBytes + card.reservedSharedMemPerBlock);
+  blocks =
+      loaded.ptxVersion >= 80 ? std::min(fitting, kResidentBlocks) * card.multiProcessorCount : 0;
+  return error;
 }
 
 cudaError_t launch_forward(const Args& args, Element element, cudaStream_t stream) {
+  const int jobs = args.emptying_jobs() + args.depth * args.scan_jobs_of_level();
   cudaError_t result = cudaErrorNotSupported;
   with_element(element, [&]<typename T>() {
     if constexpr (sizeof(T) <= 4) {
-      result = launch_together(small_forward<T>, args.most_scan_jobs(), kSharedBytes, stream, args);
+      result =
+          launch_jobs(small_forward<T>, jobs, args.most_scan_jobs(), kSharedBytes, stream, args);
     }
   });
   return result;

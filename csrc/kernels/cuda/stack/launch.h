@@ -1,5 +1,5 @@
 // Kernels that run a whole stack in one launch, for calls so small that launching is most of their
-// cost. Each stage is shared out among all blocks, which then wait for each other.
+// cost. job_queue.cuh explains how their blocks share out the work.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -45,6 +45,12 @@ struct Level {
   int gate_pitch = 0;
 };
 
+/// The job queue's. Both are zero before a launch and after it.
+struct Counters {
+  unsigned* drawn = nullptr;
+  unsigned* finished = nullptr;
+};
+
 struct Args {
   Sequences sequences;  ///< In the order of time.
   /// Step t of row b of the batch is row t · step_rows + b · batch_rows of the arrays.
@@ -56,13 +62,14 @@ struct Args {
   int stage_count = 0;
   int padded_cells = 0;
   int padded_gate_rows = 0;
-  int blocks = 0;  ///< That run at once.
-  int unused = 0;  ///< Kernel arguments hold no uninitialised padding.
+  int blocks = 0;     ///< How many the whole card has room for.
+  unsigned jobs = 0;  ///< Of the whole kernel. The launch counts them.
   double gate_scale = 1;
   double inverse_gate_scale = 1;
   double forget_sign = 1;
   double dropout_scale = 1;
   Tiling tiling;  ///< Not for a single step.
+  Counters counters;
   /// Room for `letter_words()`, through which tiles hand on their cells. Null if none is linked.
   unsigned* letters = nullptr;
   Stage stages[2];
@@ -77,6 +84,10 @@ struct Args {
     return tiling.tiles() * std::max(columns(0), columns(1));
   }
   TORCHQRNN_INLINE int letter_words() const { return most_scan_jobs() * kColumnUnits; }
+  TORCHQRNN_INLINE int emptying_jobs() const {
+    return letters != nullptr ? parts(letter_words(), kEmptiedWords) : 0;
+  }
+  int scan_jobs_of_level() const { return tiling.tiles() * (columns(0) + columns(1)); }
 
   TORCHQRNN_INLINE Source source(int level, int index) const {
     const Level& own = levels[level];
@@ -98,12 +109,17 @@ struct Grads {
   WeightTiling weights[kMaxLayers + 1]{};  ///< Without tiles where none is wanted.
 };
 
+/// Finds the counters that belong to the current device and this stream, or to the graph that is
+/// being captured from it. After thousands of those there are none left, and they stay null.
+cudaError_t find_counters(int device, cudaStream_t stream, Counters& counters);
+
 /// One step of a few sequences, of any kind, without tensor cores. Nothing is padded.
 cudaError_t launch_step(const Args& args, Element element, cudaStream_t stream);
 
-/// How many blocks of the other two run at once: none if they were not built for the card. They run
-/// a turning stage and a gated one, and multiply float32 as TF32.
-int small_blocks(const cudaDeviceProp& card);
+/// How many blocks of the other two kernels the current device has room for, or 0 if the code that
+/// it loads for them was compiled for a card before Ampere. They run a turning stage and a gated
+/// one, and multiply float32 as TF32.
+cudaError_t count_small_blocks(const cudaDeviceProp& card, int& blocks);
 cudaError_t launch_forward(const Args& args, Element element, cudaStream_t stream);
 cudaError_t launch_backward(const Args& args, const Grads& grads, Element element,
                             cudaStream_t stream);

@@ -1,10 +1,8 @@
 // What the stack's kernels share: a layer's arrays, and the launch.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "kernels/cuda/common/mixed.cuh"
-#include "kernels/cuda/stack/launch.h"
+#include "kernels/cuda/stack/job_queue.cuh"
 
 namespace torchqrnn::kernels::cuda::stack {
 
@@ -84,21 +82,17 @@ class Place {
   }
 };
 
-/// What any block wrote before this, all can read after it.
-__device__ __forceinline__ void wait_for_all_blocks() {
-  cooperative_groups::this_grid().sync();
-}
-
+/// `jobs` are all that the kernel lists, and `widest_phase` the most of them that can run at once.
 template <typename... Rest>
-cudaError_t launch_together(void (*kernel)(Args, Rest...), int jobs, std::size_t shared_bytes,
-                            cudaStream_t stream, const Args& args, const Rest&... rest) {
+cudaError_t launch_jobs(void (*kernel)(Args, Rest...), int jobs, int widest_phase,
+                        std::size_t shared_bytes, cudaStream_t stream, Args args,
+                        const Rest&... rest) {
   if (shared_bytes > 0) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   }
-  cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
-  together.val.cooperative = 1;
-  const cudaLaunchConfig_t config{
-      dim3(std::min(jobs, args.blocks)), dim3(kThreads), shared_bytes, stream, &together, 1};
+  args.jobs = jobs;
+  const cudaLaunchConfig_t config{dim3(std::min({jobs, widest_phase, args.blocks})), dim3(kThreads),
+                                  shared_bytes, stream};
   return cudaLaunchKernelEx(&config, kernel, args, rest...);
 }
 

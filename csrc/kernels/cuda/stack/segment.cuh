@@ -310,31 +310,32 @@ class Segment {
   unsigned flags_;  ///< A byte for each step.
 };
 
-__device__ __forceinline__ void empty_letters(const Args& args) {
-  if (args.letters != nullptr) {
-    for (int word = blockIdx.x * kThreads + threadIdx.x; word < args.letter_words();
-         word += gridDim.x * kThreads) {
+__device__ __forceinline__ void empty_letters(JobQueue& queue, const Args& args) {
+  queue.run(args.emptying_jobs(), [&](int job) {
+    const int end = min((job + 1) * kEmptiedWords, args.letter_words());
+    for (int word = job * kEmptiedWords + threadIdx.x; word < end; word += kThreads) {
       args.letters[word] = Letter<float>::kEmpty;
     }
-    wait_for_all_blocks();
-  }
+  });
+  queue.barrier();
 }
 
-/// Calls `function(segment)` for each of this thread's segments of a stage. A job waits only for
-/// earlier ones, and all blocks are running, so none waits for ever.
+/// Lists a stage's scans in the queue, and calls `function(segment)` for this thread's segments.
+/// The tiles are in the order of the scan, so a job waits only for the letters of earlier ones.
 template <typename T, typename R, bool Backward, typename Function>
-__device__ __forceinline__ void for_each_segment(const Args& args, int level, int stage,
-                                                 const Function& function) {
+__device__ __forceinline__ void for_each_segment(JobQueue& queue, const Args& args, int level,
+                                                 int stage, const Function& function) {
   const unsigned columns = args.columns(stage);
   const int tiles = args.tiling.tiles();
-#pragma unroll 1
-  for (unsigned job = blockIdx.x; job < tiles * columns; job += gridDim.x) {
+  queue.run_early(tiles * columns, [&](unsigned job) {
     const int turn = job / columns;
     const int column = job % columns;
     const Place<T, R> place{args, level, column & args.directions - 1, stage,
                             (column >> args.directions - 1) * kColumnUnits + 2 * own_pair()};
-    function(Segment<T, R>(place, Backward ? tiles - 1 - turn : turn, column));
-  }
+    const Segment<T, R> segment(place, Backward ? tiles - 1 - turn : turn, column);
+    queue.wait_for_earlier_phases();
+    function(segment);
+  });
 }
 
 }  // namespace torchqrnn::kernels::cuda::stack

@@ -85,8 +85,10 @@ __device__ __forceinline__ void step_cell(const Place<T, R>& place, int b) {
   }
 }
 
+/// Runs one of a stage's `gridDim.x` even shares. A cell takes about as long as drawing a job does,
+/// so a job is a whole share.
 template <typename T, typename... Listed>
-__device__ __forceinline__ void step_stage(const Args& args, int level, int stage,
+__device__ __forceinline__ void step_stage(const Args& args, int level, int stage, int share,
                                            RuleList<Listed...> /*rules*/) {
   const auto run_if_chosen = [&]<typename R>(R /*rule*/) {
     if constexpr (R::kPooling) {
@@ -94,8 +96,7 @@ __device__ __forceinline__ void step_stage(const Args& args, int level, int stag
       const int cells = parts(args.stages[stage].units, R::kUnits);
       const int sequences = args.sequence_count;
       const int jobs = args.stages[stage].rule == kNumber ? args.directions * sequences * cells : 0;
-      for (int job = blockIdx.x * kWarps + threadIdx.x / kWarp; job < jobs;
-           job += gridDim.x * kWarps) {
+      for (int job = share * kWarps + threadIdx.x / kWarp; job < jobs; job += gridDim.x * kWarps) {
         const int cell = job / sequences;
         step_cell(Place<T, R>{args, level, cell / cells, stage, cell % cells * R::kUnits},
                   job % sequences);
@@ -108,11 +109,12 @@ __device__ __forceinline__ void step_stage(const Args& args, int level, int stag
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     step(const __grid_constant__ Args args) {
+  JobQueue queue(args);
   for (int index = 0; index < args.depth * args.stage_count; ++index) {
-    if (index > 0) {
-      wait_for_all_blocks();
-    }
-    step_stage<T>(args, index / args.stage_count, index % args.stage_count, Rules{});
+    queue.run(gridDim.x, [&](int share) {
+      step_stage<T>(args, index / args.stage_count, index % args.stage_count, share, Rules{});
+    });
+    queue.barrier();
   }
 }
 
@@ -123,10 +125,11 @@ cudaError_t launch_step(const Args& args, Element element, cudaStream_t stream) 
   for (const Stage& stage : args.stages) {
     cells = std::max(cells, Rules::all()[stage.rule].cells(stage.units));
   }
-  const int jobs = args.directions * args.sequence_count * cells;
+  const int shares =
+      std::min(parts(args.directions * args.sequence_count * cells, kWarps), args.blocks);
   cudaError_t result = cudaSuccess;
   with_element(element, [&]<typename T>() {
-    result = launch_together(step<T>, parts(jobs, kWarps), 0, stream, args);
+    result = launch_jobs(step<T>, args.depth * args.stage_count * shares, shares, 0, stream, args);
   });
   return result;
 }

@@ -17,7 +17,10 @@ inline constexpr int kThreads = 256;
 inline constexpr int kTile = 64;
 inline constexpr int kColumnUnits = 32;
 
-/// All blocks must run at once. The registers allow this many on a multiprocessor.
+/// How many letters' words one job empties, before the first scan.
+inline constexpr int kEmptiedWords = 16 * kThreads;
+
+/// The registers allow this many blocks on a multiprocessor.
 inline constexpr int kResidentBlocks = 2;
 
 /// Shared memory: a ring of slabs for the products, and what the threads tell each other.
