@@ -1,5 +1,6 @@
 #include <caffe2/serialize/inline_container.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <torch/csrc/jit/serialization/pickler.h>
 #include <torch/utils.h>
 #include <torchqrnn/nn/checkpoint.h>
@@ -21,19 +22,55 @@ std::string last_system_error() {
   return std::generic_category().message(errno);
 }
 
-void write_atomically(const std::string& bytes, const std::filesystem::path& path) {
-  const std::string temporary = c10::str(path.string(), ".", std::random_device()(), ".tmp");
-  std::FILE* file = std::fopen(temporary.c_str(), "wbx");
-  TORCH_CHECK(file != nullptr, "cannot write ", path.string(), ": ", last_system_error());
-  bool written = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size() &&
-                 std::fflush(file) == 0 && fsync(fileno(file)) == 0;
-  written = std::fclose(file) == 0 && written;
-  if (!written || std::rename(temporary.c_str(), path.c_str()) != 0) {
-    const std::string reason = last_system_error();
-    std::error_code ignored;
-    std::filesystem::remove(temporary, ignored);
-    TORCH_CHECK(false, "cannot write ", path.string(), ": ", reason);
+/// Closes the file too.
+bool write_all(const std::string& bytes, std::FILE* file, bool to_disk) {
+  const bool written = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size() &&
+                       std::fflush(file) == 0 && (!to_disk || fsync(fileno(file)) == 0);
+  return std::fclose(file) == 0 && written;
+}
+
+/// Writes a file beside `target`, and renames it. It takes over the `old` file's owner and mode.
+bool replace_file(const std::string& bytes, const std::filesystem::path& target,
+                  const struct stat* old) {
+  const std::string temporary = c10::str(target.string(), ".", std::random_device()(), ".tmp");
+  // Nobody else may open the new file before it has the old one's mode.
+  const int descriptor = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
+                              old != nullptr ? 0600 : 0666);
+  if (descriptor < 0) {
+    return false;
   }
+  if (old != nullptr) {
+    // Only root may give a file away, and some file systems have no modes. The weights matter more.
+    std::ignore = fchown(descriptor, old->st_uid, old->st_gid) == 0 ||
+                  fchown(descriptor, static_cast<uid_t>(-1), old->st_gid) == 0;
+    std::ignore = fchmod(descriptor, old->st_mode & 07777);
+  }
+  std::FILE* file = fdopen(descriptor, "wb");
+  if (file != nullptr && write_all(bytes, file, /*to_disk=*/true) &&
+      std::rename(temporary.c_str(), target.c_str()) == 0) {
+    return true;
+  }
+  const int reason = errno;
+  unlink(temporary.c_str());
+  errno = reason;
+  return false;
+}
+
+/// Ends as `torch.save` would: through links, and with the file's owner and mode unchanged.
+void write_file(const std::string& bytes, const std::filesystem::path& path) {
+  struct stat old{};
+  const bool exists = stat(path.c_str(), &old) == 0;
+  bool written = false;
+  // A rename would replace a device, a pipe or a dangling link, and cut off a file's other names.
+  if (exists ? !S_ISREG(old.st_mode) || old.st_nlink > 1 : lstat(path.c_str(), &old) == 0) {
+    std::FILE* file = std::fopen(path.c_str(), "wb");
+    written = file != nullptr && write_all(bytes, file, /*to_disk=*/false);
+  } else if (exists) {
+    written = access(path.c_str(), W_OK) == 0 && replace_file(bytes, canonical(path), &old);
+  } else {
+    written = replace_file(bytes, path, nullptr);
+  }
+  TORCH_CHECK(written, "cannot write ", path.string(), ": ", last_system_error());
 }
 
 /// torch::pickle_save would tag the dict with a call that `weights_only=True` refuses.
@@ -230,7 +267,7 @@ void save_tensors(const StateDict& tensors, const std::filesystem::path& path) {
                    entry->detach().to(at::TensorOptions(at::kCPU).dtype(entry->dtype()), false,
                                       /*copy=*/true, at::MemoryFormat::Contiguous));
   }
-  write_atomically(serialize(entries), path);
+  write_file(serialize(entries), path);
 }
 
 void load_state_dict(torch::nn::Module& module, const StateDict& tensors) {

@@ -11,10 +11,14 @@ inline constexpr std::int64_t kCheckpointFormat = 1;
 
 /// Fails now rather than after training, and removes what a run left when it was killed.
 inline void prepare_to_save(const std::filesystem::path& path) {
-  const std::filesystem::path folder = std::filesystem::absolute(path).parent_path();
-  const std::string stem = path.filename().string() + ".";
-  const std::filesystem::path probe = folder / (stem + "0.tmp");
   std::error_code error;
+  // A save goes through a symbolic link, so its temporary file lies beside the target.
+  const std::filesystem::path target = std::filesystem::exists(path, error)
+                                           ? std::filesystem::canonical(path)
+                                           : std::filesystem::absolute(path);
+  const std::filesystem::path folder = target.parent_path();
+  const std::string stem = target.filename().string() + ".";
+  const std::filesystem::path probe = folder / (stem + "0.tmp");
   std::filesystem::create_directories(folder, error);
   TORCH_CHECK(!error && std::ofstream(probe), "cannot write ", path.string(), ": ",
               error ? error.message() : std::generic_category().message(errno));

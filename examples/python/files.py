@@ -4,6 +4,7 @@ import codecs
 import glob
 import math
 import os
+import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,6 +57,7 @@ def _temporary_beside(path: Path) -> Iterator[Path]:
 
 def prepare_to_save(path: Path) -> None:
     """Fail now rather than after training, and remove what a run left when it was killed."""
+    path = path.resolve() if path.is_symlink() else path
     with _temporary_beside(path) as temporary:
         for left in path.parent.glob(f"{glob.escape(path.name)}.*.tmp"):
             if left.stem.removeprefix(f"{path.name}.").isdecimal():
@@ -70,11 +72,14 @@ def check_has_not_diverged(loss: float, before: float, words: int, when: str) ->
 
 
 def save_checkpoint(contents: dict[str, Any], path: Path) -> None:
-    """Replace the file whole or not at all."""
+    """Replace the file whole or not at all. It keeps its mode, and the links to it."""
+    path = path.resolve() if path.is_symlink() else path
     if not all(leaf.isfinite().all() for leaf in tree_leaves(contents) if torch.is_tensor(leaf)):
         raise InputError(f"training diverged, so {path} is left as it was; lower --lr")
     with _temporary_beside(path) as temporary:
         with temporary.open("wb") as file:
+            if path.exists():
+                shutil.copymode(path, temporary)
             torch.save({"format": CHECKPOINT_FORMAT, **contents}, file)
             file.flush()
             os.fsync(file.fileno())

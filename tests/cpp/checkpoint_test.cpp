@@ -112,6 +112,30 @@ TEST_F(Checkpoint, AFailedSaveLeavesNothingBehind) {
   EXPECT_EQ(std::distance(fs::directory_iterator(folder), {}), 2);
 }
 
+TEST_F(Checkpoint, ASaveKeepsTheFilesModeAndItsLinks) {
+  const auto save = [](const fs::path& target, int value) {
+    save_tensors({{"value", torch::tensor(value)}}, target);
+  };
+  const auto stored = [](const fs::path& target) {
+    return load_tensors(target)["value"].item<int>();
+  };
+  const fs::perms mode = fs::perms::owner_read | fs::perms::owner_write | fs::perms::group_read;
+  fs::permissions(path, mode);
+  fs::create_symlink(path.filename(), folder / "link.pt");
+  save(folder / "link.pt", 1);
+  EXPECT_TRUE(fs::is_symlink(folder / "link.pt"));
+  EXPECT_EQ(stored(path), 1);
+  EXPECT_EQ(fs::status(path).permissions(), mode);
+
+  fs::create_hard_link(path, folder / "hard.pt");
+  save(path, 2);
+  EXPECT_EQ(stored(folder / "hard.pt"), 2);
+
+  fs::create_symlink("later.pt", folder / "dangling.pt");
+  save(folder / "dangling.pt", 3);
+  EXPECT_EQ(stored(folder / "later.pt"), 3);
+}
+
 TEST_F(Checkpoint, EveryTruncationIsRefused) {
   for (std::size_t size = 0; size < bytes.size(); size += 3) {
     overwrite(bytes.substr(0, size));

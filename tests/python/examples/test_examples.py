@@ -122,6 +122,15 @@ def test_python_checkpoints_are_atomic_and_checked(tmp_path):
         load_checkpoint(path, {})
 
 
+def test_a_python_checkpoint_keeps_its_mode_and_its_link(tmp_path):
+    target, link = tmp_path / "target.pt", tmp_path / "link.pt"
+    target.touch(0o600)
+    link.symlink_to(target)
+    save_checkpoint({"epochs": 3}, link)
+    assert link.is_symlink()
+    assert (torch.load(target)["epochs"], target.stat().st_mode & 0o777) == (3, 0o600)
+
+
 def test_a_flipped_byte_is_refused_or_changes_nothing(tmp_path):
     path, weights = tmp_path / "model.pt", torch.randn(40)
     save_checkpoint({"settings": {"size": 1}, "weights": weights}, path)

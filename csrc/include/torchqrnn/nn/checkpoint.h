@@ -38,7 +38,8 @@ StateDict load_tensors(const std::filesystem::path& path);
 /// The same for a part of the file. Unless `strict`, entries that are no tensors are left out.
 StateDict load_tensors(const std::filesystem::path& path, const LoadOptions& options);
 
-/// Writes what `torch.load(weights_only=True)` reads. The file is replaced whole or not at all.
+/// Writes what `torch.load(weights_only=True)` reads. A file is replaced whole or not at all, and
+/// keeps its mode and the links to it. One with several hard links is written in place.
 void save_tensors(const StateDict& tensors, const std::filesystem::path& path);
 
 /// Missing, extra or misshapen keys are an error that leaves the module as it was.
