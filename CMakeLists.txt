@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(torchqrnn VERSION 0.2.0 LANGUAGES CXX)
+project(torchqrnn VERSION 0.4.0 LANGUAGES CXX)
 
 set(TORCHQRNN_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
 set(TORCHQRNN_TORCH_ROOT "" CACHE PATH "LibTorch's folder; by default that of Python's torch")

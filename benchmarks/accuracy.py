@@ -4,7 +4,6 @@ import argparse
 import json
 import statistics
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -41,7 +40,8 @@ MODELS = {
     "nn.LSTM": (Contender(nn.LSTM), "nn.LSTM"),
     "QuasiLSTM": (Contender(QuasiLSTM), "nn.LSTM"),
     "QuasiLSTM,bfloat16": (Contender(QuasiLSTM, autocast=True), "nn.LSTM"),
-    "QuasiLSTM,window=2": (Contender(partial(QuasiLSTM, window=2)), "nn.LSTM"),
+    # A decoder gets the encoder's state, and its window rightly starts empty.
+    "QuasiLSTM,window=2": (Contender(partial(QuasiLSTM, window=2, carry_history=False)), "nn.LSTM"),
     "nn.GRU": (Contender(nn.GRU), "nn.GRU"),
     "QuasiGRU": (Contender(QuasiGRU), "nn.GRU"),
     "QuasiGRU,bfloat16": (Contender(QuasiGRU, autocast=True), "nn.GRU"),
@@ -143,8 +143,6 @@ def main() -> None:
     if device.type == "cuda":
         # The recurrent layers use TF32 by default.
         torch.backends.cuda.matmul.fp32_precision = "tf32"
-    # A decoder gets the encoder's state, and its window rightly starts empty.
-    warnings.filterwarnings("ignore", "With window > 1")
 
     results: dict[str, dict[str, Outcome]] = {}
     for name in arguments.tasks:

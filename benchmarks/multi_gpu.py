@@ -66,9 +66,8 @@ def main() -> None:
     if not launched:
         wrappers["nn.DataParallel"] = lambda module: nn.DataParallel(module, devices, dim=1)
         wrappers["parallel.DataParallel"] = lambda module: parallel.DataParallel(module, devices)
-        # Inside a model, the wrapper knows no layout until it has probed.
         wrappers["the same, in a model"] = lambda module: parallel.DataParallel(
-            nn.Sequential(module), devices
+            nn.Sequential(module), devices, batch_first=False, output_dims=1
         )
         wrappers["parallel.Pipeline"] = lambda module: parallel.Pipeline(module, devices)
     if len(devices) == 1:

@@ -18,7 +18,7 @@ endfunction()
 add_source_group(sequence
   ops/common/checks.cpp ops/common/modes.cpp ops/schemas.cpp ops/sequence/arrangement.cpp
   ops/sequence/history.cpp ops/sequence/layout.cpp ops/sequence/lengths.cpp
-  ops/sequence/packing.cpp ops/sequence/scan_log.cpp ops/sequence/steps.cpp ops/sequence/tokens.cpp)
+  ops/sequence/packing.cpp ops/sequence/steps.cpp ops/sequence/tokens.cpp)
 add_source_group(layers
   ops/kinds/kind.cpp ops/layers/decoder.cpp ops/layers/layer.cpp ops/layers/loop.cpp
   ops/layers/pipeline.cpp ops/layers/pool.cpp ops/layers/quantized_stack.cpp ops/layers/stack.cpp
@@ -39,8 +39,7 @@ add_source_group(nn
   nn/qrnn_layer.cpp nn/rnn_base.cpp)
 add_source_group(parallel
   parallel/data_parallel.cpp parallel/exchange.cpp parallel/pieces.cpp parallel/pipeline.cpp
-  parallel/probe.cpp parallel/replicas.cpp parallel/rule.cpp parallel/sequence_parallel.cpp
-  parallel/shards.cpp parallel/time_split.cpp)
+  parallel/sequence_parallel.cpp parallel/time_split.cpp)
 add_source_group(io io/checkpoint.cpp io/pickle.cpp io/state_dict_reader.cpp io/tensor_archive.cpp)
 target_sources(torchqrnn PRIVATE kernels/cuda/path.cpp kernels/cuda/scan/launch_plan.cpp build_info.cpp)
 

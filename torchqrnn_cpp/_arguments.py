@@ -64,23 +64,20 @@ def windows_per_layer(window: int | Sequence[int], num_layers: int) -> list[int]
     return [int(width) for width in windows]
 
 
-def is_being_recorded() -> bool:
-    """By an export or a trace, which unlike torch.compile never looks at the Python again."""
-    return not torch.compiler.is_dynamo_compiling() and (
-        torch.compiler.is_exporting() or torch._C._is_tracing()
-    )
-
-
 def lengths_tensor(lengths: Lengths) -> Tensor:
     if isinstance(lengths, Tensor):
         return lengths
     if not isinstance(lengths, Sized):
         raise TypeError(f"lengths must be a tensor or a list, got {type(lengths).__name__}")
-    if is_being_recorded() and not any(isinstance(n, torch.SymInt) for n in lengths):
-        warn(
-            "lengths is a list, so an export or a trace keeps these values for every call. "
-            "Pass a tensor to make them an input."
-        )
+    if not torch.compiler.is_compiling() and torch._C._is_tracing():
+        # The tracer hands out sizes as tensors, and can follow those. An export guards its ints.
+        sizes: list[Tensor] = [length for length in lengths if isinstance(length, Tensor)]
+        if len(sizes) < len(lengths):
+            raise TypeError(
+                "lengths is a list of numbers, which a trace would keep for every call. Pass a "
+                "tensor, or a list of sizes from Tensor.size()."
+            )
+        return torch.stack(sizes)
     return torch.tensor(lengths, dtype=None if len(lengths) else torch.long, device="cpu")
 
 

@@ -10,6 +10,9 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
+
+from ._native import ops
 
 #: These hooks only compute a weight, so they need no input.
 WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
@@ -86,3 +89,33 @@ def parameters_of(linear: Any) -> list[Tensor]:
 def names_of(parameters: list[Tensor], layers: int) -> str:
     """What the stack operator calls those. It is TorchScript."""
     return "weight_ih bias_ih" if len(parameters) > layers else "weight_ih"
+
+
+class _OwnProducts(TorchFunctionMode):
+    """Sends `F.linear` to our operator, which guards against a fault of cuBLAS.
+
+    In half precision, some of its split-K kernels drop the last terms of a sum, and so the last
+    tokens of a weight's gradient. csrc/ops/linear/cuda.cpp has the guard.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.linear and len(args) > 1:
+            input, weight = args[:2]
+            bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
+            is_ours = _is_half_on_gpu(input) and input.dim() > 1 and weight.dim() == 2
+            if is_ours and _is_ordinary(input) and _is_ordinary(weight):
+                return ops._linear.default(input, weight, bias)
+        return func(*args, **(kwargs or {}))
+
+
+def _is_half_on_gpu(input: Tensor) -> bool:
+    is_cast = input.dtype == torch.float32 and torch.is_autocast_enabled("cuda")
+    return input.is_cuda and (is_cast or input.dtype in (torch.float16, torch.bfloat16))
+
+
+def call_linear(linear: nn.Module, input: Tensor) -> Any:
+    """Call a linear map that a user may have replaced or hooked, so that every token counts."""
+    if not _is_half_on_gpu(input):
+        return linear(input)
+    with _OwnProducts():
+        return linear(input)

@@ -20,7 +20,11 @@ from ._warning import warn
 
 
 class RNNBase(RNNInterface):
-    __jit_unused_properties__ = ["all_weights", "_flat_weights"]  # noqa: RUF012
+    __jit_unused_properties__ = [  # noqa: RUF012
+        *RNNInterface.__jit_unused_properties__,
+        "all_weights",
+        "_flat_weights",
+    ]
 
     def _build(
         self,
@@ -36,7 +40,7 @@ class RNNBase(RNNInterface):
         dtype: torch.dtype | None,
         window: int,
         zoneout: float,
-        carry_history: bool,
+        carry_history: bool | None,
     ) -> None:
         check_sizes(input_size=input_size, hidden_size=hidden_size)
         check_sizes(num_layers=num_layers, window=window)
@@ -45,7 +49,7 @@ class RNNBase(RNNInterface):
         if not 0 <= proj_size < hidden_size:
             raise ValueError(f"proj_size must be in [0, {hidden_size}), got {proj_size}")
         if isinstance(carry_history, str):
-            raise TypeError(f"carry_history must be True or False, got {carry_history!r}")
+            raise TypeError(f"carry_history must be True, False or None, got {carry_history!r}")
         if carry_history and bidirectional:
             raise ValueError("carry_history=True needs bidirectional=False, got True")
         if proj_size:
@@ -126,7 +130,7 @@ class RNNBase(RNNInterface):
             *sequences, self._flat_weights, " ".join(self._all_weights[0]), self._kind,
             [self.window], [0, 1] * self.num_layers if bool(self.bidirectional) else [0],
             [float(self.zoneout)], self.training, bool(self.batch_first),
-            "with_history" if self.carry_history else "cells", *state,
+            "with_history" if self._carries_history else "cells", *state,
             bidirectional=bool(self.bidirectional), dropout=float(self.dropout),
             chunks=0 if is_scripting() else chunks_of(self),
         )  # fmt: skip

@@ -27,7 +27,7 @@ class RNNInterface(ScriptableRNN):
         defaults: dict[str, object] = {
             "num_layers": 1, "bias": True, "batch_first": False, "dropout": 0,
             "bidirectional": False, "proj_size": 0, "stages": 1, "window": 1, "zoneout": 0,
-            "forget_bias": 0, "carry_history": False,
+            "forget_bias": 0, "carry_history": None,
         }  # fmt: skip
         if self._kind.startswith("quasi"):
             del defaults["stages"], defaults["forget_bias"]
@@ -40,18 +40,14 @@ class RNNInterface(ScriptableRNN):
         """Return the output and the parts of the state. It is TorchScript."""
         raise NotImplementedError
 
-    def _warn_of_lost_history(self, state: str, has_history: bool) -> None:
-        if not self.carry_history:
-            self._warn_once(
-                f"With window > 1, {state} is not {self._name_for_users()}'s whole state: each "
-                "call's window starts from zeros. Set carry_history=True to continue a sequence "
-                "exactly.",
-            )
-        elif not has_history:
-            self._warn_once(
-                f"With carry_history=True, {self._name_for_users()} got {state} without a history, "
-                "so the window starts from zeros. Pass all that it returned, or "
-                f"({state.strip('()')}, None) to mean that.",
+    def _check_has_history(self, state: str, has_history: bool) -> None:
+        """Refuse a given `state` with which a window would lose its history unasked."""
+        self._refuse_plain_state()
+        if self.carry_history and self.window > 1 and not has_history:
+            raise ValueError(
+                f"With carry_history=True, {self._name_for_users()} got {state} without a history. "
+                f"Pass all that it returned, or ({state.strip('()')}, None) to start the window "
+                "from zeros."
             )
 
     def _warn_once(self, message: str) -> None:
@@ -96,8 +92,7 @@ class LSTMInterface(RNNInterface, ScriptableLSTM):
                 "DropInLSTM ignores h_0, which requires a gradient while c_0 does not. "
                 "To condition it on something, pass that as c_0, or set stages=2."
             )
-        if self.window > 1:
-            self._warn_of_lost_history("(h, c)", len(hx) == 3)
+        self._check_has_history("(h, c)", len(hx) == 3)
         return hx if len(hx) == 3 else (*hx, None)
 
 
@@ -128,6 +123,5 @@ class GRUInterface(RNNInterface, ScriptableGRU):
         check_is_tensor("h_0" if has_history else "hx", h)
         if history is not None:
             check_is_tensor("history", history)
-        if self.window > 1:
-            self._warn_of_lost_history("h", has_history)
+        self._check_has_history("h", bool(has_history))
         return h, history

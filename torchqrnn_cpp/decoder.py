@@ -16,7 +16,7 @@ from ._arguments import (
 )
 from ._module import Module
 from ._native import ops
-from ._plain import are_products, names_of, parameters_of
+from ._plain import are_products, call_linear, names_of, parameters_of
 from ._stack import Layout, StackCall, call_stack, dropped
 from ._tools import (
     is_expanded,
@@ -115,7 +115,7 @@ class QRNNDecoder(Module):
         summaries = self._checked_summaries(input, memory, encoder_final, state)
         lengths = checked_lengths(memory_lengths, memory, self.batch_first, "memory_lengths")
         conditions = [
-            condition(summary)
+            call_linear(condition, summary)
             for condition, summary in zip(self.conditions, summaries.unbind(), strict=True)
         ]
         *lower, _ = self.linears
@@ -133,10 +133,11 @@ class QRNNDecoder(Module):
 
         # The last layer's output gate comes after the attention.
         cells, last_state, gates = self._call_linear(len(lower), "f", input, conditions[-1], state)
-        context = ops._attend.default(self.query(cells), memory, lengths, self.batch_first)
+        query = call_linear(self.query, cells)
+        context = ops._attend.default(query, memory, lengths, self.batch_first)
         output_gate = torch.sigmoid(gates[..., 2 * self.hidden_size :])
-        output = output_gate * (self.from_context(context) + self.from_cell(cells))
-        return output, join_states([*states, last_state])
+        mixed = call_linear(self.from_context, context) + call_linear(self.from_cell, cells)
+        return output_gate * mixed, join_states([*states, last_state])
 
     def _run_lower_layers(
         self, input: Tensor, conditions: list[Tensor], state: QRNNState
@@ -162,9 +163,11 @@ class QRNNDecoder(Module):
         """One layer's three steps apart. Return its output, its state and its gates."""
         layout, width = Layout(batch_first=self.batch_first), self._windows[layer]
         history = layer_history(state.history, layer, width, self._features[layer])
-        history = None if history is None else history.to(input.dtype)
-        gates = self.linears[layer](ops._sequence_window.default(input, history, width, *layout))
-        gates = gates + condition.unsqueeze(int(self.batch_first))
+        earlier = None if history is None else history.to(input.dtype)
+        windows = ops._sequence_window.default(input, earlier, width, *layout)
+        gates = call_linear(self.linears[layer], windows) + condition.unsqueeze(
+            int(self.batch_first)
+        )
         output, cell = ops._sequence_pool.default(
             gates[..., : 2 * self.hidden_size] if pooling == "f" else gates,
             None if state.cell is None else state.cell[layer],

@@ -9,6 +9,7 @@ from torch.fx import Proxy
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn.utils.rnn import PackedSequence
 
+from . import _now
 from ._arguments import (
     Lengths,
     batch_size,
@@ -16,17 +17,15 @@ from ._arguments import (
     check_is_tensor,
     check_probabilities,
     check_sizes,
-    is_being_recorded,
     warn_unless_flags,
 )
 from ._fx import record_forward
 from ._native import ops
 from ._packing import data_of, like
-from ._plain import are_products, names_of, parameters_of
+from ._plain import are_products, call_linear, names_of, parameters_of
 from ._scripting.layer import ScriptableLayer
 from ._stack import Layout, StackCall, as_sequences, call_stack
 from ._tools import is_static_int8, per_example_batch_dim, refuse_static_int8
-from ._warning import warn
 from .state import QRNNState, check_state_types, layer_history, named_again
 
 _NO_BACKWARD = -1
@@ -34,7 +33,16 @@ _NO_BACKWARD = -1
 
 def _running_backward() -> int:
     """The number of the backward pass inside which this call runs, as a recomputation does."""
-    return _NO_BACKWARD if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
+    if torch.compiler.is_compiling():
+        # Compiled code gives all passes one number, or it would be compiled again for each.
+        return 0 if _now.is_in_backward else _NO_BACKWARD
+    return torch._C._current_graph_task_id()
+
+
+def _is_autocast(input: Tensor) -> bool:
+    if is_scripting():
+        return torch.is_autocast_enabled() if input.is_cuda else torch.is_autocast_cpu_enabled()
+    return torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu")
 
 
 class QRNNLayer(ScriptableLayer):
@@ -171,20 +179,9 @@ class QRNNLayer(ScriptableLayer):
         """Raise unless a call with this many sequences can use and keep `prevX`."""
         if self.window == 1:
             return
-        if self.save_prev_x and getattr(self, "_is_replica", False):
+        if self.save_prev_x and (cause := self._why_history_is_lost()):
             raise RuntimeError(
-                "A DataParallel replica cannot keep prevX for save_prev_x=True. Pass a QRNNState "
-                "as hidden, as stream() does, or use DistributedDataParallel."
-            )
-        if self.save_prev_x and _running_backward() not in (_NO_BACKWARD, self._history_set_in):
-            raise RuntimeError(
-                "Activation checkpointing runs this layer again, but save_prev_x=True has replaced "
-                "the history that it first saw. Pass a QRNNState as hidden, as stream() does."
-            )
-        if (self.save_prev_x or self.prevX is not None) and is_being_recorded():
-            warn(
-                "An exported or traced layer keeps no prevX: every call starts from the history "
-                "that it has now. Pass a QRNNState as hidden, as stream() does."
+                f"With save_prev_x=True, {cause}. Pass a QRNNState as hidden, as stream() does."
             )
         expected = (self.window - 1, batch, self.input_size)
         if self.prevX is not None and self.prevX.shape != expected:
@@ -192,6 +189,17 @@ class QRNNLayer(ScriptableLayer):
                 f"The saved history prevX must have shape {list(expected)} for this input, got "
                 f"{list(self.prevX.shape)}. Call reset() before changing the batch size."
             )
+
+    def _why_history_is_lost(self) -> str | None:
+        if getattr(self, "_is_replica", False):
+            return "a DataParallel replica would lose prevX after each call"
+        if _now.is_recording:
+            return "an exported or traced layer would lose prevX after each call"
+        if _now.is_capturing:
+            return "a CUDA graph would lose prevX after each replay"
+        if _running_backward() not in (_NO_BACKWARD, self._history_set_in):
+            return "activation checkpointing would run this layer again from a later prevX"
+        return None
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A checkpointed function that resets or restores the history itself is right.
@@ -219,7 +227,7 @@ class QRNNLayer(ScriptableLayer):
         else:
             history = saved[0]
         if history is not None:
-            history = history.to(input)
+            history = history.to(input.device)
         if lengths is not None:
             lengths = ops._checked_lengths(lengths, input, batch_first, "lengths")
         if resets is not None:
@@ -230,20 +238,29 @@ class QRNNLayer(ScriptableLayer):
         if self.window > 1 or lengths is not None:
             flags = resets.t() if resets is not None and batch_first else resets
             time_first = Layout(lengths, flags, reverse=reverse)
-            windows = ops._sequence_window(windows, history, self.window, *time_first)
+            earlier = None if history is None else history.to(input.dtype)
+            windows = ops._sequence_window(windows, earlier, self.window, *time_first)
         # `linear` gets time first, unless a tool takes per-example gradients along dimension 0.
-        gets_batch_first = False
-        if not is_scripting():
+        if is_scripting():
+            gets_batch_first = False
+            gates = self.linear(windows)
+        else:
             gets_batch_first = per_example_batch_dim(self.linear) == 0
-        gates = self.linear(windows.transpose(0, 1) if gets_batch_first else windows)
+            gates = call_linear(
+                self.linear, windows.transpose(0, 1) if gets_batch_first else windows
+            )
         gates = gates.transpose(0, 1) if batch_first != gets_batch_first else gates
         output, last_cell = ops._sequence_pool(
             gates, cell, self._pooling, float(self.zoneout), self.training, *layout
         )
-        results = [output, last_cell if streams else last_cell.to(output.dtype)]
+        # The rule is that of `returns_half_cells` in csrc/ops/layers/stack.cpp.
+        stays_precise = streams or _is_autocast(input)
+        if cell is not None:
+            stays_precise = stays_precise or cell.dtype == torch.float32
+        results = [output, last_cell if stays_precise else last_cell.to(output.dtype)]
         if streams or saved is not None:
             latest = ops._sequence_history(input, history, self.window, *layout)
-            results.append(ops._flatten_history(latest) if streams else latest)
+            results.append(ops._flatten_history(latest) if streams else latest.to(input.dtype))
         return results
 
 

@@ -61,7 +61,9 @@ class DropInLSTM(RNNBase, DropInInterface):
         window: How many steps each layer's linear map sees.
         zoneout: The chance that a unit keeps its state for a step in training.
         forget_bias: Added to the bias of F or F1 by `reset_parameters`.
-        carry_history: Make the state ``(h, c, history)``, so that a window reaches across calls.
+        carry_history: With a window above 1, a call that passes a state needs this. True makes the
+            state ``(h, c, history)``, so that the window reaches across calls. False starts each
+            call from a history of zeros.
     """
 
     __jit_unused_properties__ = [*RNNBase.__jit_unused_properties__, "_kind"]  # noqa: RUF012
@@ -83,7 +85,7 @@ class DropInLSTM(RNNBase, DropInInterface):
         window: int = 1,
         zoneout: float = 0.0,
         forget_bias: float = 0.0,
-        carry_history: bool = False,
+        carry_history: bool | None = None,
     ) -> None:
         super().__init__()
         check_sizes(stages=stages)

@@ -22,6 +22,10 @@ def export(
     Without `dynamic_shapes` or `dynamic_axes`, every dimension of the inputs that the model leaves
     free is dynamic. Give examples with T and B above 1, since `torch.export` fixes sizes of 1.
     """
+    if not options.get("dynamo", True):
+        raise ValueError(
+            "This function exports with dynamo=True. For dynamo=False, call torch.onnx.export."
+        )
     if importlib.util.find_spec("onnxscript") is None:
         raise ImportError("ONNX export needs 'onnxscript'. Run `pip install torchqrnn_cpp[onnx]`.")
     args = args if isinstance(args, tuple) else (args,)

@@ -85,7 +85,7 @@ class _Quantized(RNNInterface):
         results: list[Tensor] = ops._quantized_stack(
             data, packed, self._shapes, False, self.proj_size > 0, self.window,
             float(self.zoneout), float(self.dropout), self.training, bool(self.batch_first),
-            bool(self.bidirectional), bool(self.carry_history), *state, lengths, resets, packing,
+            bool(self.bidirectional), self._carries_history, *state, lengths, resets, packing,
             self._kind,
         )  # fmt: skip
         return results
@@ -94,7 +94,7 @@ class _Quantized(RNNInterface):
 class QuantizedDropInLSTM(_Quantized, DropInInterface):
     """A quantized `DropInLSTM`."""
 
-    __jit_unused_properties__ = ["_kind"]  # noqa: RUF012
+    __jit_unused_properties__ = [*RNNInterface.__jit_unused_properties__, "_kind"]  # noqa: RUF012
 
 
 class QuantizedQuasiLSTM(Marked, _Quantized, LSTMInterface):

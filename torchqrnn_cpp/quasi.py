@@ -13,7 +13,9 @@ class QuasiLSTM(Marked, RNNBase, LSTMInterface):
     Args:
         window: How many steps each layer's linear map sees.
         zoneout: The chance that a pair of units keeps its state for a step in training.
-        carry_history: Make the state ``(h, c, history)``, so that a window reaches across calls.
+        carry_history: With a window above 1, a call that passes a state needs this. True makes the
+            state ``(h, c, history)``, so that the window reaches across calls. False starts each
+            call from a history of zeros.
     """
 
     _kind = "quasi_lstm"
@@ -33,7 +35,7 @@ class QuasiLSTM(Marked, RNNBase, LSTMInterface):
         *,
         window: int = 1,
         zoneout: float = 0.0,
-        carry_history: bool = False,
+        carry_history: bool | None = None,
     ) -> None:
         super().__init__()
         self._build(
@@ -48,7 +50,9 @@ class QuasiGRU(Marked, RNNBase, GRUInterface):
     Args:
         window: How many steps each layer's linear map sees.
         zoneout: The chance that a pair of units keeps its state for a step in training.
-        carry_history: Make the state ``(h, history)``, so that a window reaches across calls.
+        carry_history: With a window above 1, a call that passes a state needs this. True makes the
+            state ``(h, history)``, so that the window reaches across calls. False starts each
+            call from a history of zeros.
     """
 
     _kind = "quasi_gru"
@@ -67,7 +71,7 @@ class QuasiGRU(Marked, RNNBase, GRUInterface):
         *,
         window: int = 1,
         zoneout: float = 0.0,
-        carry_history: bool = False,
+        carry_history: bool | None = None,
     ) -> None:
         super().__init__()
         self._build(

@@ -1,9 +1,23 @@
 #include "nn/arguments.h"
 
+#include <torch/csrc/autograd/function.h>
+
 namespace torchqrnn::detail {
 namespace {
 
+/// LibTorch's own `data_parallel` marks a replica only by the node that it gives each parameter.
+bool is_in_a_replica(const QRNNLayerImpl& layer) {
+  const auto& node = layer.linear->weight.grad_fn();
+  return thread_runs_a_replica || (node != nullptr && node->name().ends_with("ReduceAdd"));
+}
+
 void check_saved_history(const QRNNLayerImpl& layer, const ops::Batch& batch) {
+  if (layer.saves_history()) {
+    TORCH_CHECK(!is_in_a_replica(layer),
+                "A data_parallel replica cannot keep prev_x for save_prev_x. Pass a QRNNState, as "
+                "stream() does, or use DistributedDataParallel.");
+    ops::check_can_keep_history(batch.data);
+  }
   if (layer.options.window() == 1 || !layer.prev_x.defined()) {
     return;
   }

@@ -11,6 +11,9 @@
 
 namespace torchqrnn::detail {
 
+/// Set in the threads of `data_parallel`, whose replicas are thrown away after the call.
+inline thread_local bool thread_runs_a_replica = false;
+
 ops::Batch as_batch(const at::Tensor& input, const at::Tensor& lengths, const at::Tensor& resets,
                     bool batch_first);
 ops::Batch as_batch(const torch::nn::utils::rnn::PackedSequence& input);

@@ -16,6 +16,13 @@ torch::nn::Linear linear_without_bias(std::int64_t in_features, std::int64_t out
   return torch::nn::Linear(torch::nn::LinearOptions(in_features, out_features).bias(false));
 }
 
+/// In half precision on a GPU, torch's own product can drop a few tokens from a weight's gradient.
+at::Tensor apply_linear(const torch::nn::LinearImpl& linear, const at::Tensor& input) {
+  return input.is_cuda() && c10::elementSize(ops::product_type(input)) == 2
+             ? ops::own_linear(input, linear.weight, ops::if_defined(linear.bias))
+             : at::linear(input, linear.weight, linear.bias);
+}
+
 }  // namespace
 
 QRNNDecoderImpl::QRNNDecoderImpl(QRNNDecoderOptions options) : options(std::move(options)) {
@@ -98,7 +105,7 @@ std::tuple<at::Tensor, QRNNState> QRNNDecoderImpl::forward(const at::Tensor& inp
     lengths = ops::checked_lengths(memory_lengths, memory, batch_first, "memory_lengths");
   }
   const auto condition = [&](std::int64_t layer) {
-    return conditions->at<torch::nn::LinearImpl>(layer).forward(summaries[layer]);
+    return apply_linear(conditions->at<torch::nn::LinearImpl>(layer), summaries[layer]);
   };
 
   // The lower layers are an ordinary stack.
@@ -133,19 +140,20 @@ std::tuple<at::Tensor, QRNNState> QRNNDecoderImpl::forward(const at::Tensor& inp
   if (state.history.defined()) {
     history = ops::layer_history(state.history, last, width, features(last));
   }
-  const at::Tensor gates =
-      linears->at<torch::nn::LinearImpl>(last).forward(ops::taps_of(layout, x, history, width)) +
-      condition(last).unsqueeze(layout.time_dim());
+  const at::Tensor gates = apply_linear(linears->at<torch::nn::LinearImpl>(last),
+                                        ops::taps_of(layout, x, history, width)) +
+                           condition(last).unsqueeze(layout.time_dim());
   const auto [cells, last_cell] = ops::pool(layout, gates.narrow(2, 0, 2 * units),
                                             state.cell.defined() ? state.cell[last] : at::Tensor(),
                                             "f", options.zoneout(), is_training());
-  QRNNState next{last_cell, ops::flatten_history(ops::latest_inputs(layout, x, history, width))};
+  QRNNState next{last_cell, ops::flatten_history(ops::next_history(layout, x, history, width))};
   if (last > 0) {
     next = {at::cat({lower.cell, next.cell}), ops::join_histories({lower.history, next.history})};
   }
   const at::Tensor context =
-      ops::attend(query ? query(cells) : cells, memory, lengths, batch_first);
-  return {gates.narrow(2, 2 * units, units).sigmoid() * (from_context(context) + from_cell(cells)),
+      ops::attend(query ? apply_linear(*query, cells) : cells, memory, lengths, batch_first);
+  return {gates.narrow(2, 2 * units, units).sigmoid() *
+              (apply_linear(*from_context, context) + apply_linear(*from_cell, cells)),
           next};
 }
 

@@ -132,18 +132,17 @@ std::vector<at::Tensor> RNNBase<Derived, Options>::run(const ops::Batch& batch, 
                                                        bool carry_history) const {
   const Variety variety = variety_of(options);
   if (variety.kind.stages == 1 && h.requires_grad() && !c.requires_grad()) {
-    std::call_once(warnings_->ignored_h, [] {
+    std::call_once(*warned_of_ignored_h_, [] {
       TORCH_WARN("DropInLSTM ignores h_0, which requires a gradient while c_0 does not. ",
                  "To condition it on something, pass that as c_0, or set stages to 2.");
     });
   }
-  if (c.defined() && options.window() > 1 && !carry_history) {
-    std::call_once(warnings_->lost_history, [is_gru = variety.kind.is_gru, name = variety.name] {
-      TORCH_WARN("With window > 1, ", is_gru ? "h" : "(h, c)", " is not ", name,
-                 "'s whole state: each call's window starts from zeros. Use forward_with_history "
-                 "to continue a sequence exactly.");
-    });
-  }
+  const bool loses_history =
+      c.defined() && !carry_history && options.window() > 1 && !options.bidirectional();
+  TORCH_CHECK_VALUE(!loses_history || options.carry_history() == false, "With window > 1, ",
+                    variety.kind.is_gru ? "h" : "(h, c)", " is not ", variety.name,
+                    "'s whole state. Call forward_with_history to carry the window's history, or "
+                    "set carry_history(false) to start each call from a history of zeros.");
   c10::SmallVector<ops::Layer, 4> layers;
   for (const auto& parameter : this->parameters_) {
     if (parameter.key().starts_with("weight_ih")) {

@@ -132,6 +132,23 @@ ops::Result with_summed_state(const ProcessGroup& group, const at::Tensor& outpu
   return {parts.back(), state.map([&](const at::Tensor& /*own*/) { return *next++; })};
 }
 
+/// A generator for this rank's masks, if the call draws any. Ranks that were given one seed would
+/// otherwise draw the same mask for every piece of time. The seed comes from the default generator,
+/// so a run repeats, and activation checkpointing draws the same masks again.
+std::optional<at::Generator> generator_of_rank(int rank, at::Device device, Layers layers,
+                                               const LoopOptions& options) {
+  const auto zones_out = [](const ops::Layer& layer) {
+    return layer.training && layer.zoneout > 0;
+  };
+  if (!(options.training && options.dropout > 0) && std::ranges::none_of(layers, zones_out)) {
+    return std::nullopt;
+  }
+  at::Generator generator = at::globalContext().defaultGenerator(device).clone();
+  const auto seed = at::empty({}, at::kLong).random_().item<std::int64_t>();
+  generator.set_current_seed(static_cast<std::uint64_t>(seed) + rank);
+  return generator;
+}
+
 class TimeSplit : public ops::Interceptor {
  public:
   TimeSplit(ProcessGroup group, at::Device device, Summing summing)
@@ -165,8 +182,9 @@ class TimeSplit : public ops::Interceptor {
         summing_ == Summing::Stack ? summing_their_grads(group_, layers) : layers.vec();
     at::Tensor features = batch.data;
     std::vector<State> states;
+    LoopOptions level = options;
+    level.generator = generator_of_rank(group_->getRank(), features.device(), layers, options);
     for (std::size_t first = 0; first < own.size(); first += options.directions()) {
-      LoopOptions level = options;
       level.feeds_more = options.feeds_more || first + options.directions() < own.size();
       ops::Result result =
           run_level(*pieces, features, Layers(own).slice(first, options.directions()),

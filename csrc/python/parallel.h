@@ -6,7 +6,6 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "parallel/exchange.h"
-#include "parallel/rule.h"
 #include "parallel/stages.h"
 #include "parallel/time_split.h"
 
@@ -21,18 +20,7 @@ inline void bind_parallel(pybind11::module_& module) {
   using torch::wrap_pybind_function;
   using torch::wrap_pybind_function_no_gil;
 
-  module.def("shard_sizes", &detail::shard_sizes);
-  module.def("argument_dim", wrap_pybind_function(detail::argument_dim));
-  module.def("result_dim", wrap_pybind_function(detail::result_dim));
-  module.def("probe_rows", &detail::probe_rows);
-  module.def("check_rows_are_separate", wrap_pybind_function(detail::check_rows_are_separate));
-  module.def("check_time_is_whole", wrap_pybind_function(detail::check_time_is_whole));
-  module.def("with_scan_log", [](const pybind11::function& call) {
-    ops::ScanLog log;
-    pybind11::object result = call();
-    return std::pair(std::move(result), std::move(log.scans));
-  });
-
+  module.def("even_bounds", &ops::even_bounds);
   module.def("stages_of", &detail::stages_of);
 
   module.def("start_alike", wrap_pybind_function_no_gil(

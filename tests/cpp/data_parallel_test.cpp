@@ -1,5 +1,4 @@
 #include <ATen/autocast_mode.h>
-#include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/rnn.h>
 
@@ -85,8 +84,9 @@ TEST_P(DataParallel, ReplicatesAnyCloneableWithoutRandomDraws) {
   const auto model = placed(std::make_shared<Tagger>());
   const at::Tensor tokens = torch::randint(9, {5, 6}, torch::kLong).to(device());
   torch::manual_seed(1);
-  expect_same_with_gradients(data_parallel(model, options(), tokens), model->forward(tokens),
-                             model->parameters());
+  expect_same_with_gradients(
+      data_parallel(model, options().batch_first(true).output_dims(0), tokens),
+      model->forward(tokens), model->parameters());
   const at::Tensor draw = torch::rand({4});
   torch::manual_seed(1);
   EXPECT_TRUE(draw.equal(torch::rand({4})));
@@ -109,182 +109,125 @@ struct Around : torch::nn::Cloneable<Around<Recurrent>> {
   Recurrent rnn = nullptr;
 };
 
-TEST_P(DataParallel, SizesThatCoincideChangeNothing) {
+/// Sizes coincide with the batch's and a shard's as often as not.
+TEST_P(DataParallel, AModelEqualsOneDeviceWhenToldAndIsRefusedWhenNot) {
+  using Tensor = const at::Tensor&;
+  using InputDims = std::vector<parallel::InputDim>;
   const std::int64_t devices = std::ssize(GetParam());
   const auto draw = [](std::vector<std::int64_t> from) {
     return from[torch::randint(std::ssize(from), {}).item<std::int64_t>()];
   };
-  for (int round = 0; round < 30; ++round) {
+  for (int round = 0; round < 20; ++round) {
     const std::int64_t shard = draw({1, 2, 3});
     const std::int64_t batch = devices * shard + draw({0, 0, 1});
     const auto size = [&] { return draw({shard, shard, shard + 1, batch}); };
     const std::int64_t width = size();
-    const auto model =
-        placed(std::make_shared<Around<QRNN>>(QRNNOptions(width, width).num_layers(size())));
+    const std::int64_t layers = size();
+    const auto model = placed(
+        std::make_shared<Around<QuasiLSTM>>(QuasiLSTMOptions(width, width).num_layers(layers)));
     const at::Tensor x = leaf({size(), batch, width});
-    const auto check = [&](const auto&... arguments) {
-      expect_same_with_gradients(data_parallel(model, options(), x, arguments...),
+    const auto check = [&](const InputDims& inputs, const parallel::OutputDims& outputs,
+                           const auto&... arguments) {
+      const auto told = options().batch_first(false).input_dims(inputs).output_dims(outputs);
+      expect_same_with_gradients(data_parallel(model, told, x, arguments...),
                                  model->forward(x, arguments...), {x});
-    };
-    const auto check_or_refusal = [&](const char* name, const auto& function) {
-      try {
-        check(function);
-      } catch (const c10::Error& error) {
-        EXPECT_NE(error.msg().find(name), std::string::npos) << error.msg();
+      const auto check_refusal = [&](const auto& less, const char* option) {
+        expect_refused([&] { data_parallel(model, less, x, arguments...); },
+                       c10::str("Add ", option));
+      };
+      if (devices > 1) {
+        check_refusal(parallel::DataParallelOptions(told).batch_first(std::nullopt), "batch_first");
+        check_refusal(parallel::DataParallelOptions(told).output_dims({}), "output_dims");
+      }
+      if (devices > 1 && !inputs.empty()) {
+        check_refusal(parallel::DataParallelOptions(told).input_dims({}), "input_dims");
       }
     };
-    using Tensor = const at::Tensor&;
-    check([](QRNN& rnn, Tensor y) { return std::get<1>(rnn(y))[-1]; });
-    check([](QRNN& rnn, Tensor y) { return std::get<0>(rnn(y)).permute({2, 0, 1}); });
-    check([](QRNN& rnn, Tensor y, Tensor context) { return rnn(y + context); },
-          leaf({batch, width}));
-    check([](QRNN& rnn, Tensor y, const auto& cells) { return rnn(y, torch::stack(cells)); },
-          leaf({model->options.num_layers(), batch, width}).unbind());
-    check([](QRNN& rnn, Tensor y,
-             const auto& lens) { return rnn(y, at::Tensor(), torch::tensor(lens)); },
-          c10::fmap(x.unbind(1), [&](Tensor) { return draw({1, x.size(0)}); }));
-    check_or_refusal("output_dims",
-                     [](QRNN& rnn, Tensor y) { return std::get<0>(rnn(y)).flatten(0, 1); });
-    check_or_refusal("output_dims", [](QRNN& rnn, Tensor y) { return std::get<1>(rnn(y)).sum(1); });
-    check_or_refusal("batch_first",
-                     [](QRNN& rnn, Tensor y) { return std::get<0>(rnn(y.transpose(0, 1))); });
+    const auto last = [](QuasiLSTM& rnn, Tensor y) { return std::get<0>(rnn(y))[-1]; };
+    const auto whole = std::nullopt;
+    const at::Tensor cell = leaf({layers, batch, width});
+    check({}, 0, last);
+    check({}, {1, -2, 1}, [](QuasiLSTM& rnn, Tensor y) { return rnn(y); });
+    check({}, 2, [](QuasiLSTM& rnn, Tensor y) { return std::get<0>(rnn(y)).permute({2, 0, 1}); });
+    check(
+        {whole, 0}, 1, [](QuasiLSTM& rnn, Tensor y, Tensor context) { return rnn(y + context); },
+        leaf({batch, width}));
+    check(
+        {whole, whole}, 0,
+        [&](QuasiLSTM& rnn, Tensor y, Tensor table) { return last(rnn, y).mm(table.t()); },
+        leaf({batch, width}));
+    check(
+        {whole, 1}, 1, [](QuasiLSTM& rnn, Tensor y, const auto& state) { return rnn(y, state); },
+        std::tuple(cell, cell.sin()));
+    check(
+        {whole, {0, whole}}, 1,
+        [](QuasiLSTM& rnn, Tensor y, const auto& terms) {
+          return rnn(y + terms[0] + terms[1].sum());
+        },
+        leaf({2, batch, width}).unbind());
+    check(
+        {whole, 0}, 1,
+        [](QuasiLSTM& rnn, Tensor y, const auto& rows) { return rnn(y + torch::stack(rows)); },
+        leaf({batch, width}).unbind());
+    check(
+        {whole, 0}, 1,
+        [](QuasiLSTM& rnn, Tensor y, const auto& lengths) {
+          return rnn(y, std::nullopt, torch::tensor(lengths));
+        },
+        c10::fmap(x.unbind(1), [&](Tensor) { return draw({1, x.size(0)}); }));
   }
 }
 
-TEST_P(DataParallel, FindsTheLayoutOfAnLstmAndTakesOutputDims) {
-  const auto model = placed(
-      std::make_shared<Around<torch::nn::LSTM>>(torch::nn::LSTMOptions(4, 4).batch_first(true)));
+TEST_P(DataParallel, TakesLibTorchsLayersAndAnUnbatchedInput) {
+  auto lstm = placed(torch::nn::LSTM(torch::nn::LSTMOptions(4, 4).batch_first(true)));
   const at::Tensor x = leaf({6, 6, 4});
-  const auto call = [](auto& rnn, const at::Tensor& y) { return rnn(y); };
-  for (const auto& own : {options(), options().output_dims({0, 1, 1}),
-                          options().batch_first(true).output_dims({0, -2, 1})}) {
-    expect_same_with_gradients(data_parallel(model, own, x, call), model->forward(x, call), {x});
-  }
-  expect_refused([&] { data_parallel(model, options().output_dims({0, 1}), x, call); },
-                 "output_dims must have 1 entry");
-  if (GetParam().size() > 1) {
-    expect_refused([&] { data_parallel(model, options().output_dims(0), x, call); }, "output_dims");
-  }
-  DropInLSTM lstm = placed(DropInLSTM(4, 4));
-  expect_same_with_gradients(data_parallel(lstm, options(), x[0]), lstm(x[0]), {x});
+  const auto state = std::tuple(leaf({1, 6, 4}), leaf({1, 6, 4}));
+  expect_same_with_gradients(data_parallel(lstm, options(), x, state), lstm(x, state), {x});
+  expect_refused([&] { data_parallel(lstm, options().batch_first(false), x); }, "contradicts");
+  DropInLSTM ours = placed(DropInLSTM(4, 4));
+  expect_same_with_gradients(data_parallel(ours, options(), x[0]), ours(x[0]), {x});
 }
 
-TEST_P(DataParallel, SplitsEvenlyForAMeanLoss) {
-  const auto model = placed(std::make_shared<Around<QRNN>>(QRNNOptions(4, 4)));
-  const at::Tensor x = leaf({5, 12, 4});
-  const auto with_loss = [](QRNN& rnn, const at::Tensor& y) {
-    return std::tuple(std::get<0>(rnn(y)).square().mean(), std::get<0>(rnn(y))[0]);
-  };
-  for (int call = 0; call < 2; ++call) {
-    const auto [losses, first] = data_parallel(model, options(), x, with_loss);
-    expect_close(std::tuple(losses.mean(), first), model->forward(x, with_loss));
-  }
-  const auto plain = [](QRNN& rnn, const at::Tensor& y) { return rnn(y); };
-  expect_close(data_parallel(model, options(), x, plain), model->forward(x, plain));
-}
-
-TEST_P(DataParallel, KeepsModelsThatNeedEvenShards) {
-  const auto model = placed(std::make_shared<Around<QRNN>>(QRNNOptions(4, 4)));
-  const at::Tensor x = leaf({5, 2 * std::ssize(GetParam()), 4});
-  const auto squeezing = [](QRNN& rnn, const at::Tensor& y) {
-    return std::get<1>(rnn(y)).squeeze();
-  };
-  expect_close(data_parallel(model, options(), x, squeezing), model->forward(x, squeezing));
-  const at::Tensor odd = x.slice(1, 1);
-  expect_close(data_parallel(model, options(), odd, squeezing), model->forward(odd, squeezing));
-  const auto for_its_share = [](QRNN& rnn, const at::Tensor& y) { return rnn(y.view({5, 2, 4})); };
-  expect_close(data_parallel(model, options(), x, for_its_share), model->rnn(x));
-  const auto for_all = [&](QRNN& rnn, const at::Tensor& y) { return rnn(y.view(x.sizes())); };
-  expect_close(data_parallel(model, options(), x, for_all), model->rnn(x));
-}
-
-TEST_P(DataParallel, RunsOnceInEvenShardsAndProbesOnlyAtFirst) {
-  const auto model = placed(std::make_shared<Around<QuasiLSTM>>(QuasiLSTMOptions(4, 6)));
+TEST_P(DataParallel, RunsOnceInEvenShardsAndStacksScalars) {
+  const auto model = placed(std::make_shared<Around<QuasiGRU>>(QuasiGRUOptions(4, 6)));
   const std::int64_t devices = std::ssize(GetParam());
-  std::atomic<int> even_runs = 0;
-  std::atomic<int> other_runs = 0;
-  const auto editing = [&](QuasiLSTM& rnn, const at::Tensor& y) {
-    ++(at::GradMode::is_enabled() && y.size(1) == 5 ? even_runs : other_runs);
-    return std::get<0>(rnn(y.div_(10)));
+  std::atomic<int> runs = 0;
+  const auto loss = [&](QuasiGRU& rnn, const at::Tensor& y) {
+    ++runs;
+    return std::get<0>(rnn(y.view({-1, 7, 4}).transpose(0, 1))).square().mean();
   };
-  const at::Tensor x = leaf({7, 5 * devices, 4}).detach();
-  const at::Tensor expected = std::get<0>(model->rnn(x / 10));
-  expect_close(data_parallel(model, options(), x.clone(), editing), expected);
-  EXPECT_EQ(other_runs.exchange(0) > 0, devices > 1);
-  expect_close(data_parallel(model, options(), x.clone(), editing), expected);
-  model->eval();
-  expect_close(
-      data_parallel(model, options().batch_first(false).output_dims(1), x.clone(), editing),
-      expected);
-  EXPECT_EQ(even_runs, 3 * devices);
-  EXPECT_EQ(other_runs, 0);
+  const at::Tensor x = leaf({5 * devices, 7, 4});
+  const at::Tensor losses = data_parallel(model, options().batch_first(true), x, loss);
+  EXPECT_EQ(runs, devices);
+  EXPECT_EQ(losses.sizes(), at::IntArrayRef(devices));
+  expect_same_with_gradients(losses.mean(), model->forward(x, loss), model->parameters());
 }
 
-struct Normalized : torch::nn::Cloneable<Normalized> {
-  Normalized() { Normalized::reset(); }
-  void reset() override { norm = register_module("norm", torch::nn::BatchNorm1d(4)); }
-
-  at::Tensor forward(const at::Tensor& x) {
-    // The replicas would draw in any order.
-    const at::Tensor noise =
-        at::GradMode::is_enabled() ? torch::zeros_like(x[0]) : torch::rand_like(x[0]);
-    return norm(x[-1]) + noise;
-  }
-
-  torch::nn::BatchNorm1d norm = nullptr;
-};
-
-TEST_P(DataParallel, TheProbeLeavesBuffersAndGeneratorsAlone) {
-  const auto model = placed(std::make_shared<Normalized>());
-  const at::Tensor x = leaf({7, 12, 4});
-  const auto draw = [&] { return torch::rand({4}, device()); };
-  torch::manual_seed(1);
-  data_parallel(model, options(), x);
-  const at::Tensor after = draw();
-  torch::manual_seed(1);
-  EXPECT_TRUE(after.equal(draw()));
-  expect_close(model->norm->running_mean, 0.1 * x[-1].chunk(std::ssize(GetParam()))[0].mean(0));
-}
-
-TEST_P(DataParallel, TheModelsErrorsReachTheCaller) {
+TEST_P(DataParallel, RefusesWhatContradictsAStatementOrCannotBeJoined) {
+  using Tensor = const at::Tensor&;
   const auto model = placed(std::make_shared<Around<QRNN>>(QRNNOptions(4, 4)));
-  std::atomic<bool> fails = true;
-  const auto failing_once = [&](QRNN& rnn, const at::Tensor& y) {
-    TORCH_CHECK(!at::GradMode::is_enabled() || !fails.exchange(false), "its own error");
-    return rnn(y);
+  const at::Tensor x = leaf({5, 7, 4});
+  const auto told = options().batch_first(false).input_dims({std::nullopt, 0}).output_dims(0);
+  const auto check = [&](const char* message, const auto&... arguments) {
+    expect_refused([&] { data_parallel(model, told, x, arguments...); }, message);
   };
-  expect_refused([&] { data_parallel(model, options(), leaf({7, 12, 4}), failing_once); },
-                 "its own error");
-}
-
-TEST_P(DataParallel, FollowsALayoutThatChanges) {
-  const auto model = placed(std::make_shared<Around<QRNN>>(QRNNOptions(4, 4)));
-  const at::Tensor x = leaf({5, 5 * std::ssize(GetParam()), 4});
-  const auto chosen = [](QRNN& rnn, const at::Tensor& y, int dim) {
-    return std::get<0>(rnn(y)).movedim(1, rnn->is_training() ? dim : 1 - dim);
-  };
-  for (const int call : {0, 1, 2, 3, 0}) {
-    model->train(call < 2);
-    expect_close(data_parallel(model, options(), x, chosen, call % 2),
-                 model->forward(x, chosen, call % 2));
-  }
-}
-
-TEST_P(DataParallel, RefusesToCutTime) {
-  const auto gru = placed(std::make_shared<Around<torch::nn::GRU>>(torch::nn::GRUOptions(4, 6)));
-  const auto quasi = placed(std::make_shared<Around<QuasiGRU>>(QuasiGRUOptions(4, 6)));
-  const at::Tensor x = leaf({5, 12, 4});
-  const auto steps = [](auto& rnn, const at::Tensor& y) {
-    return std::get<0>(rnn(y.transpose(0, 1)));
-  };
-  const auto loss = [&](auto& rnn, const at::Tensor& y) { return steps(rnn, y).sum(); };
+  check("its own error", [](QRNN& /*rnn*/, Tensor y) {
+    TORCH_CHECK(!y.defined(), "its own error");
+    return y;
+  });
+  const auto plain = [](QRNN& rnn, Tensor y, const auto&... /*rest*/) { return rnn(y); };
+  expect_refused(
+      [&] {
+        data_parallel(model, parallel::DataParallelOptions(told).output_dims({1, 1, 1}), x, plain);
+      },
+      "output_dims must have 1 entry or 2");
   if (GetParam().size() > 1) {
-    expect_refused([&] { data_parallel(gru, options(), x, steps); }, "batch_first=True");
-    expect_refused([&] { data_parallel(quasi, options(), x, loss); }, "batch_first=True");
+    check("argument 2 must have a batch of 7", plain, leaf({4, 7}));
+    check("got a vector of 3", plain, std::vector<int>(3));
+    check("output_dims puts the batch of result 0 in dimension 0", plain);
+    check("cannot join a result of type", [](QRNN& /*rnn*/, Tensor y) { return y.size(0); });
+    check("differ in structure", [](QRNN& /*rnn*/, Tensor y) { return y.unbind(1); });
   }
-  expect_close(data_parallel(gru, options().batch_first(true), x, steps), gru->forward(x, steps));
-  expect_close(data_parallel(quasi, options().batch_first(true), x, loss).sum(),
-               quasi->forward(x, loss));
 }
 
 #ifdef TORCHQRNN_WITH_CUDA
@@ -293,6 +236,22 @@ TEST_P(DataParallel, LibTorchsOwnLinksAndRuns) {
   const at::Tensor tokens = torch::randint(9, {4, 6}, torch::kLong).to(device());
   const Devices devices = device().is_cuda() ? GetParam() : Devices{at::kCPU};
   expect_close(torch::nn::parallel::data_parallel(model, tokens, devices), model->forward(tokens));
+}
+
+struct Remembering : torch::nn::Cloneable<Remembering> {
+  Remembering() { Remembering::reset(); }
+  void reset() override {
+    qrnn = register_module("qrnn", QRNN(QRNNOptions(4, 4).window(2).save_prev_x(true)));
+  }
+  at::Tensor forward(const at::Tensor& x) { return std::get<0>(qrnn(x)); }
+
+  QRNN qrnn = nullptr;
+};
+
+TEST_P(DataParallel, LibTorchsOwnReplicasRefuseSavePrevX) {
+  const auto model = placed(std::make_shared<Remembering>());
+  const auto replicas = torch::nn::parallel::replicate(model, GetParam());
+  expect_refused([&] { replicas[0]->forward(leaf({3, 2, 4})); }, "replica cannot keep prev_x");
 }
 #endif
 

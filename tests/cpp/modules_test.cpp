@@ -208,7 +208,10 @@ struct WithNoise : torch::nn::Cloneable<WithNoise> {
 TEST(Cloning, LeavesTorchsOperatorsAlone) {
   const auto model = std::make_shared<WithNoise>();
   const at::Tensor x = torch::randn({5, 6, 3});
-  const auto options = parallel::DataParallelOptions().devices({at::kCPU, at::kCPU});
+  const auto options = parallel::DataParallelOptions()
+                           .devices({at::kCPU, at::kCPU})
+                           .batch_first(false)
+                           .output_dims(1);
   expect_close(parallel::data_parallel(model, options, x), model->forward(x), 1e-6);
   EXPECT_FALSE(c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(
       c10::DispatchKey::DeferredInit));

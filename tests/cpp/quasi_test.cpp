@@ -52,6 +52,39 @@ TEST(Quasi, ACheckpointLoadsOnlyIntoItsOwnKind) {
   std::filesystem::remove(path);
 }
 
+TEST(Quasi, AWindowNeverLosesItsHistoryUnasked) {
+  const at::Tensor x = torch::randn({5, 2, 3});
+  const at::Tensor h = torch::randn({1, 2, 4});
+  const auto packed = torch::nn::utils::rnn::pack_padded_sequence(x, torch::tensor({5, 3}));
+  QuasiLSTM lstm(QuasiLSTMOptions(3, 4).window(2));
+  QuasiGRU gru(QuasiGRUOptions(3, 4).window(2).carry_history(true));
+  DropInLSTM drop_in(DropInLSTMOptions(3, 4).window(2));
+  expect_refused([&] { lstm(x, std::tuple(h, h)); }, "carry_history(false)");
+  expect_refused([&] { lstm->forward_with_packed_input(packed, std::tuple(h, h)); },
+                 "carry_history");
+  expect_refused([&] { gru(x, h); }, "forward_with_history");
+  expect_refused([&] { drop_in(x, std::tuple(h, h)); }, "carry_history");
+
+  gru->options.carry_history(false);
+  const auto from_zeros = gru->forward_with_history(x, std::tuple(h, torch::zeros({1, 2, 3})));
+  expect_close(std::get<0>(gru(x, h)), std::get<0>(from_zeros), 1e-6);
+}
+
+TEST(Quasi, AStateIsAsPreciseAsTheGivenOne) {
+  QuasiLSTM lstm(QuasiLSTMOptions(3, 4).window(2));
+  lstm->to(torch::kBFloat16);
+  const at::Tensor x = torch::randn({5, 2, 3}, torch::kBFloat16);
+  for (const at::ScalarType dtype : {torch::kBFloat16, torch::kFloat}) {
+    const at::Tensor h = torch::randn({1, 2, 4}, dtype);
+    const auto [output, state] =
+        lstm->forward_with_history(x, std::tuple(h, h, torch::randn({1, 2, 3}, dtype)));
+    EXPECT_EQ(output.scalar_type(), torch::kBFloat16);
+    for (const at::Tensor& part : all_tensors(state)) {
+      EXPECT_EQ(part.scalar_type(), dtype);
+    }
+  }
+}
+
 TEST(Quasi, APipelineEqualsTheModule) {
   QuasiGRU gru(QuasiGRUOptions(3, 5).num_layers(2).window(2));
   gru->to(torch::kDouble);

@@ -1,4 +1,4 @@
-"""DataParallel's own splitting, probing and joining, with the CPU for each device."""
+"""DataParallel's own splitting and joining, with the CPU for each device."""
 
 import copy
 

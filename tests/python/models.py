@@ -166,14 +166,15 @@ def assert_turns_by_the_unrounded_bias(run, **like):
         elif name.startswith("bias"):
             parameter.uniform_(-1, 1)[37:56] = 100
     x, (hx, state) = torch.zeros(300, 2, 4, **like), quasi_state(module, 2, **like)
-    actual, expected = run(module, x, hx)[1][1], reference.drop_in_lstm(module, x, **state)[2]
+    output, (_, actual) = run(module, x, hx)
+    expected = reference.drop_in_lstm(module, x, **state)[2]
     for got, wanted in zip(
         [actual, *gradients(actual, [hx[1]])],
         [expected, *gradients(expected, [hx[1]])],
         strict=True,
     ):
         error = reference.exact(got) - reference.exact(wanted)
-        assert error.norm() <= torch.finfo(actual.dtype).eps * reference.exact(wanted).norm()
+        assert error.norm() <= torch.finfo(output.dtype).eps * reference.exact(wanted).norm()
 
 
 def assert_keeps_its_length(cell):

@@ -262,7 +262,7 @@ def drop_in_lstm(module, x, cell=None, lengths=None, resets=None, h=None, histor
             features = torch.cat(outputs, 1)
         state = torch.stack(lasts), torch.stack(cells), _joined(histories)
         state = (torch.cat(state[:2], 1), state[2]) if is_gru else state
-        return features, *state[: len(state) - 1 + module.carry_history]
+        return features, *state[: len(state) - 1 + bool(module.carry_history)]
 
     return _batched(run, x, lengths, module.batch_first)
 

@@ -139,8 +139,8 @@ def sequence_in_every_precision(device):
         wrapper = SequenceParallel(module.to(device))
         with torch.autocast(device.type, dtype, dtype != torch.float32):
             actual, expected = tensors(wrapper(own_piece(x))), tensors(module(x))
-        assert [part.dtype for part in actual] == [dtype] * 3
-        assert_close(actual, [own_piece(expected[0]), *expected[1:]])
+        assert [part.dtype for part in actual] == [dtype, torch.float32, torch.float32]
+        assert_close(actual, [own_piece(expected[0]), *expected[1:]], dtype)
         grads = [torch.autograd.grad(y[0].float().sum(), x)[0] for y in (actual, expected)]
         assert_close(summed(grads[0]), grads[1], dtype)
 
@@ -159,6 +159,27 @@ def sequence_with_zoneout(device):
     assert_close(piece, own_piece(expected))
     grads = [torch.autograd.grad(y.sum(), x)[0] for y in (piece, expected)]
     assert_close(summed(grads[0].to(device)), grads[1])
+
+
+def sequence_with_one_seed_draws_a_mask_for_each_rank(device):
+    """Every rank has the same piece, and cells that keep nothing: only the masks can differ."""
+    for options in ({"zoneout": 0.5}, {"dropout": 0.5}):
+        torch.manual_seed(0)
+        module, x = QRNN(3, 8, 2, **options).to(device), leaf(20, 2, 3, device=device).float()
+        wrapper, resets = SequenceParallel(module), torch.ones(20, 2, dtype=torch.bool)
+
+        def call(x, wrapper=wrapper, resets=resets):
+            return wrapper(x, resets=resets)[0]
+
+        torch.manual_seed(1)
+        piece = call(x)
+        pieces = [torch.empty_like(piece) for _ in range(dist.get_world_size())]
+        dist.all_gather(pieces, piece.detach())
+        assert not any(one.equal(other) for one, other in itertools.combinations(pieces, 2))
+        assert not call(x).equal(piece)
+        torch.manual_seed(1)
+        again = checkpoint(call, x, use_reentrant=False)
+        assert_close((again, gradients(again, [x])), (piece, gradients(piece, [x])))
 
 
 def sequence_keeps_a_nan_in_its_document(device):

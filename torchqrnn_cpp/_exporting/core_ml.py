@@ -26,19 +26,10 @@ def _clamp_indices(indices: Tensor, min: Any = None, max: Any = None) -> Any:
     return indices if max is None else indices.minimum(indices.new_full((), max))
 
 
-def _divide_indices(indices: Tensor, divisor: Any, *, rounding_mode: str | None) -> Any:
-    if indices.dtype != torch.long or not isinstance(divisor, int):
-        return NotImplemented
-    quotients = indices.div(indices.new_full((), divisor), rounding_mode=rounding_mode)
-    # The converter divides in floats. A cast to the same dtype would be dropped.
-    return quotients.to(torch.int32).to(torch.long)
-
-
 REWRITES: dict[Any, Callable[..., object]] = {
     aten.gather.default: partial(_pick_flags, torch.gather),
     aten.index_select.default: partial(_pick_flags, torch.index_select),
     aten.clamp.default: _clamp_indices,
-    aten.div.Scalar_mode: _divide_indices,
     # The converter's own adds 1e-4 to the divisor.
     aten.reciprocal.default: lambda x: x.new_ones(()) / x,
 }

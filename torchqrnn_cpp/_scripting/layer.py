@@ -40,7 +40,8 @@ class ScriptableLayer(Scriptable):
             batch = X.size(0 if self.batch_first else 1)
             history = X.new_zeros(self.window - 1, batch, self.input_size)
         saved = None if history is None else [history]
-        results = self._run(X, "layer", QRNNState(hidden), saved, lengths, resets)
+        form = "layer_with_prev_x" if keeps else "layer"
+        results = self._run(X, form, QRNNState(hidden), saved, lengths, resets)
         if keeps:
             self.prevX = results[2].detach()
         return results[0], results[1]

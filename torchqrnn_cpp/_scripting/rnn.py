@@ -28,7 +28,25 @@ def _of_gru(hx: GivenPair | None) -> StackState:
 class ScriptableRNN(Scriptable):
     """A subclass has `_run(sequences, state)`."""
 
-    __constants__ = ["stages", "_kind"]  # noqa: RUF012
+    # TorchScript has no truth value for None, so it reads carry_history through these properties.
+    __jit_unused_properties__ = ["_carries_history", "_needs_carry_history"]  # noqa: RUF012
+    __constants__ = ["stages", "_kind", *__jit_unused_properties__]  # noqa: RUF012
+
+    @property
+    def _carries_history(self) -> bool:
+        return bool(self.carry_history)
+
+    @property
+    def _needs_carry_history(self) -> bool:
+        return self.carry_history is None and self.window > 1 and not self.bidirectional
+
+    def _refuse_plain_state(self, has_state: bool = True) -> None:
+        if has_state and self._needs_carry_history:
+            raise ValueError(
+                "With window > 1, a state also needs the last inputs of the call before. Set "
+                "carry_history=True to carry them in the state, or carry_history=False to start "
+                "each call from a history of zeros."
+            )
 
     def _overloads(self) -> dict[str, list[str]]:
         suffix = "_with_history" if self.carry_history else ""
@@ -50,12 +68,14 @@ class ScriptableLSTM(ScriptableRNN):
         lengths: Lengths = None,
         resets: Tensor | None = None,
     ) -> tuple[Tensor, Pair]:
+        self._refuse_plain_state(hx is not None)
         output, h, c = self._run((input, as_tensor(lengths), resets, None), _of_pair(hx))
         return output, (h, c)
 
     def _forward_packed(
         self, input: PackedSequence, hx: Pair | None = None
     ) -> tuple[PackedSequence, Pair]:
+        self._refuse_plain_state(hx is not None)
         output, h, c = self._run((input.data, None, None, packing_of(input)), _of_pair(hx))
         return with_data(input, output), (h, c)
 
@@ -85,12 +105,14 @@ class ScriptableGRU(ScriptableRNN):
         lengths: Lengths = None,
         resets: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        self._refuse_plain_state(hx is not None)
         output, h = self._run((input, as_tensor(lengths), resets, None), (hx, None, None))
         return output, h
 
     def _forward_packed(
         self, input: PackedSequence, hx: Tensor | None = None
     ) -> tuple[PackedSequence, Tensor]:
+        self._refuse_plain_state(hx is not None)
         output, h = self._run((input.data, None, None, packing_of(input)), (hx, None, None))
         return with_data(input, output), h
 

@@ -1,45 +1,73 @@
 """DataParallel for recurrent modules."""
 
-import dataclasses
 import inspect
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from .._native import extension
-from .._packing import moved
-from .._warning import warn
-from ._call import Call
-from ._joining import Dims, Joiner, UnknownLayout
-from ._probe import Layout, probe
-from ._splitting import AmbiguousArgument
+from .._plain import WEIGHT_HOOKS
+from ..decoder import QRNNDecoder
+from ..layer import QRNNLayer
+from ..qrnn import QRNN
+from ..quasi import QuasiGRU, QuasiLSTM
+from ._shards import UNSTATED, Shards, dims_of_entries
 
-#: What each wrapper has learnt, by the kind of call. It is not pickled with the wrapper.
-_layouts: WeakKeyDictionary[nn.Module, dict[object, Layout]] = WeakKeyDictionary()
+# DropInLSTM has QuasiLSTM's forward.
+_LAYERS = (QuasiLSTM, QuasiGRU, QRNN, QRNNLayer, QRNNDecoder, nn.LSTM, nn.GRU, nn.RNN)
 
-#: A layout that has held under this many settings does not depend on them.
-_ENOUGH_SETTINGS = 8
 
-_STATE_BOTH = "Give batch_first and output_dims to split it without a probe."
+def _batch_dim_of_layer(module: nn.Module) -> int | None:
+    """Return where a bare recurrent layer's input has its batch, or None for any other module.
+
+    A `forward` of the user's, or a hook, may take and return anything.
+    """
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    forward = getattr(module.forward, "__func__", None)
+    is_bare = any(forward is layer.forward for layer in _LAYERS) and all(
+        isinstance(hook, WEIGHT_HOOKS) for hook in hooks
+    )
+    return int(not module.batch_first) if is_bare else None
+
+
+def _input_dims_of_layer(batch_dim: int) -> dict[str, int]:
+    """By the names of the layers' parameters. Every state has its batch just before its units."""
+    return {
+        **dict.fromkeys(("memory", "resets"), batch_dim),
+        **dict.fromkeys(("lengths", "memory_lengths"), 0),
+        **dict.fromkeys(("hx", "hidden", "encoder_final"), -2),
+    }
 
 
 class DataParallel(nn.DataParallel[nn.Module]):
-    """Like `nn.DataParallel`, but splits and joins everything where it has its batch, or raises.
+    """Like `nn.DataParallel`, but it is told where each argument and result has its batch.
+
+    It runs the model once, in even shards. A call that would be split is refused with a
+    `ValueError` if a statement is missing, or if a size contradicts one. A bare recurrent layer,
+    ours or torch's, needs no statement, and neither does a `QRNNState` or a `PackedSequence`.
 
     Args:
-        batch_first: Whether the first argument has its batch in dimension 0 rather than 1. By
-            default as in the first module that says.
-        output_dims: Where the results have their batch: one int, or their structure with an int for
-            each tensor. By default a probe finds it.
+        batch_first: Whether the first argument has its batch in dimension 0 rather than 1.
+        input_dims: By the name of every other parameter that gets a tensor or a list: its batch's
+            dimension, None to give it whole to each replica, or a structure of those. A list's
+            dimension 0 is its entries.
+        output_dims: Where the results have their batch: one dimension, or their structure with one
+            for each tensor. Scalar tensors need none, and are stacked.
+
+    Example:
+        For a model with ``forward(tokens, state, lengths)`` that returns ``(scores, state)``::
+
+            DataParallel(
+                model, batch_first=True, input_dims={"state": 1, "lengths": 0}, output_dims=(0, 1)
+            )
     """
 
-    # Wrappers pickled by version 0.1 lack these.
+    # Wrappers that were pickled before these existed lack them.
+    input_dims: Mapping[str, Any] | None = None
     output_dims: Any = None
-    _was_told_batch_first = False
 
     def __init__(
         self,
@@ -48,18 +76,28 @@ class DataParallel(nn.DataParallel[nn.Module]):
         output_device: int | torch.device | None = None,
         *,
         batch_first: bool | None = None,
+        input_dims: Mapping[str, Any] | None = None,
         output_dims: Any = None,
     ) -> None:
-        was_told = batch_first is not None
-        if batch_first is None:
-            layouts = (getattr(inner, "batch_first", None) for inner in module.modules())
-            batch_first = next((bool(layout) for layout in layouts if layout is not None), False)
+        if not isinstance(input_dims, Mapping | None):
+            raise TypeError(
+                f"input_dims must map parameters' names to dimensions, got {input_dims}"
+            )
+        if batch_first is not None and _batch_dim_of_layer(module) == int(batch_first):
+            raise ValueError(
+                f"batch_first={batch_first} contradicts the layer's own. Leave it out."
+            )
         super().__init__(module, device_ids, output_device, dim=0 if batch_first else 1)
         self.batch_first = batch_first
+        self.input_dims = input_dims
         self.output_dims = output_dims
-        self._was_told_batch_first = was_told
-        parameters = inspect.signature(module.forward).parameters.values()
-        self._argument_names = [p.name for p in parameters if p.kind is not p.VAR_POSITIONAL]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Older pickles, which alone have these two, may hold a batch_first that was only a guess.
+        was_told = state.pop("_was_told_batch_first", False)
+        if state.pop("_argument_names", None) is not None and not was_told:
+            state["batch_first"] = None
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> object:
         """Return what the module does."""
@@ -70,78 +108,81 @@ class DataParallel(nn.DataParallel[nn.Module]):
                 raise RuntimeError(
                     f"module must be on device_ids[0], {self.src_device_obj}, got {tensor.device}"
                 )
-        call = Call(self, args, kwargs)
-        sizes = extension.shard_sizes(call.batch, len(self.device_ids))
-        is_told = self._was_told_batch_first and self.output_dims is not None
-        try:
-            if call.is_bare or is_told or len(sizes) == 1:
-                return self._as_told(call, sizes)
-            return self._as_probed(call, sizes)
-        except AmbiguousArgument as argument:
-            warn(
-                f"DataParallel ran this call on one device, as it cannot tell where {argument} "
-                f"has its batch of {call.batch}. Another batch size avoids this."
-            )
-        return self._as_told(call, [call.batch])
+        input_dims, output_dims = dict(self.input_dims or {}), self.output_dims
+        batch_dim = None if self.batch_first is None else int(not self.batch_first)
+        if (layer_dim := _batch_dim_of_layer(self.module)) is not None:
+            batch_dim, input_dims = layer_dim, _input_dims_of_layer(layer_dim) | input_dims
+            output_dims = (layer_dim, 1) if output_dims is None else output_dims
 
-    def _as_told(self, call: Call, sizes: list[int]) -> object:
-        results, logs = call.run(sizes)
-        if not call.is_batched:
-            return moved(results[0], self._device(self.output_device))
-        extension.check_time_is_whole(logs, sizes, call.dim == 0)
-        is_known = call.is_bare and self.output_dims is None
-        dims = (call.dim, 1) if is_known else self.output_dims
-        return self._joiner(call, sizes, {}).join(results, dims)
+        positional, first = self._name_arguments(len(args), kwargs, input_dims)
+        named = dict(zip(positional, args, strict=True)) | kwargs
+        input_dims.setdefault(first, UNSTATED if batch_dim is None else batch_dim)
+        bounds = self._bounds(first, named[first], input_dims[first], layer_dim is not None)
+        shards = Shards(bounds, [self._device(index) for index in self.device_ids], named[first])
+        pieces = {
+            name: shards.split(name, value, input_dims.get(name, UNSTATED))
+            for name, value in named.items()
+        }
+        results = self._run(
+            [tuple(pieces[name][shard] for name in positional) for shard in range(len(bounds) - 1)],
+            [{name: pieces[name][shard] for name in kwargs} for shard in range(len(bounds) - 1)],
+        )
+        return shards.join(results, output_dims, self._device(self.output_device), "result")
 
-    def _as_probed(self, call: Call, sizes: list[int]) -> object:
-        layouts, kind = _layouts.setdefault(self, {}), (call.kind(), min(sizes) == 1)
-        known = layouts.get(kind)
-        layout = known or probe(call, min(sizes))
-        if layout.needs_whole_batch:
-            layouts[kind] = layout
-            warn(
-                "DataParallel ran this call on one device, as the model failed on a part of the "
-                f"batch ({layout.failure}). {_STATE_BOTH}"
-            )
-            return self._as_told(call, [call.batch])
-        results, logs = call.run(sizes)
-        if known is not None:
-            with suppress(UnknownLayout):
-                joiner = self._joiner(call, sizes, known.dims)
-                result = joiner.join(results, self.output_dims)
-                if _still_holds(known, joiner, call):
-                    return result
-            layout = probe(call, min(sizes))
-        if layout.failure:
-            extension.check_time_is_whole(logs, sizes, call.dim == 0)
-            warn(
-                f"DataParallel took dimension {call.dim} for the batch unchecked, as the model "
-                f"failed in its probe ({layout.failure}). {_STATE_BOTH}"
-            )
-        joiner = self._joiner(call, sizes, layout.dims)
-        result = joiner.join(results, self.output_dims)
-        layouts[kind] = _confirmed(layout, joiner.found, call, known)
-        return result
+    def _name_arguments(
+        self, count: int, kwargs: dict[str, Any], input_dims: dict[str, Any]
+    ) -> tuple[list[str], str]:
+        """Return the names of `count` positional arguments, and that of the first argument.
 
-    def _joiner(self, call: Call, sizes: list[int], probed: Dims) -> Joiner:
-        return Joiner(sizes, self._device(self.output_device), call.input, probed)
+        Those that go to ``*args`` are named as ``args[0]``, and get entries in `input_dims`.
+        """
+        if not count and not kwargs:
+            raise TypeError("DataParallel needs an input to split, got no arguments")
+        parameters = inspect.signature(self.module.forward).parameters.values()
+        names = [own.name for own in parameters if own.kind <= own.POSITIONAL_OR_KEYWORD]
+        rest = next((own.name for own in parameters if own.kind is own.VAR_POSITIONAL), "args")
+        extra = [f"{rest}[{index}]" for index in range(count - len(names))]
+        if extra and rest in input_dims:
+            dims = dims_of_entries("input_dims", rest, input_dims[rest], extra)
+            input_dims.update(zip(extra, dims, strict=True))
+        positional = names[:count] + extra
+        keywords = [own.name for own in parameters if own.name in kwargs]
+        return positional, [*positional, *keywords, *kwargs][0]
+
+    def _bounds(self, name: str, input: Any, dim: Any, is_bare: bool) -> list[int]:
+        """Return where each shard of the batch begins, and where the last one ends."""
+        # A bare layer's input is unbatched if it has two dimensions, and refused by it otherwise.
+        if len(self.device_ids) == 1 or (
+            is_bare and isinstance(input, Tensor) and input.dim() != 3
+        ):
+            return [0, 0]
+        if isinstance(input, PackedSequence):
+            return extension.even_bounds(int(input.batch_sizes[0]), len(self.device_ids))
+        if not isinstance(input, Tensor):
+            raise TypeError(
+                f"{name} must be a tensor or a PackedSequence, from which DataParallel reads the "
+                f"batch size, got {type(input).__name__}"
+            )
+        if not isinstance(dim, int):
+            raise ValueError(
+                f"DataParallel was not told where {name}, of shape {list(input.shape)}, has its "
+                "batch. Add batch_first=True for dimension 0, or batch_first=False for dimension 1."
+            )
+        if dim >= input.dim():
+            raise ValueError(
+                f"batch_first puts the batch of {name} in dimension {dim}, but it has shape "
+                f"{list(input.shape)}"
+            )
+        return extension.even_bounds(input.size(dim), len(self.device_ids))
+
+    def _run(self, args: list[tuple[Any, ...]], kwargs: list[dict[str, Any]]) -> Sequence[Any]:
+        if len(args) == 1:
+            return [self.module(*args[0], **kwargs[0])]
+        # Torch's worker threads inherit that autocast is on, but not its dtype.
+        enabled, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        replicas = self.replicate(self.module, self.device_ids[: len(args)])
+        calls: Any = [torch.autocast("cuda", dtype, enabled)(own.__call__) for own in replicas]
+        return self.parallel_apply(calls, args, kwargs)
 
     def _device(self, index: Any) -> torch.device:
         return torch.device(self.src_device_obj.type, index)
-
-
-def _confirmed(layout: Layout, found: Dims, call: Call, earlier: Layout | None) -> Layout:
-    """What a run has shown, with what earlier ones did unless it contradicts them."""
-    if earlier is None or any(earlier.dims.get(key, dim) != dim for key, dim in found.items()):
-        earlier = Layout()
-    settings = [*earlier.settings, call.settings()]
-    return dataclasses.replace(layout, dims=earlier.dims | found, settings=settings)
-
-
-def _still_holds(layout: Layout, joiner: Joiner, call: Call) -> bool:
-    """A layout that has changed shows in the shapes, unless sizes coincide."""
-    return joiner.found.keys() <= layout.dims.keys() and (
-        not joiner.sizes_coincide
-        or len(layout.settings) >= _ENOUGH_SETTINGS
-        or call.settings() in layout.settings
-    )

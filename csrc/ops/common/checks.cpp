@@ -50,6 +50,13 @@ at::ScalarType product_type(const at::Tensor& tensor) {
                              : tensor.scalar_type();
 }
 
+at::ScalarType state_type(const at::Tensor& input, const OptionalTensor& given) {
+  const bool keeps_precision = is_given(given) && given->scalar_type() == at::kFloat;
+  return is_half(input.scalar_type()) && (keeps_precision || is_autocast(input))
+             ? at::kFloat
+             : input.scalar_type();
+}
+
 void check_positive(const char* name, std::int64_t value) {
   TORCH_CHECK_VALUE(value >= 1, name, " must be at least 1, got ", value);
 }

@@ -32,6 +32,10 @@ bool is_autocast(const at::Tensor& tensor);
 /// The dtype in which a product of this tensor runs.
 at::ScalarType product_type(const at::Tensor& tensor);
 
+/// The dtype in which a part of a state is returned: the input's, but float32 under autocast, or if
+/// that part was given in float32.
+at::ScalarType state_type(const at::Tensor& input, const OptionalTensor& given);
+
 void check_positive(const char* name, std::int64_t value);
 void check_probability(const char* name, double value);
 void check_floating(const char* name, at::ScalarType dtype);

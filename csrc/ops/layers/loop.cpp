@@ -57,8 +57,9 @@ class Loop {
         at::Tensor output = joined(std::exchange(outputs, {}), 2);
         const bool feeds = row < layers_.size() || options_.feeds_more;
         if (feeds && dropout() > 0) {
-          output = levels::dropped(
-              output, draw_mask(output, output, output.sym_size(2), 1 - dropout()), dropout());
+          const at::Tensor mask =
+              draw_mask(output, output, output.sym_size(2), 1 - dropout(), options_.generator);
+          output = levels::dropped(output, mask, dropout());
         }
         features = feeds && options_.dense ? at::cat({features, output}, 2) : output;
       }
@@ -102,7 +103,7 @@ class Loop {
       const at::Tensor& weight = layer.weights[0];
       return draw_mask(
           is_transformed({weight}) ? input.new_zeros({}) + weight.new_zeros({}) : input, input,
-          units, 1 - stopped);
+          units, 1 - stopped, options_.generator);
     };
     if (opens_level && !lists.windows.empty() && dropout() > 0) {
       lists.dropout_masks.push_back(draw(layer.input_size(), dropout()));
@@ -191,7 +192,11 @@ class Loop {
     if (!layers_[0].kind->is_lstm) {
       return std::nullopt;
     }
-    const at::Tensor last = joined(last_outputs_, 0);
+    at::Tensor last = joined(last_outputs_, 0);
+    // With one stage, h is an output. It still has the dtype of the rest of the state.
+    if (last.scalar_type() != last_cells_[0].scalar_type()) {
+      last = last.to(last_cells_[0].scalar_type());
+    }
     const OptionalTensor& given = first_.last_output;
     const c10::SymInt steps = layout_.steps(input);
     if (!is_given(given) || layout_.is_ragged() || layout_.has_padding() ||

@@ -31,6 +31,7 @@ struct LoopOptions {
   /// More layers follow elsewhere, so return their input: with dropout, and dense if asked.
   bool feeds_more = false;
   bool rounds_cells = false;  ///< The last ones, from float32 to the dtype of the products.
+  std::optional<at::Generator> generator{};  ///< For the masks, in place of the device's.
 
   std::size_t directions() const { return bidirectional ? 2 : 1; }
 };

@@ -3,7 +3,7 @@
 #include <ATen/OpMathType.h>
 
 #include "ops/common/dispatch.h"
-#include "ops/sequence/scan_log.h"
+#include "ops/sequence/lengths.h"
 
 namespace torchqrnn::ops {
 namespace {
@@ -12,6 +12,9 @@ std::tuple<at::Tensor, at::Tensor> public_pool(const at::Tensor& gates, const Op
                                                const OptionalTensor& lengths,
                                                std::int64_t gate_count, double zoneout,
                                                bool training, bool reverse, bool batch_first) {
+  if (is_given(lengths)) {
+    inspected_lengths(*lengths, gates, batch_first, "lengths");
+  }
   return pool({.lengths = lengths, .batch_first = batch_first, .reverse = reverse}, gates, cell,
               kind_with_gates(gate_count).name, zoneout, training);
 }
@@ -19,9 +22,9 @@ std::tuple<at::Tensor, at::Tensor> public_pool(const at::Tensor& gates, const Op
 }  // namespace
 
 at::Tensor draw_mask(const at::Tensor& like, const at::Tensor& steps, const c10::SymInt& units,
-                     double chance) {
+                     double chance, const std::optional<at::Generator>& generator) {
   return like.new_empty_symint({steps.sym_size(0), steps.sym_size(1), units}, at::kBool)
-      .bernoulli_(chance);
+      .bernoulli_(chance, generator);
 }
 
 std::tuple<at::Tensor, at::Tensor> pool(const SequenceLayout& layout, const at::Tensor& gates,
@@ -34,7 +37,6 @@ std::tuple<at::Tensor, at::Tensor> pool(const SequenceLayout& layout, const at::
   layout.check(gates);
   const c10::SymInt units = gates.sym_size(2) / kind.rules[0].gates;
   check_cell("hidden", cell, layout.sequences(gates), units, gates);
-  ScanLog::note(layout, gates);
   ScanInputs inputs{.x = gates, .cell = cast_if_given(cell, at::toOpMathType(gates.scalar_type()))};
   if (training && zoneout > 0) {
     inputs.mask = draw_mask(gates, gates, units, 1 - zoneout);

@@ -1,13 +1,13 @@
 #include "ops/layers/stack.h"
 
 #include <ATen/TensorOperators.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/common/dispatch.h"
 #include "ops/common/modes.h"
 #include "ops/layers/stack_operator.h"
 #include "ops/sequence/history.h"
 #include "ops/sequence/lengths.h"
-#include "ops/sequence/scan_log.h"
 
 namespace torchqrnn::ops {
 namespace {
@@ -49,19 +49,30 @@ State loops_state(const at::Tensor& input, Layers layers, const StackState& give
 }
 
 /// Never a view, which would keep a layer's whole input.
-at::Tensor joined_history(const at::Tensor& input, const State& state) {
+at::Tensor joined_history(const State& state, at::ScalarType dtype) {
   const auto none = [&](std::size_t rows) {
     return state.cell->new_empty_symint(
-        {static_cast<std::int64_t>(rows), state.cell->sym_size(1), 0}, input.scalar_type());
+        {static_cast<std::int64_t>(rows), state.cell->sym_size(1), 0}, dtype);
   };
   if (std::ranges::none_of(state.histories, is_given)) {
     return none(state.histories.size());
   }
   c10::SmallVector<at::Tensor, 4> rows;
   for (const OptionalTensor& history : state.histories) {
-    rows.push_back(is_given(history) ? as_history_row(*history).to(state.cell->device()) : none(1));
+    rows.push_back(is_given(history) ? as_history_row(*history).to(state.cell->device(), dtype)
+                                     : none(1));
   }
   return rows.size() == 1 ? rows[0].clone(at::MemoryFormat::Contiguous) : join_histories(rows);
+}
+
+/// Whether the last cells are returned in half precision. Rounding them at every call would stall a
+/// slowly changing cell, so only a half-precision module does it, and only if its caller's state is
+/// no more precise.
+bool returns_half_cells(const at::Tensor& input, const Layer& first, const StackState& given,
+                        StateForm form) {
+  const bool is_qrnn_state = form == StateForm::WithHistory && !first.kind->is_lstm;
+  return !is_qrnn_state && c10::elementSize(state_type(input, given.cell)) == 2 &&
+         c10::elementSize(state_type(input, given.last_output)) == 2;
 }
 
 at::Tensor own_copy(const at::Tensor& view) {
@@ -99,30 +110,36 @@ StackResult stack(const Batch& batch, Layers layers, const StackState& state, St
   if (!batch.packing && batch.data.dim() == 2) {
     return unbatched_stack(batch, layers, state, form, options);
   }
-  if (batch.packing) {
-    ScanLog::note_packed(batch.packing->batch_sizes);
-  } else {
-    ScanLog::note({.batch_first = batch.batch_first}, batch.data);
-  }
   check_stack_state(batch.data, batch.sequences(), layers, state, form);
   const State first = loops_state(batch.data, layers, state, form, options.directions());
-  const bool rounds_cells = form != StateForm::WithHistory || layers[0].kind->is_lstm;
+  const bool rounds_cells = returns_half_cells(batch.data, layers[0], state, form);
   options.rounds_cells = rounds_cells && interceptor == nullptr;
   auto [output, last] = interceptor != nullptr ? interceptor->run(batch, layers, first, options)
                                                : run_layers(batch, layers, first, options);
   if (rounds_cells && !options.rounds_cells) {
-    last.cell = last.cell->to(product_type(batch.data));
+    last.cell = cast_if_given(last.cell, batch.data.scalar_type());
+    last.last_output = cast_if_given(last.last_output, batch.data.scalar_type());
   }
   if (layers[0].kind->is_gru) {
     last.cell = at::cat({*std::exchange(last.last_output, {}), *last.cell}, 2);
   }
   if (form == StateForm::WithHistory) {
-    return {std::move(output), {{last.cell, last.last_output}, joined_history(batch.data, last)}};
+    const at::Tensor history = joined_history(last, state_type(batch.data, state.history));
+    return {std::move(output), {{last.cell, last.last_output}, history}};
   }
   last.histories.resize(first.histories.size());
   return {
       std::move(output),
       {{last.cell, last.last_output, State{.histories = last.histories}.map(own_copy).histories}}};
+}
+
+void check_can_keep_history(const at::Tensor& input) {
+  TORCH_CHECK(!is_capturing(input),
+              "A CUDA graph cannot keep the history of save_prev_x between its replays. Pass a "
+              "QRNNState, as stream() does.");
+  TORCH_CHECK(torch::autograd::get_current_graph_task_id() < 0,
+              "Activation checkpointing runs this layer again, but save_prev_x has replaced the "
+              "history that it first saw. Pass a QRNNState, as stream() does.");
 }
 
 Interceptor*& Interceptor::current() {

@@ -10,7 +10,7 @@ namespace torchqrnn::ops {
 /// has them in place of the cells.
 enum class StateForm : std::uint8_t {
   Layer,        ///< As `Cells`, but the given cell may also be (B, H).
-  Cells,        ///< The cells in the output's dtype, and each layer's history if any is given.
+  Cells,        ///< The cells, and each layer's history if any is given.
   WithHistory,  ///< The cells, a QRNN's in float32 at least, and the histories as one tensor.
 };
 
@@ -34,6 +34,9 @@ void check_layers(const Batch& batch, Layers layers, const LoopOptions& options,
 /// An unbatched state has no `sequences`, and no batch dimension.
 void check_stack_state(const at::Tensor& input, const std::optional<c10::SymInt>& sequences,
                        Layers layers, const StackState& state, StateForm form);
+
+/// Refuses a call after which a layer's `save_prev_x` would hold the wrong inputs.
+void check_can_keep_history(const at::Tensor& input);
 
 /// The output, and then each part of the state that there is.
 std::vector<at::Tensor> as_list(StackResult result);

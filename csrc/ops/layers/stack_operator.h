@@ -50,6 +50,11 @@ inline std::vector<at::Tensor> stack_operator(
     }
   }
   TORCH_CHECK(saved.empty(), "saved_inputs must have a tensor only for each window above 1");
+  // Python checks this itself, but TorchScript cannot.
+  if (form == "layer_with_prev_x") {
+    check_can_keep_history(input);
+    form = "layer";
+  }
   constexpr std::array<std::string_view, 3> kForms{"layer", "cells", "with_history"};
   const auto* found = std::ranges::find(kForms, form);
   TORCH_CHECK_VALUE(found != kForms.end(), "form must be a name such as 'cells', got '", form, "'");

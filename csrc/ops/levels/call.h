@@ -61,6 +61,12 @@ struct Call {
   Call with_sources(at::TensorList sources) const;
 };
 
+/// Whether `kLastOutputs` is the second stage's last cell as the scan holds it, in float32 at
+/// least. Otherwise it is the last step of the output.
+inline bool returns_second_cell(const Call& call, const Kind& kind) {
+  return kind.stages == 2 && !call.rounds_cells;
+}
+
 /// Forward's results. The inputs of the later levels follow, if they are asked for or it trains. In
 /// training they are padded, and the rest of what is kept follows them.
 enum Result : std::uint8_t { kOutput, kLastCells, kLastOutputs, kLaterInputs };
@@ -106,7 +112,8 @@ struct Backward {
   at::TensorList kept;
   at::IntArrayRef wanted;
   at::ScalarType input_type;
-  bool may_share;  ///< Whether two gradients may be views of one tensor, which no compiler expects.
+  bool may_share;  ///< Whether gradients may be separate parts of one tensor. No compiler expects
+                   ///< that.
 };
 
 /// A field as the dispatcher passes it. Lists are optional, as AOTInductor drops an empty one.

@@ -26,7 +26,8 @@ at::Tensor own_product(const Call& call, const Level& level, const at::Tensor& t
     return multiply(std::nullopt);
   }
   at::Tensor bias = turns ? terms[0].to(dtype) : terms[0];
-  bias = (terms.size() > 1 ? bias + terms[1] : bias).to(dtype);
+  // A plain sum would hand both biases one gradient tensor, which callers may change in place.
+  bias = (terms.size() > 1 ? bias - terms[1].neg() : bias).to(dtype);
   if (turns) {
     bias = bias * kind.bias_factors({level.stages[0].units, level.stages[1].units}, bias);
   }
@@ -67,7 +68,8 @@ std::array<at::Tensor, 3> run_layer(const Call& call, const Level& level, int di
   const ScanOutputs second = pool(1, parts[1] + product(1, cells, first_cell(0)));
   const at::Tensor output = std::get<0>(second).to(call.dtype);
   return {level.kind->is_gru ? at::cat({output, cells}, 2) : output, std::get<1>(first),
-          std::get<2>(second).to(call.dtype)};
+          returns_second_cell(call, *level.kind) ? std::get<1>(second)
+                                                 : std::get<2>(second).to(call.dtype)};
 }
 
 std::vector<at::Tensor> composed_kernel(const Call& call) {

@@ -1,5 +1,6 @@
 // The pair below autograd, on every device. On the meta device it only allocates.
 #include <ATen/OpMathType.h>
+#include <ATen/core/functional.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -16,6 +17,27 @@ struct BelowAutograd {
   c10::impl::ExcludeDispatchKeyGuard keys{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                           c10::autocast_dispatch_keyset};
 };
+
+/// Whether the tensor's memory does not hold its values: a negation is pending, as after `conj()`,
+/// or it is zeros without any memory, as the gradient of `sgn()` is. The dispatcher resolves both
+/// for other arguments, but does not look into optional lists.
+bool is_lazy(const at::Tensor& tensor) {
+  return tensor.defined() && (tensor.is_neg() || tensor._is_zerotensor());
+}
+
+at::Tensor materialized(const at::Tensor& tensor) {
+  if (!is_lazy(tensor)) {
+    return tensor;
+  }
+  return tensor.is_neg() ? tensor.resolve_neg()
+                         : at::zeros_symint(tensor.sym_sizes(), tensor.options());
+}
+
+bool has_lazy_sources(const Call& call) {
+  return std::ranges::any_of(
+      std::array{call.cells, call.histories, call.weights, call.biases},
+      [](at::TensorList list) { return std::ranges::any_of(list, is_lazy); });
+}
 
 at::Tensor room(const Call& call, c10::SymIntArrayRef shape, at::ScalarType dtype) {
   return call.input.is_meta() ? call.input.new_empty_symint(shape, at::dtype(dtype))
@@ -140,12 +162,16 @@ std::vector<at::Tensor> forward_kernel(const Call& call) {
     return composed(call);
   }
   const BelowAutograd guard(call.input);
+  if (has_lazy_sources(call)) {
+    return forward_kernel(call.with_sources(c10::fmap(call.sources(), materialized)));
+  }
   Levels levels = planned_levels(call);
   StageStates states = forward_states(call, levels[0]);
   const at::Tensor& rounded_cells = states[0].rounded_cells;
-  std::vector<at::Tensor> results{at::Tensor(),
-                                  rounded_cells.defined() ? rounded_cells : states[0].leaving,
-                                  states[levels[0].last_stage()].last_outputs};
+  const States& last = states[levels[0].last_stage()];
+  std::vector<at::Tensor> results{
+      at::Tensor(), rounded_cells.defined() ? rounded_cells : states[0].leaving,
+      returns_second_cell(call, *levels[0].kind) ? last.leaving : last.last_outputs};
   at::Tensor output = run_levels(call, levels, states, results);
   results[kOutput] = std::move(output);
   if (call.trains()) {
@@ -202,7 +228,7 @@ Tensors checked_grads(const Call& call, const Level& level,
   Tensors grads(kLaterInputs + call.windows.size() - 1);
   TORCH_CHECK(given.size() <= grads.size(), "grads must have at most ", grads.size(), " entries");
   for (std::size_t index = 0; index < given.size(); ++index) {
-    grads[index] = given.get(index).value_or(at::Tensor());
+    grads[index] = materialized(given.get(index).value_or(at::Tensor()));
     const std::int64_t units = index == kLastCells ? level.stages[0].units : level.output_units();
     if (grads[index].defined() && (index == kLastCells || index == kLastOutputs)) {
       check_operand("a state's gradient", grads[index],
@@ -222,12 +248,16 @@ PerStage<at::Tensor> run_backward(const Call& call, Levels& levels, const Tensor
                                   c10::SmallVectorImpl<Grads>& grads) {
   const at::ScalarType cell_type = at::toOpMathType(call.dtype);
   StageStates states{States{.entering = dense_as(result_grads[kLastCells], cell_type)}};
+  if (returns_second_cell(call, *levels[0].kind)) {
+    states[1].entering = dense_as(result_grads[kLastOutputs], cell_type);
+  } else {
+    states[levels[0].last_stage()].last_outputs = dense_as(result_grads[kLastOutputs], call.dtype);
+  }
   for (int stage = 0; stage < levels[0].kind->stages; ++stage) {
     states[stage].first_cells = dense_as(entry(call.cells, stage), cell_type);
     states[stage].leaving = room_for_states(call, levels[0].stages[stage].units, cell_type);
     attach_relay(states[stage]);
   }
-  states[levels[0].last_stage()].last_outputs = dense_as(result_grads[kLastOutputs], call.dtype);
   at::Tensor grad = result_grads[kOutput];
   if (levels[0].path == Path::Small && std::ranges::none_of(wanted, &Wanted::histories) &&
       std::ranges::none_of(at::TensorList(result_grads).slice(kLaterInputs),
@@ -273,6 +303,9 @@ PerStage<at::Tensor> run_backward(const Call& call, Levels& levels, const Tensor
 
 std::vector<at::Tensor> backward_kernel(const Backward& given, const Call& call) {
   const BelowAutograd guard(call.input);
+  if (has_lazy_sources(call)) {
+    return backward_kernel(given, call.with_sources(c10::fmap(call.sources(), materialized)));
+  }
   Levels levels = planned_levels(call);
   restore_kept(call, levels, given.kept);
   const Tensors result_grads = checked_grads(call, levels[0], given.grads);
@@ -321,9 +354,10 @@ std::vector<at::Tensor> backward_kernel(const Backward& given, const Call& call)
                                                       : &own.biases[direction]};
     const at::Tensor grad =
         dense_as(role == Source::Input ? steps_of(own.input, call.input) : *by_role[role], dtype);
-    const bool is_shared =
-        grad.storage_offset() > 0 || (stage > 0 && grad.is_same(own.biases[direction]));
-    results.push_back(is_shared && !given.may_share ? grad.clone() : grad);
+    // The two biases have equal gradients, but a caller may change either one in place.
+    const bool is_first_bias = stage > 0 && grad.is_same(own.biases[direction]);
+    const bool is_unwanted_view = grad.storage_offset() > 0 && !given.may_share;
+    results.push_back(is_first_bias || is_unwanted_view ? grad.clone() : grad);
   }
   return results;
 }

@@ -6,7 +6,6 @@
 
 #include "ops/common/dispatch.h"
 #include "ops/scan/scan.h"
-#include "ops/sequence/scan_log.h"
 
 namespace torchqrnn::ops {
 namespace {
@@ -56,7 +55,6 @@ at::Tensor forget_mult_in_layout(const at::Tensor& f, const at::Tensor& x,
     return x.dim() == 3 ? full : full.reshape_symint(flat);
   };
   const ScanInputs inputs{flattened(x), flattened(f), cell};
-  ScanLog::note(layout, inputs.x);
   const at::Tensor output =
       std::get<0>(scan(layout, inputs, {Rules::of<kernels::ForgetMultRule>()}));
   return x.dim() == 3 ? output : at::_unsafe_view_symint(output, shape);

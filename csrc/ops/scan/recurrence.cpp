@@ -31,7 +31,8 @@ at::Tensor joined_pairs(const at::Tensor& firsts, const at::Tensor& seconds) {
   // Not by a reshape, for which ONNX would misread T = 0.
   const c10::SymInt pairs = firsts.sym_size(2);
   const at::Tensor units = at::arange(pairs * 2, firsts.options().dtype(at::kLong));
-  return at::cat({firsts, seconds}, 2).index_select(2, units % 2 * pairs + units.div(2, "trunc"));
+  const at::Tensor interleaved = units.view_symint({2, pairs}).t().flatten();
+  return at::cat({firsts, seconds}, 2).index_select(2, interleaved);
 }
 
 at::Tensor decayed(const at::Tensor& f, const at::Tensor& value, bool turns) {

@@ -53,20 +53,22 @@ at::Tensor latest_inputs(const SequenceLayout& layout, const at::Tensor& input,
   if (by_slicing && *steps >= kept) {
     return *steps == kept ? x : x.slice(0, *steps - kept);
   }
+  // The rows that stay in a float32 history are not rounded to a half-precision input's dtype.
   at::Tensor earlier = is_given(history)
-                           ? history->to(input.scalar_type())
+                           ? history->to(c10::promoteTypes(history->scalar_type(), x.scalar_type()))
                            : x.new_zeros_symint({kept, layout.sequences(input), x.sym_size(2)});
   if (kept == 0 || has_no_steps(x)) {
     return earlier;
   }
   if (by_slicing) {
-    return at::cat({earlier.slice(0, steps), x});
+    return at::cat({earlier.slice(0, steps), x.to(earlier.scalar_type())});
   }
   // How many steps each row lies before the end of its sequence, and so at which step.
   const at::Tensor age = at::arange(kept, 0, -1, x.options().dtype(at::kLong)).unsqueeze(1);
   const at::Tensor positions = sequence_lengths(layout, x) - age;
   const at::Tensor times = layout.reverse ? age - 1 : positions;
-  at::Tensor rows = at::where((positions >= 0).unsqueeze(2), steps_of_sequences(layout, x, times),
+  at::Tensor rows = at::where((positions >= 0).unsqueeze(2),
+                              steps_of_sequences(layout, x, times).to(earlier.scalar_type()),
                               gather_steps(earlier, positions + kept));
   return meets_resets ? rows.masked_fill(behind_resets(layout, times, positions), 0) : rows;
 }
@@ -74,9 +76,10 @@ at::Tensor latest_inputs(const SequenceLayout& layout, const at::Tensor& input,
 at::Tensor next_history(const SequenceLayout& layout, const at::Tensor& input,
                         const OptionalTensor& history, std::int64_t width) {
   check_sequence("input", input);
-  const OptionalTensor cast = cast_if_given(history, input.scalar_type());
-  check_history(layout, input, cast, width);
-  return latest_inputs(layout, input, cast, width).clone(at::MemoryFormat::Contiguous);
+  check_history(layout, input, cast_if_given(history, input.scalar_type()), width);
+  return latest_inputs(layout, input, history, width)
+      .to(state_type(input, history))
+      .clone(at::MemoryFormat::Contiguous);
 }
 
 at::Tensor layer_history(const at::Tensor& joined, std::int64_t layer, std::int64_t width,
@@ -103,11 +106,9 @@ at::Tensor flatten_history(const at::Tensor& history) {
 at::Tensor join_histories(at::TensorList histories) {
   TORCH_CHECK(!histories.empty(), "histories must not be empty");
   c10::SymInt longest = 0;
-  std::vector<at::Tensor> rows;
+  std::vector<at::Tensor> rows = histories.vec();
   for (const at::Tensor& history : histories) {
     check_sequence("history", history);
-    // Under autocast, later layers see half inputs. The state follows the first layer's.
-    rows.push_back(history.to(histories[0].scalar_type()));
     longest = longest.max(history.sym_size(2));
   }
   for (at::Tensor& row : rows) {

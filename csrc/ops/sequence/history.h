@@ -16,7 +16,7 @@ void check_history(const SequenceLayout& layout, const at::Tensor& input,
 at::Tensor latest_inputs(const SequenceLayout& layout, const at::Tensor& input,
                          const OptionalTensor& history, std::int64_t width);
 
-/// A checked copy of them.
+/// A checked copy of them, in the dtype of a returned state.
 at::Tensor next_history(const SequenceLayout& layout, const at::Tensor& input,
                         const OptionalTensor& history, std::int64_t width);
 

@@ -1,5 +1,7 @@
 #include "ops/sequence/lengths.h"
 
+#include <ATen/ops/_assert_async.h>
+
 #include "ops/common/dispatch.h"
 #include "ops/common/modes.h"
 
@@ -10,6 +12,22 @@ namespace {
 void check_capturable(std::string_view name, const at::Tensor& tensor, const at::Tensor& input) {
   TORCH_CHECK(!tensor.is_cpu() || !is_capturing(input), name, " must be on the input's device, ",
               input.device(), ", while a CUDA graph is captured, got cpu");
+}
+
+/// Checks lengths that cannot be read now, by operators that a graph records. On a GPU that waits
+/// for nothing, and a bad length is a device-side assertion, as a bad index is.
+at::Tensor checked_when_run(const at::Tensor& lengths, const c10::SymInt& steps,
+                            std::string_view name) {
+  const at::Tensor fit = lengths.clamp(0, steps).eq(lengths);
+  // Under vmap, only this form of `all` gives one answer for every example.
+  const at::Tensor all_fit = is_transformed({fit}) ? fit._is_all_true() : fit.all();
+  at::_assert_async(all_fit, c10::str(name, " must lie between 0 and the number of steps"));
+  if (!is_being_traced()) {
+    return lengths;
+  }
+  // ONNX and ExecuTorch drop assertions. They still refuse an index past the end of a table.
+  const at::Tensor index = all_fit.logical_not().to(at::kLong).unsqueeze(0);
+  return lengths.add(index.new_zeros({1}).index_select(0, index));
 }
 
 }  // namespace
@@ -34,13 +52,14 @@ at::Tensor inspected_lengths(const at::Tensor& lengths, const at::Tensor& input,
     wide = wide.cpu().contiguous();
   }
   // Under torch.func, even that copy hides its values.
-  if (are_known(wide, input)) {
-    const std::int64_t steps = input.size(layout.time_dim());
-    for (const std::int64_t length :
-         at::IntArrayRef(wide.const_data_ptr<std::int64_t>(), wide.numel())) {
-      TORCH_CHECK(length >= 0 && length <= steps, name, " must lie in [0, ", steps, "], got ",
-                  length);
-    }
+  if (!are_known(wide, input)) {
+    return wide.is_meta() ? wide : checked_when_run(wide, layout.steps(input), name);
+  }
+  const std::int64_t steps = input.size(layout.time_dim());
+  for (const std::int64_t length :
+       at::IntArrayRef(wide.const_data_ptr<std::int64_t>(), wide.numel())) {
+    TORCH_CHECK(length >= 0 && length <= steps, name, " must lie in [0, ", steps, "], got ",
+                length);
   }
   return wide;
 }

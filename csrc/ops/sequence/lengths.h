@@ -5,12 +5,13 @@
 
 namespace torchqrnn::ops {
 
-/// Returns the lengths as int64. Where their values can be read they are checked too, and come back
-/// contiguous on the CPU; that waits for a GPU that holds them. The result may be the argument.
+/// Returns the lengths as int64. Where their values can be read they are checked now, and come back
+/// contiguous on the CPU; that waits for a GPU that holds them. Otherwise they are checked when the
+/// graph runs. The result may be the argument.
 at::Tensor inspected_lengths(const at::Tensor& lengths, const at::Tensor& input, bool batch_first,
                              std::string_view name);
 
-/// Whether `inspected_lengths` could check these values.
+/// Whether `inspected_lengths` could read these values.
 bool are_known(const at::Tensor& lengths, const at::Tensor& input);
 
 /// Inspected lengths as kernels take them: a copy on the input's device, clamped to [0, T].

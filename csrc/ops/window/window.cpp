@@ -3,6 +3,7 @@
 #include "kernels/cpu/kernels.h"
 #include "ops/common/dispatch.h"
 #include "ops/sequence/history.h"
+#include "ops/sequence/lengths.h"
 #include "ops/sequence/strided.h"
 
 namespace torchqrnn::ops {
@@ -11,6 +12,9 @@ namespace {
 at::Tensor public_window(const at::Tensor& input, const OptionalTensor& history,
                          const OptionalTensor& lengths, std::int64_t width, bool reverse,
                          bool batch_first) {
+  if (is_given(lengths)) {
+    inspected_lengths(*lengths, input, batch_first, "lengths");
+  }
   return window({.lengths = lengths, .batch_first = batch_first, .reverse = reverse}, input,
                 history, width);
 }

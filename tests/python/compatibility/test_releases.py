@@ -8,19 +8,24 @@ import pytest
 import torch
 
 import release_cases as cases
+from cpu_replicas import OnCpus
 from helpers import BIN, assert_close, assert_equal, run
 from shipping import HOLDERS, needs_torchscript
 
 FOLDERS = sorted(path for path in cases.RELEASES.iterdir() if path.is_dir())
 
+#: CHANGELOG.md has the upgrade step for each of these.
+CHANGED_DEFAULTS = {"carry_history KEYWORD_ONLY = False": "carry_history KEYWORD_ONLY = None"}
 
-def each(file):
+
+def each(file, prefix=""):
     """Parametrize over the entries of this file in every release that has it."""
     found = [
         pytest.param(folder, name, record, id=f"{folder.name} {name}")
         for folder in FOLDERS
         if (folder / file).exists()
         for name, record in torch.load(folder / file, weights_only=False).items()
+        if name.startswith(prefix)
     ]
     return pytest.mark.parametrize(("folder", "name", "record"), found)
 
@@ -57,6 +62,7 @@ def test_python_signatures_only_gain_optional_parameters(release):
         assert path in today
         if released is not None:
             current = cases.parameters_of(today[path])
+            released = [CHANGED_DEFAULTS.get(parameter, parameter) for parameter in released]
             # One that may now be given by position too breaks no call.
             as_keywords = [own.replace("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY") for own in current]
             current = [
@@ -95,7 +101,26 @@ def test_state_dicts_and_pickles(folder, name, record):
     unpickled = pickle.loads(record["pickle"])
     assert_equal(unpickled.state_dict(), record["state_dict"])
     assert_close(unpickled(*args, **kwargs), record["next_results"])
-    assert repr(unpickled) == repr(module)
+    # A stored module keeps the False that was the default then.
+    shown = [repr(own).replace(", carry_history=False", "") for own in (unpickled, module)]
+    assert shown[0] == shown[1]
+    for part in unpickled.modules():
+        assert getattr(part, "carry_history", False) is not None
+
+
+@each("modules.pt", "DataParallel")
+def test_a_pickled_data_parallel_splits_as_it_was_told(folder, name, record):
+    """It was pickled without a GPU, so it would otherwise only call its module."""
+    (args, kwargs), unpickled = pickle.loads(record["call"]), pickle.loads(record["pickle"])
+    wrapper = OnCpus(unpickled.module)
+    for option in ("batch_first", "input_dims", "output_dims"):
+        setattr(wrapper, option, getattr(unpickled, option))
+    if name == "DataParallel model":
+        with pytest.raises(ValueError, match="Add batch_first"):
+            wrapper(*args, **kwargs)
+        wrapper.batch_first, wrapper.output_dims = False, 1
+    assert_close(wrapper(*args, **kwargs), record["next_results"])
+    assert wrapper.runs == [2]
 
 
 @each("exported.pt")

@@ -55,3 +55,14 @@ def test_every_kind_of_layer_converts(module, option):
 def test_the_decoder_converts():
     arguments = torch.randn(5, 3, 4), torch.randn(6, 3, 8), torch.randn(2, 3, 8)
     assert_converter_agrees(QRNNDecoder(4, 6, 8, 2).eval(), arguments)
+
+
+def test_the_table_leaves_a_models_own_integers_whole():
+    class Seconds(nn.Module):
+        def forward(self, microseconds):
+            return microseconds.clamp(min=2**40).div(1000, rounding_mode="floor")
+
+    times = torch.tensor([1_700_000_000_000_123, 5])
+    program = torch.export.export(Seconds(), (times,))
+    lowered = program.run_decompositions(torchqrnn_cpp.decompositions()).module()
+    assert lowered(times).tolist() == [1_700_000_000_000, 2**40 // 1000]

@@ -111,14 +111,9 @@ EXPORTERS = {
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
-@pytest.mark.parametrize(
-    ("options", "lengths", "message"),
-    [({}, [5, 2], "lengths is a list"), ({"save_prev_x": True}, None, "Pass a QRNNState")],
-)
-@pytest.mark.slow
-def test_what_is_baked_in_is_named(exporter, options, lengths, message):
-    model = Calls(QRNN(4, 3, window=2, **options), lambda rnn, x, _: rnn(x, lengths=lengths))
-    with pytest.warns(UserWarning, match=message):
+def test_save_prev_x_is_refused(exporter):
+    model = Calls(QRNN(4, 3, window=2, save_prev_x=True), lambda rnn, x, _: rnn(x))
+    with pytest.raises(Exception, match="Pass a QRNNState"):
         EXPORTERS[exporter](model, (torch.randn(5, 2, 4),))
 
 
@@ -140,3 +135,8 @@ def test_aten_alone_up_to_the_most_steps(name, most):
     assert "torchqrnn" not in str(program.graph)
     arguments = example(most or 300, 3, "cpu")
     assert_close(program.module()(*arguments), model(*arguments))
+
+
+def test_our_onnx_export_refuses_the_other_exporter():
+    with pytest.raises(ValueError, match=r"For dynamo=False, call torch\.onnx\.export"):
+        torchqrnn_cpp.onnx.export(nn.Linear(2, 2), torch.ones(3, 2), dynamo=False)

@@ -7,11 +7,12 @@ import sys
 
 import pytest
 import torch
+from torch import nn
 
 import reference
 from gpu_paths import available
 from helpers import gradients, leaf, on_path, run
-from torchqrnn_cpp import DropInLSTM, QRNNLayer
+from torchqrnn_cpp import DropInLSTM, QRNNDecoder, QRNNLayer
 
 pytestmark = pytest.mark.cuda
 
@@ -66,6 +67,37 @@ def test_the_last_token_reaches_the_weights_under_torch_func(dtype, steps):
         return torch.func.grad(loss)(module.weight_ih_l0.detach())
 
     assert relative_error(grad(module, x), grad(copy.deepcopy(module).double(), x.double())) < 2**-6
+
+
+def hooked_layer():
+    layer = QRNNLayer(128, 128)
+    layer.linear.register_forward_hook(lambda module, args, gates: None)
+    return layer
+
+
+def wrapped_layer():
+    layer = QRNNLayer(128, 128)
+    layer.linear = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 384, bias=False))
+    return layer
+
+
+@pytest.mark.parametrize("tool", ["half", "autocast", "compiled"])
+@pytest.mark.parametrize(
+    "build", [hooked_layer, wrapped_layer, lambda: QRNNDecoder(128, 128, 128, window=1)]
+)
+def test_the_last_token_reaches_a_linear_that_is_called(build, tool):
+    dtype = torch.float16 if tool == "half" else torch.float32
+    module = build().to("cuda", dtype)
+    lengths = (97, 5, 1) if isinstance(module, QRNNDecoder) else (97,)
+    inputs = [torch.randn(steps, 33, 128, device="cuda", dtype=dtype) for steps in lengths]
+    exact = copy.deepcopy(module).double()
+    exact(*(x.double() for x in inputs))[0][-1, -1].sum().backward()
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    with torch.autocast("cuda", torch.float16, tool != "half"):
+        output = (compiled if tool == "compiled" else module)(*inputs)[0]
+    output[-1, -1].float().sum().backward()
+    for got, wanted in zip(module.parameters(), exact.parameters(), strict=True):
+        assert relative_error(got.grad, wanted.grad) < 2**-6
 
 
 @pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "fp16"), (torch.bfloat16, "bf16")])

@@ -1,7 +1,6 @@
 """Where DropInLSTM goes beyond nn.LSTM, or cannot follow it."""
 
 import random
-import warnings
 
 import pytest
 import torch
@@ -19,14 +18,16 @@ from helpers import (
 from torchqrnn_cpp import QRNN, DropInLSTM
 
 
-@pytest.mark.filterwarnings("ignore:With window")
 @pytest.mark.parametrize("seed", range(24))
 def test_every_option_at_once(device, seed):
     draw = random.Random(seed)
     dtype = draw.choice([torch.float32, torch.float64])
     options = {name: draw.random() < 0.5 for name in ("bias", "batch_first", "bidirectional")}
     options.update(
-        proj_size=draw.choice([0, 3]), window=draw.randint(1, 3), zoneout=draw.choice([0, 0.25])
+        carry_history=False,
+        proj_size=draw.choice([0, 3]),
+        window=draw.randint(1, 3),
+        zoneout=draw.choice([0, 0.25]),
     )
     module = DropInLSTM(3, 4, draw.randint(1, 2), device=device, dtype=dtype, **options).eval()
     like = {"device": device, "dtype": dtype}
@@ -74,25 +75,17 @@ def test_h_0_gets_a_zero_gradient_and_one_warning():
     assert_equal(h.grad, c)
 
 
-def test_a_state_with_a_wide_window_warns_once():
-    module, x = DropInLSTM(3, 4, window=2), torch.randn(5, 2, 3)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        state = module(x)[1]
-        assert not caught
-        module(x, module(x, state)[1])
-    assert ["carry_history=True" in str(warning.message) for warning in caught] == [True]
-
-
-def test_dropping_the_history_from_a_carried_state_warns():
+def test_a_history_of_none_stands_for_zeros():
     module, x = DropInLSTM(3, 4, window=2, carry_history=True), torch.randn(5, 2, 3)
-    h, c, _ = module(x)[1]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        meant = module(x, (h, c, None))
-        DropInLSTM(3, 4, carry_history=True)(x, (h, c))
-    with pytest.warns(UserWarning, match="without a history") as caught:
-        assert_equal(module(x, (h, c)), meant)
+    h, c, history = module(x)[1]
+    assert_equal(module(x, (h, c, None)), module(x, (h, c, torch.zeros_like(history))))
+
+
+def test_a_warning_points_at_the_caller_through_hooks():
+    module, zeros = DropInLSTM(3, 4), torch.zeros(1, 2, 4)
+    module.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="ignores h_0") as caught:
+        module(torch.randn(5, 2, 3), (zeros.clone().requires_grad_(), zeros))
     assert [warning.filename for warning in caught] == [__file__]
 
 

@@ -31,7 +31,7 @@ from models import (
 )
 from torchqrnn_cpp import DropInLSTM, QuasiGRU, QuasiLSTM
 
-pytestmark = pytest.mark.filterwarnings("ignore:With window", "ignore:dropout acts")
+pytestmark = pytest.mark.filterwarnings("ignore:dropout acts")
 each_kind = pytest.mark.parametrize("kind", [QuasiLSTM, QuasiGRU])
 
 
@@ -276,13 +276,3 @@ X = torch.ones(5, 2, 3)
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-@pytest.mark.filterwarnings("default")
-def test_a_gru_says_when_its_window_loses_its_history():
-    h = torch.zeros(1, 2, 4)
-    with pytest.warns(UserWarning, match="h is not QuasiGRU's whole state") as caught:
-        QuasiGRU(3, 4, window=2)(X, h)
-    assert [warning.filename for warning in caught] == [__file__]
-    with pytest.warns(UserWarning, match=r"or \(h, None\) to mean that"):
-        QuasiGRU(3, 4, window=2, carry_history=True)(X, h)

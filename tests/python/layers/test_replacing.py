@@ -206,14 +206,6 @@ def test_resetting_derived_weights_starts_them_as_plain_ones(derive):
     assert 0.11 < module.weight_ih_l0.std() < 0.18
 
 
-def test_a_warning_points_at_the_caller_through_hooks():
-    module = DropInLSTM(3, 4, window=2)
-    module.register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="whole state") as caught:
-        module(X, module(X)[1])
-    assert [warning.filename for warning in caught] == [__file__]
-
-
 def test_finding_nothing_warns():
     with pytest.warns(UserWarning, match="no nn.LSTM in this Sequential.*GRU or LSTMCell"):
         replace_lstm(nn.Sequential(nn.GRU(3, 4), nn.LSTMCell(4, 4)))

@@ -22,8 +22,6 @@ from helpers import (
 from models import random_input, random_stack
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState
 
-pytestmark = pytest.mark.filterwarnings("ignore:With window")
-
 FORMS = ["whole", "padded", "gathered", "packed"]
 
 
@@ -108,7 +106,9 @@ def test_drop_in_lstm_equals_its_pieces(device, form, seed):
     batch = Batch(draw, module, form, device)
     rows = (module.num_layers * (1 + module.bidirectional), len(batch.lengths))
     widest = max(3, (module.proj_size or 4) * (module.num_layers > 1))
-    sizes = [module.proj_size or 4, 4, widest * (module.window - 1)][: 2 + module.carry_history]
+    sizes = [module.proj_size or 4, 4, widest * (module.window - 1)][
+        : 2 + bool(module.carry_history)
+    ]
     state = [leaf(*rows, size, **like) for size in sizes] if seed % 4 else None
     h, c, *history = state or (None, None)
     expected = reference.drop_in_lstm(module, batch.x, c, batch.lengths, batch.resets, h, *history)

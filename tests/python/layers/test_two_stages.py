@@ -21,7 +21,7 @@ from helpers import (
 from models import random_input
 from torchqrnn_cpp import DropInLSTM
 
-pytestmark = pytest.mark.filterwarnings("ignore:With window", "ignore:dropout acts")
+pytestmark = pytest.mark.filterwarnings("ignore:dropout acts")
 
 
 def two_stages(*sizes, device="cpu", dtype=torch.float64, **options):
@@ -137,8 +137,8 @@ def test_half_precision(device, dtype):
     module = two_stages(5, 6, bidirectional=True, device=device, dtype=dtype)
     x, (h, c) = leaf(30, 3, 5, device=device, dtype=dtype), torch.randn(2, 2, 3, 6, device=device)
     actual = module(x, (h, c))
-    assert [part.dtype for part in tensors(actual)] == [dtype] * 3
-    assert_same_with_gradients(actual, reference.drop_in_lstm(module, x, c, h=h), [x])
+    assert [part.dtype for part in tensors(actual)] == [dtype, torch.float32, torch.float32]
+    assert_same_with_gradients(actual, reference.drop_in_lstm(module, x, c, h=h), [x], dtype)
 
 
 @pytest.mark.parametrize("proj_size", [0, 3])

@@ -86,12 +86,17 @@ def test_pooling_over_100_000_steps_of_strided_gates(device):
     assert_close(ops.pool(gates)[0], expected)
 
 
-def test_kernels_clamp_lengths(device):
+def test_impossible_lengths_are_refused_and_would_do_no_harm(device):
+    """On a GPU, a kernel may start before a graph's check of the lengths has failed."""
     gates = torch.randn(5, 2, 12, device=device)
     wild, tame = (torch.tensor(lengths, device=device) for lengths in ([-7, 2**62], [0, 5]))
+    for call in (lambda: ops.pool(gates, None, wild), lambda: ops.window(gates, None, wild, 3)):
+        with pytest.raises(RuntimeError, match="lengths must lie"):
+            call()
     for reverse in (False, True):
-        assert_equal(*(ops.pool(gates, None, ends, reverse=reverse) for ends in (wild, tame)))
-        assert_equal(*(ops.window(gates, None, ends, 3, reverse) for ends in (wild, tame)))
+        layouts = [(ends, None, None, None, False, reverse) for ends in (wild, tame)]
+        assert_equal(*(ops._sequence_pool(gates, None, "fo", 0, False, *own) for own in layouts))
+        assert_equal(*(ops._sequence_window(gates, None, 3, *own) for own in layouts))
 
 
 def loop_window(x, history, lengths, width, reverse):

@@ -134,8 +134,8 @@ def test_autocast_takes_any_mix_of_states(device, dtype):
                 output, c_n = qrnn(x.to(x_dtype), state)
                 streamed = qrnn.stream(x.to(x_dtype), QRNNState(state, state))[1]
                 _, (h_n, lstm_c_n) = lstm(x.to(x_dtype), (state, state))
-            assert {output.dtype, c_n.dtype, h_n.dtype, lstm_c_n.dtype} == {dtype}
-            assert streamed.cell.dtype == torch.float32
+            assert output.dtype == dtype
+            assert {part.dtype for part in (c_n, h_n, lstm_c_n, *streamed)} == {torch.float32}
             assert_near([output, c_n], qrnn(x, cell), dtype)
 
 

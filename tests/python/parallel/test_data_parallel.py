@@ -1,13 +1,17 @@
 """DataParallel gives one device's result, or says why it cannot."""
 
+import collections
 import dataclasses
+import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
+from torch.nn.utils.parametrizations import weight_norm
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 
 from cpu_replicas import OnCpus
 from helpers import assert_close, assert_same_with_gradients, leaf, tensors
@@ -19,7 +23,7 @@ from torchqrnn_cpp import (
     QRNNState,
     QuasiGRU,
     QuasiLSTM,
-    forget_mult,
+    convert,
     parallel,
 )
 
@@ -86,6 +90,9 @@ def calls(batch, batch_first, device):
     yield QuasiGRU(4, 4, 4, **options), (x, cell), {"lengths": lengths}
     yield QuasiGRU(4, 4, **options), (leaf(6, 4, device=device),), {}
     yield DropInLSTM(4, 4, **options), (leaf(6, 4, device=device),), {}
+    yield nn.LSTM(4, 4, 4, **options), (x, (history, cell)), {}
+    yield convert(nn.GRU(4, 4, 4, **options), keep_class=True), (x, cell), {}
+    yield weight_norm(QuasiLSTM(4, 4, **options), "weight_ih_l0"), (x,), {"lengths": tuple(lengths)}
     resets = torch.rand(x.shape[:2]) < 0.3
     yield QRNNLayer(4, window=3, **options), (memory,), {"resets": memory[..., 0] > 0}
     yield QRNN(4, 4, 2, bidirectional=True, window=2, **options), (x, cell), {"resets": resets}
@@ -111,192 +118,49 @@ def test_data_parallel_refusals():
         with pytest.raises(RuntimeError, match="stream"):
             wrapper(x)
     assert module.layers[0].prevX is None
-    with pytest.raises(RuntimeError, match="hidden must have a batch of 4"):
+    with pytest.raises(ValueError, match="hidden must have a batch of 4"):
         parallel.DataParallel(module)(x, torch.ones(1, 3, 4).cuda())
 
 
 class Model(nn.Module):
-    """`function(model, input, ...)` is its forward."""
+    """`function(model, tokens, extra)` is its forward. Its layer may have the other layout."""
 
-    def __init__(self, function, width=4, classes=10, layers=1, batch_first=False):
+    def __init__(
+        self, function, width=4, classes=10, layers=1, batch_first=False, transposes=False
+    ):
         super().__init__()
         self.embed = nn.Embedding(30, width)
-        self.rnn = DropInLSTM(width, width, layers, batch_first=batch_first)
+        self.rnn = QuasiLSTM(width, width, layers, batch_first=batch_first != transposes)
         self.head = nn.Linear(width, classes)
-        self.function = function
+        self.function, self.transposes, self.dim = function, transposes, int(not batch_first)
         self.double()
 
-    def forward(self, tokens, *args, **kwargs):
-        return self.function(self, tokens, *args, **kwargs)
+    def forward(self, tokens, extra=None):
+        return self.function(self, tokens) if extra is None else self.function(self, tokens, extra)
 
-    def steps(self, tokens, state=None):
-        return self.head(self.rnn(self.embed(tokens), state)[0])
+    def run(self, tokens, state=None, **options):
+        output, state = self.rnn(
+            self.embed(tokens.T if self.transposes else tokens), state, **options
+        )
+        return output.transpose(0, 1) if self.transposes else output, state
 
-    def last(self, tokens, state=None):
-        return self.head(self.rnn(self.embed(tokens), state)[1][0][-1])
+    def steps(self, tokens):
+        return self.head(self.run(tokens)[0])
 
-    @property
-    def batch_dim(self):
-        return 0 if self.rnn.batch_first else 1
+    def last(self, tokens, state=None, **options):
+        return self.head(self.run(tokens, state, **options)[1][0][-1])
 
 
-def from_lengths(model, tokens, lens):
-    packed = pack_padded_sequence(model.embed(tokens), lens, model.rnn.batch_first, False)
+def from_packing(model, tokens, lengths):
+    packed = pack_padded_sequence(model.embed(tokens), lengths, model.dim == 0, False)
     return model.head(model.rnn(packed)[1][0][-1])
 
 
-def step_by_step(model, tokens):
-    state = None
-    for step in tokens.T.split(1, 1 - model.batch_dim):
-        output, state = model.rnn(model.embed(step), state)
-    return output
-
-
-def with_context(model, tokens, context):
-    return model.last(tokens) + model.head(context)
-
-
-def with_targets(model, tokens, targets):
-    return model.steps(tokens).gather(2, targets[..., None] % model.head.out_features)
-
-
-RIGHT = {
-    "last": Model.last,
-    "steps": Model.steps,
-    "classes first": lambda m, tokens: m.steps(tokens).permute(2, 0, 1),
-    "batch last": lambda m, tokens: m.steps(tokens).movedim(m.batch_dim, 2),
-    "nested": lambda m, tokens: {"all": m.rnn(m.embed(tokens)), "name": "x", "y": [m.last(tokens)]},
-    "a list by sequence": lambda m, tokens: list(m.last(tokens)),
-    "sequence by sequence": lambda m, tokens: torch.cat(
-        [m.last(one) for one in tokens.split(1, m.batch_dim)]
-    ),
-    "lens": from_lengths,
-    "state": lambda m, tokens, state: m.last(tokens, state),
-    "context": with_context,
-    "targets": with_targets,
-}
-REFUSABLE = {
-    "flattened": lambda m, tokens: m.steps(tokens).flatten(0, 1),
-    "without a batch": lambda m, tokens: m.last(tokens).sum(0),
-    "pairs": lambda m, tokens: m.last(tokens) @ m.last(tokens).T,
-    "a count": lambda m, tokens: (m.last(tokens), tokens.numel()),
-    "transposes": lambda m, tokens: m.steps(tokens.T).transpose(0, 1),
-    "transposes and steps": step_by_step,
-    "transposes for forget_mult": lambda m, tokens: forget_mult(
-        *[m.embed(tokens.T).sigmoid()] * 2, batch_first=m.rnn.batch_first
-    ),
-}
-
-
-def result_or_message(call, *args):
-    try:
-        return call(*args), None
-    except (RuntimeError, ValueError) as error:
-        return None, str(error)
-
-
-@pytest.mark.parametrize("kind", [*RIGHT, *REFUSABLE])
-@pytest.mark.filterwarnings("ignore:DataParallel ran this call on one device")
-def test_sizes_that_coincide_change_nothing(kind):
-    generator, split = random.Random(kind), 0
-    for _ in range(40):
-        devices, shard = generator.randint(2, 3), generator.randint(1, 3)
-        batch = devices * shard + generator.choice([0, 0, 0, 1])
-        steps, width, classes, layers = generator.choices([shard, shard, shard + 1, batch], k=4)
-        model = Model((RIGHT | REFUSABLE)[kind], width, classes, layers, generator.random() < 0.5)
-        tokens = torch.randint(30, (batch, steps) if model.rnn.batch_first else (steps, batch))
-        extra = {
-            "lens": [[generator.randint(1, steps) for _ in range(batch)]],
-            "state": [(leaf(layers, batch, width), leaf(layers, batch, width))],
-            "context": [leaf(batch, width)],
-            "targets": [torch.randint_like(tokens, 30)],
-        }.get(kind, [])
-        wrapper, expected = OnCpus(model, devices), model(tokens, *extra)
-        actual, message = result_or_message(wrapper, tokens, *extra)
-        if message is None:
-            assert_same_with_gradients(actual, expected, list(model.parameters()))
-        else:
-            assert kind in REFUSABLE, message
-            assert ("batch_first" if "transposes" in kind else "output_dims") in message
-        split += wrapper.runs != [1]
-    assert split >= 10
-
-
-@pytest.mark.parametrize("order", ORDERS)
-def test_a_model_of_ones_own_on_two_devices(order):
-    tokens, lens = torch.randint(30, (7, 20), device=order[0]), [7, 2, 5, 1] * 5
-    model = Model(from_lengths).to(order[0])
-    assert_wrapper_matches(parallel.DataParallel(model, order), model, tokens, lens)
-    model.function = REFUSABLE["transposes"]
-    if len(order) > 1:
-        with pytest.raises(ValueError, match="batch_first=True"):
-            parallel.DataParallel(model, order)(tokens)
-    assert_wrapper_matches(parallel.DataParallel(model, order, batch_first=True), model, tokens)
-
-
-def test_a_batch_of_a_mean_loss_is_split_evenly():
-    def with_loss(model, tokens):
-        scores = model.last(tokens)
-        return (scores.square().mean(), scores, list(scores)) if model.training else scores.T
-
-    model, tokens = Model(with_loss), torch.randint(30, (7, 20))
-    wrapper = OnCpus(model)
-    for runs in (1, 2):
-        loss, *rest = wrapper(tokens)
-        assert (loss.shape, len(wrapper.runs)) == ((2,), runs)
-        assert_close((loss.mean(), rest), model(tokens))
-    assert_close(wrapper.eval()(tokens), model(tokens))
-
-
-def test_a_model_that_squeezes_gets_no_shard_of_one():
-    tokens, model = torch.randint(30, (7, 4)), Model(lambda m, own: m.last(own).squeeze())
-    wrapper = OnCpus(model)
-    assert_close(wrapper(tokens), model(tokens))
-    with pytest.warns(UserWarning, match="on one device") as caught:
-        assert_close(wrapper(tokens[:, :3]), model(tokens[:, :3]))
-    assert (wrapper.runs, caught[0].filename) == ([2, 1], __file__)
-
-
-def test_models_that_fix_their_batch_size_keep_working():
-    tokens = torch.randint(30, (7, 10))
-    for size, runs, message in [(5, [2], "unchecked"), (10, [1], "on one device")]:
-        model = Model(lambda m, own, size: m.last(own.view(7, size)))
-        wrapper = OnCpus(model)
-        with pytest.warns(UserWarning, match=f"{message}.*RuntimeError: shape"):
-            assert_close(wrapper(tokens, size), model.last(tokens))
-        assert wrapper.runs == runs
-
-
-def test_lengths_that_must_be_sorted_are_split():
-    def packs(model, tokens, lens):
-        return model.rnn(pack_padded_sequence(model.embed(tokens), lens))[1]
-
-    model, tokens, lens = Model(packs), torch.randint(30, (7, 5)), [7, 5, 4, 2, 1]
-    wrapper = OnCpus(model)
-    assert_wrapper_matches(wrapper, model, tokens, lens)
-    assert wrapper.runs == [2]
-
-
-def test_a_model_of_ones_own_takes_and_returns_packed_sequences():
-    model = Model(lambda m, packed, state: m.rnn(packed, state))
-    packed = pack_sequence([leaf(n, 4).detach() for n in (2, 7, 1, 4)], False)
-    wrapper = OnCpus(model)
-    assert_wrapper_matches(wrapper, model, packed, (leaf(1, 4, 4), leaf(1, 4, 4)))
-    assert wrapper.runs == [2]
-
-
-def test_an_unbatched_call_runs_as_it_is():
-    model, tokens = Model(lambda m, own: m.steps(own).sum()), torch.randint(30, (8,))
-    assert_close(OnCpus(model)(tokens), model(tokens))
-
-
-def test_cutting_time_before_packing_is_caught():
-    def transposes_and_packs(model, tokens, lens):
-        packed = pack_padded_sequence(model.embed(tokens.T), lens)
-        return pad_packed_sequence(model.rnn(packed)[0], True, total_length=tokens.size(1))[0]
-
-    with pytest.raises(ValueError, match="batch_first=True"):
-        OnCpus(Model(transposes_and_packs))(torch.randint(30, (3, 8)), [3, 2, 2])
+def next_word_loss(model, tokens):
+    steps = tokens.size(1 - model.dim)
+    given, targets = (tokens.narrow(1 - model.dim, first, steps - 1) for first in (0, 1))
+    scores = model.steps(given).flatten(0, 1)
+    return nn.functional.cross_entropy(scores, targets.flatten() % scores.size(1), reduction="sum")
 
 
 @dataclasses.dataclass
@@ -305,52 +169,228 @@ class Scored:
     last: torch.Tensor
 
 
-@pytest.mark.parametrize("batch_first", [None, False])
-def test_output_dims(batch_first):
-    def scored(model, given):
-        seen.append(given.size(1))
-        return Scored(model.steps(given), model.last(given))
+#: Each has a forward. From the model, the batch size and the number of steps, it then gives the
+#: extra argument, its true entry of input_dims, and the true output_dims.
+PROGRAMS = {
+    "last": (Model.last, lambda m, b, t: (None, None, 0)),
+    "classes first": (
+        lambda m, x: m.steps(x).permute(2, 0, 1), lambda m, b, t: (None, None, m.dim + 1)
+    ),
+    "nested": (
+        lambda m, x: {"all": m.run(x), "nothing": None, "y": [m.last(x)]},
+        lambda m, b, t: (None, None, {"all": (m.dim, 1), "nothing": None, "y": -2}),
+    ),
+    "loss": (next_word_loss, lambda m, b, t: (None, None, None)),
+    "lengths": (
+        lambda m, x, n: m.last(x, lengths=n),
+        lambda m, b, t: (torch.randint(t, (b,)).tolist(), 0, 0)
+    ),
+    "state": (
+        Model.last,
+        lambda m, b, t: (tuple(leaf(2, m.rnn.num_layers, b, m.rnn.hidden_size)), 1, 0),
+    ),
+    "context": (
+        lambda m, x, c: m.last(x) + m.head(c), lambda m, b, t: (leaf(b, m.rnn.hidden_size), 0, 0)
+    ),
+    "shared table": (
+        lambda m, x, table: m.last(x) @ table.T,
+        lambda m, b, t: (leaf(b, m.head.out_features), None, 0),
+    ),
+    "shared list": (
+        lambda m, x, scales: m.last(x) * sum(scales), lambda m, b, t: (list(range(b)), None, 0)
+    ),
+    "a tensor for each sequence": (
+        lambda m, x, own: m.last(x) * torch.stack([one.sum() for one in own])[:, None],
+        lambda m, b, t: ([leaf(b) for _ in range(b)], 0, 0),
+    ),
+    "a list of batches": (
+        lambda m, x, own: m.last(x) * sum(own)[:, None],
+        lambda m, b, t: ([leaf(b) for _ in range(b)], [0] * b, 0),
+    ),
+    "a structure": (
+        lambda m, x, own: m.last(x) * own["each"][1, :, None] + own["all"].sum(),
+        lambda m, b, t: (
+            collections.UserDict(each=leaf(b, b), all=leaf(b, b)), {"all": None, "each": 1}, 0
+        ),
+    ),
+}  # fmt: skip
 
-    seen, model, tokens = [], Model(scored), torch.randint(30, (10, 20))
-    for dims in [(1, 0), [-2, 0], Scored(1, 0)]:
-        result = OnCpus(model, batch_first=batch_first, output_dims=dims)(tokens)
-        assert_close((result.steps, result.last), (model.steps(tokens), model.last(tokens)))
-    assert set(seen) == ({3, 4, 10} if batch_first is None else {10})
-    with pytest.raises(RuntimeError, match=r"output_dims puts the batch of result\.last in dim"):
-        OnCpus(model, batch_first=batch_first, output_dims=1)(tokens[:, :8])
-    with pytest.raises(ValueError, match="output_dims must have the structure"):
-        OnCpus(model, batch_first=batch_first, output_dims=(1, 0, 0))(tokens)
+
+def draw_program(kind, draw):
+    """Sizes coincide with the batch's and a shard's as often as not."""
+    devices, shard = draw.randint(2, 3), draw.randint(1, 3)
+    batch = devices * shard + draw.choice([0, 0, 0, 1])
+    steps, width, classes, layers = draw.choices([shard, shard, shard + 1, batch], k=4)
+    steps, batch_first = max(steps, 2), draw.random() < 0.5
+    function, describe = PROGRAMS[kind]
+    model = Model(function, width, classes, layers, batch_first, draw.random() < 0.5)
+    tokens = torch.randint(30, (batch, steps) if batch_first else (steps, batch))
+    extra, input_dim, output_dims = describe(model, batch, steps)
+    options = {"batch_first": batch_first}
+    options |= {} if extra is None else {"input_dims": {"extra": input_dim}}
+    options |= {} if output_dims is None else {"output_dims": output_dims}
+    return model, devices, (tokens, extra), options
 
 
-def test_cutting_time_is_caught_in_even_shards_too():
-    wrapper = OnCpus(Model(REFUSABLE["transposes"]), batch_first=False, output_dims=1)
-    with pytest.raises(ValueError, match="batch_first=True"):
-        wrapper(torch.randint(30, (6, 8)))
+@pytest.mark.parametrize("kind", PROGRAMS)
+def test_a_model_equals_one_device_when_told_and_is_refused_when_not(kind):
+    draw = random.Random(kind)
+    for _ in range(25):
+        model, devices, args, options = draw_program(kind, draw)
+        wrapper = OnCpus(model, devices, **options)
+        actual = wrapper(*args)
+        assert wrapper.runs == [devices]
+        actual = actual.sum() if kind == "loss" else actual
+        assert_same_with_gradients(actual, model(*args), list(model.parameters()))
+
+        missing = draw.choice(list(options))
+        del options[missing]
+        wrapper = OnCpus(model, devices, **options)
+        named = {"batch_first": "tokens", "input_dims": "extra", "output_dims": "result"}[missing]
+        with pytest.raises(ValueError, match=f"not told where {named}.* Add {missing}="):
+            wrapper(*args)
+        assert wrapper.runs == ([devices] if missing == "output_dims" else [])
 
 
-def test_an_argument_that_could_be_split_two_ways_is_named():
-    model, tokens, context = Model(with_context), torch.randint(30, (7, 4)), leaf(4, 4)
-    with pytest.warns(UserWarning, match="cannot tell where context has its batch of 4"):
-        assert_wrapper_matches(OnCpus(model), model, tokens, context=context)
-    with pytest.raises(RuntimeError, match="context must have a batch of 4"):
-        OnCpus(model)(tokens, context=leaf(3, 5))
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_model_of_ones_own_on_two_devices(order):
+    class Packing(Model):
+        def forward(self, tokens, lengths):
+            return from_packing(self, tokens, lengths)
+
+    tokens, lengths = torch.randint(30, (7, 20), device=order[0]), torch.tensor([7, 2, 5, 1] * 5)
+    model = Packing(None).to(order[0])
+    options = {"batch_first": False, "input_dims": {"lengths": 0}, "output_dims": 0}
+    assert_wrapper_matches(parallel.DataParallel(model, order, **options), model, tokens, lengths)
+
+
+def told(model, **options):
+    return OnCpus(model, **{"batch_first": False, "output_dims": 0, **options})
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda m, x: m.steps(x).flatten(0, 1), "output_dims puts the batch of result in dim"),
+        (lambda m, x: m.last(x).sum(0), "output_dims puts the batch of result in dim"),
+        (lambda m, x: m.last(x) @ m.last(x).T, "output_dims puts the batch of result in dim"),
+        (lambda m, x: (m.last(x), x.size(0)), r"cannot join result\[1\], of type int"),
+        (lambda m, x: ["noun"] * 3, r"cannot join result\[0\], of type str"),
+        (lambda m, x: list(m.last(x)), "result differs in structure"),
+        (lambda m, x: pack_sequence([torch.ones(1)] * x.size(1)), "packed as its input is"),
+    ],
+)
+def test_a_result_that_cannot_be_joined_is_refused(function, message):
+    with pytest.raises(ValueError, match=message):
+        told(Model(function))(torch.randint(30, (7, 5)))
+
+
+@pytest.mark.parametrize(
+    ("extra", "dim", "message"),
+    [
+        (torch.ones(3, 5), 0, "extra must have a batch of 5 in dimension 0"),
+        (torch.ones(5), 1, "extra must have a batch of 5 in dimension 1"),
+        ([1, 2, 3], 0, "extra must have a batch of 5 in dimension 0, got list"),
+        ([1] * 5, 1, "extra must have a batch of 5 in dimension 1, got list"),
+        ([torch.ones(5)] * 2, 0, "state a list with a dimension for each"),
+        ((torch.ones(5), torch.ones(4)), 0, r"extra\[1\] must have a batch of 5"),
+        ((torch.ones(5), torch.ones(5)), (0, 0, 0), "input_dims must have the structure of extra"),
+        (QRNNState(torch.ones(5, 4, 2)), 0, "extra.cell must have a batch of 5 in dimension 1"),
+        (pack_sequence([torch.ones(1)] * 4), 0, "got a PackedSequence of 4"),
+    ],
+)
+def test_a_size_that_contradicts_a_statement_is_refused_before_the_model_runs(extra, dim, message):
+    wrapper = told(Model(None), input_dims={"extra": dim})
+    with pytest.raises(ValueError, match=message):
+        wrapper(torch.randint(30, (7, 5)), extra)
+    assert wrapper.runs == []
+
+
+def test_other_refusals():
+    tokens, model = torch.randint(30, (7, 4)), Model(Model.last)
     with pytest.raises(TypeError, match="tokens must be a tensor or a PackedSequence"):
-        OnCpus(model)(list(tokens))
+        told(model)(list(tokens))
     with pytest.raises(TypeError, match="needs an input to split"):
-        OnCpus(model)()
+        told(model)()
+    with pytest.raises(ValueError, match="batch_first puts the batch of tokens in dimension 1"):
+        told(model)(tokens[0])
+    with pytest.raises(TypeError, match="input_dims must map"):
+        told(model, input_dims=[0])
+    with pytest.raises(ValueError, match="contradicts the layer's own"):
+        OnCpus(QRNN(3, 4), batch_first=True)
+    with pytest.raises(ValueError, match="resets must have a batch of 4"):
+        OnCpus(QRNN(3, 4))(torch.ones(2, 4, 3), resets=torch.ones(4, 2, dtype=torch.bool))
 
 
-@pytest.mark.parametrize("kind", [list, tuple, lambda lens: torch.tensor(lens).numpy()])
-def test_any_list_with_an_entry_per_sequence_is_split(kind):
-    model, tokens = Model(from_lengths), torch.randint(30, (7, 5))
+def test_a_hooked_layer_is_no_bare_one():
+    layer = QuasiLSTM(4, 4)
+    layer.register_forward_pre_hook(lambda _, args: args[0].transpose(0, 1))
+    with pytest.raises(ValueError, match="batch_first"):
+        OnCpus(layer)(torch.randn(4, 4, 4))
+
+
+def test_a_call_that_is_not_split_needs_no_statement():
+    model = Model(lambda m, x, n: (m.last(x, lengths=n), "name"))
+    assert_wrapper_matches(OnCpus(model, 1), model, torch.randint(30, (7, 3)), [3, 2, 7])
+    assert_wrapper_matches(OnCpus(model, batch_first=False), model, torch.randint(30, (7, 1)), [3])
+
+
+def test_states_and_packed_sequences_know_their_own_batch():
+    model = Model(lambda m, packed, state: m.stack(packed, state))
+    model.stack = QRNN(4, 4, 4, window=2).double()
+    packed = pack_sequence([leaf(n, 4).detach() for n in (2, 7, 1, 4)], False)
     wrapper = OnCpus(model)
-    assert_close(wrapper(tokens, kind([7, 2, 5, 1, 3])), model(tokens, [7, 2, 5, 1, 3]))
+    assert_wrapper_matches(wrapper, model, packed, QRNNState(leaf(4, 4, 4), leaf(4, 4, 4)))
     assert wrapper.runs == [2]
 
 
-def test_transposed_resets_and_a_result_packed_anew_are_refused():
-    with pytest.raises(RuntimeError, match="resets must have a batch of 4"):
-        OnCpus(QRNN(3, 4))(torch.ones(2, 4, 3), resets=torch.ones(4, 2, dtype=torch.bool))
-    model = Model(lambda _, packed: pack_sequence([torch.ones(1)] * int(packed.batch_sizes[0])))
-    with pytest.raises(TypeError, match="packed as its input is"):
-        OnCpus(model)(pack_sequence([torch.ones(n) for n in (3, 2, 2)]))
+def test_variadic_parameters_flags_and_scalars():
+    class Variadic(Model):
+        def forward(self, tokens, *terms, scale, **others):
+            return self.last(tokens) * scale + sum(terms) + others["shift"] * others["sign"]
+
+    model, tokens = Variadic(None), torch.randint(30, (7, 10))
+    wrapper = told(model, input_dims={"terms": (0, None), "shift": 0})
+    keywords = {"scale": torch.tensor(2.0), "shift": leaf(10, 10), "sign": -1}
+    assert_wrapper_matches(wrapper, model, tokens, leaf(10, 10), leaf(10), **keywords)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, torch.tensor, lambda n: torch.tensor(n).numpy()])
+def test_lengths_of_any_type_are_split_in_order(kind):
+    model, tokens, lengths = Model(from_packing), torch.randint(30, (7, 5)), [7, 2, 5, 1, 3]
+    assert_close(
+        told(model, input_dims={"extra": 0})(tokens, kind(lengths)), model(tokens, lengths)
+    )
+    with pytest.raises(ValueError, match="not told where extra"):
+        told(model)(tokens, kind(lengths))
+
+
+def test_output_dims():
+    model, tokens = Model(lambda m, x: Scored(m.steps(x), m.last(x))), torch.randint(30, (10, 20))
+    for dims in [(1, 0), [-2, 0], Scored(1, 0)]:
+        result = told(model, output_dims=dims)(tokens)
+        assert_close((result.steps, result.last), (model.steps(tokens), model.last(tokens)))
+    with pytest.raises(ValueError, match=r"output_dims puts the batch of result\.last in dim"):
+        told(model, output_dims=1)(tokens[:, :8])
+    with pytest.raises(ValueError, match="output_dims must have the structure"):
+        told(model, output_dims=(1, 0, 0))(tokens)
+
+
+def test_a_model_may_view_its_input_and_its_errors_reach_the_caller():
+    model, tokens = Model(lambda m, x: m.last(x.view(-1).view(7, 5))), torch.randint(30, (7, 10))
+    assert_close(told(model)(tokens), model.last(tokens))
+    with pytest.raises(RuntimeError, match="invalid for input of size 28"):
+        told(model)(tokens[:, :8].contiguous())
+
+
+def test_threads_share_a_wrapper_and_leave_the_model_alone():
+    model, tokens = Model(Model.last), torch.randint(30, (7, 6))
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(told(model), [tokens] * 4)), [model(tokens)] * 4)
+    assert all(module.training for module in model.modules())
+
+
+def test_a_pickled_wrapper_keeps_its_statements():
+    options = {"batch_first": False, "input_dims": {"extra": 1}, "output_dims": 0}
+    wrapper = pickle.loads(pickle.dumps(parallel.DataParallel(Model(Model.last), **options)))
+    assert {name: getattr(wrapper, name) for name in options} == options

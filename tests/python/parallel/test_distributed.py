@@ -32,6 +32,7 @@ SEQUENCES = {
         "sequence_equals_the_loop",
         "sequence_in_every_precision",
         "sequence_with_zoneout",
+        "sequence_with_one_seed_draws_a_mask_for_each_rank",
         "sequence_keeps_a_nan_in_its_document",
         "sequence_with_saved_history_hooks_and_no_batch",
         "sequence_under_activation_checkpointing",

@@ -88,7 +88,6 @@ def test_a_pipeline_of_replaced_and_hooked_layers(devices):
     ],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore:With (window|carry_history)")
 def test_a_pipeline_of_an_lstm(devices, kind, options):
     module = kind(3, 4, 3, **options).to(devices[0]).double()
     pipeline = parallel.Pipeline(copy.deepcopy(module), devices)

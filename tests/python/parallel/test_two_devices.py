@@ -27,8 +27,11 @@ def test_autocast_and_no_grad(wrap, dtype):
             wrapper(x, torch.ones(2, 5, 8).cuda()),
             module(x, torch.ones(2, 5, 8).cuda()),
         )
-    assert [(result.dtype, result.requires_grad) for result in actual] == [(dtype, False)] * 2
-    assert_close(actual, expected)
+    assert [(result.dtype, result.requires_grad) for result in actual] == [
+        (dtype, False),
+        (torch.float32, False),
+    ]
+    assert_close(actual, expected, dtype)
 
 
 @two_gpus

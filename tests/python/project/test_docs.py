@@ -11,7 +11,7 @@ import torch
 from helpers import BIN, ROOT, run
 from release_cases import public_names
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def python_samples(page):

@@ -27,6 +27,10 @@ struct DropInLSTMOptions {
   TORCH_ARG(double, forget_bias) = 0;
   /// 1 is the fastest; 2 learns nearly as well as an LSTM.
   TORCH_ARG(std::int64_t, stages) = 1;
+  /// With a window above 1, a plain state lacks the inputs that the window reaches back to. False
+  /// lets `forward` take such a state, and start each call from a history of zeros. Otherwise only
+  /// `forward_with_history` takes a state.
+  TORCH_ARG(std::optional<bool>, carry_history);
 };
 
 /// Takes and returns what `torch::nn::LSTM` does, and computes a QRNN.

@@ -24,6 +24,10 @@ struct QuasiLSTMOptions {
   TORCH_ARG(std::int64_t, window) = 1;
   /// The chance that a pair of units keeps its state for a step in training.
   TORCH_ARG(double, zoneout) = 0;
+  /// With a window above 1, a plain state lacks the inputs that the window reaches back to. False
+  /// lets `forward` take such a state, and start each call from a history of zeros. Otherwise only
+  /// `forward_with_history` takes a state.
+  TORCH_ARG(std::optional<bool>, carry_history);
 };
 
 /// Takes and returns what `torch::nn::LSTM` does.
@@ -52,6 +56,10 @@ struct QuasiGRUOptions {
   TORCH_ARG(std::int64_t, window) = 1;
   /// The chance that a pair of units keeps its state for a step in training.
   TORCH_ARG(double, zoneout) = 0;
+  /// With a window above 1, a plain state lacks the inputs that the window reaches back to. False
+  /// lets `forward` take such a state, and start each call from a history of zeros. Otherwise only
+  /// `forward_with_history` takes a state.
+  TORCH_ARG(std::optional<bool>, carry_history);
 };
 
 /// Takes and returns what `torch::nn::GRU` does.

@@ -57,13 +57,8 @@ class RNNBase : public Module<Derived> {
                               const at::Tensor& history, bool carry_history) const;
 
  private:
-  struct Warnings {
-    std::once_flag ignored_h;
-    std::once_flag lost_history;
-  };
-
-  /// Shared with clones, so that replicas do not repeat them.
-  std::shared_ptr<Warnings> warnings_ = std::make_shared<Warnings>();
+  /// Shared with clones, so that replicas do not repeat the warning.
+  std::shared_ptr<std::once_flag> warned_of_ignored_h_ = std::make_shared<std::once_flag>();
 };
 
 template <typename Derived, typename Options>
