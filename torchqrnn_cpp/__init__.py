@@ -10,7 +10,8 @@ from .converting import convert
 from .decoder import QRNNDecoder
 from .functional import ForgetMult, forget_mult
 from .layer import QRNNLayer
-from .lstm import DropInLSTM, replace_lstm
+from .lstm import DropInLSTM
+from .patching import patched
 from .qrnn import QRNN
 from .quasi import QuasiGRU, QuasiLSTM
 from .state import QRNNState
@@ -46,5 +47,5 @@ __all__ = [
     "forget_mult",
     "onnx",
     "parallel",
-    "replace_lstm",
+    "patched",
 ]

@@ -1,11 +1,48 @@
 """Classes for converted modules that must stay instances of `nn.LSTM`, `nn.GRU` or a subclass."""
 
-from functools import cache
-from typing import Any
+import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, NoReturn
 
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from .quasi import QuasiGRU, QuasiLSTM
+
+
+def _refuse_torchs_recurrence(layer: nn.Module, called: str) -> NoReturn:
+    raise RuntimeError(
+        f"This {type(layer).__name__} holds the weights of a Quasi{layer.mode}, but calls "
+        f"{called}, which would run torch's recurrence on them. Let it call super().forward, or "
+        f"leave it an nn.{layer.mode}."
+    )
+
+
+class _WatchForTorchsRecurrence(TorchFunctionMode):
+    """Torch's kernels would take our (2H, 2H) weight for their (4H, H) one, without a word."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.lstm, torch.gru, torch.lstm_cell, torch.gru_cell):
+            own = [*self.layer.parameters(recurse=False), *self.layer._flat_weights]
+            if any(given is weight for given in tree_leaves((args, kwargs)) for weight in own):
+                _refuse_torchs_recurrence(self.layer, f"torch.{func.__name__}")
+        return func(*args, **(kwargs or {}))
+
+
+def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(forward)
+    def watched_forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with _WatchForTorchsRecurrence(self):
+            return forward(self, *args, **kwargs)
+
+    return watched_forward
 
 
 class _WithoutCuDNN(nn.RNNBase):
@@ -21,15 +58,39 @@ class _WithoutCuDNN(nn.RNNBase):
     def _init_flat_weights(self) -> None:
         """Our layers look their weights up at each call."""
 
-    _update_flat_weights = _init_flat_weights
+    def _update_flat_weights(self) -> None:
+        """Torch's `forward` starts with this, and ours never calls it."""
+        _refuse_torchs_recurrence(self, f"nn.{self.mode}.forward")
 
 
-class QuasiLSTMAdapter(QuasiLSTM, _WithoutCuDNN, nn.LSTM):  # type: ignore[misc]
+class _QuantizedByEitherName(nn.Module):
+    """`quantize_dynamic` looks a module up by its exact class, and users do not name these."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig" and value is None and type(self) in _NAMES_OF_ADAPTERS:
+            # Torch's lookup has no hook. It ends by this assignment, with what the user named still
+            # among its variables. Should those change, the layer stays in float and says so.
+            asked = sys._getframe(1).f_locals
+            named = asked.get("qconfig_dict", {})
+            if "qconfig" not in vars(self) and asked.get("prefix") not in named:
+                value = next(
+                    (named[own] for own in _NAMES_OF_ADAPTERS[type(self)] if own in named), None
+                )
+        super().__setattr__(name, value)
+
+
+class QuasiLSTMAdapter(_QuantizedByEitherName, QuasiLSTM, _WithoutCuDNN, nn.LSTM):  # type: ignore[misc]
     """A `QuasiLSTM` that is also an `nn.LSTM`."""
 
 
-class QuasiGRUAdapter(QuasiGRU, _WithoutCuDNN, nn.GRU):  # type: ignore[misc]
+class QuasiGRUAdapter(_QuantizedByEitherName, QuasiGRU, _WithoutCuDNN, nn.GRU):  # type: ignore[misc]
     """A `QuasiGRU` that is also an `nn.GRU`."""
+
+
+_NAMES_OF_ADAPTERS: dict[type, tuple[type, type]] = {
+    QuasiLSTMAdapter: (QuasiLSTM, nn.LSTM),
+    QuasiGRUAdapter: (QuasiGRU, nn.GRU),
+}
 
 
 @cache
@@ -43,8 +104,14 @@ def adapted(kind: type[nn.RNNBase]) -> type[nn.Module]:
         """Pickle cannot find the new class by name, so it makes it again from the user's."""
         return new_module, (kind,), module.__getstate__()
 
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    made: type[nn.Module] = type(kind.__name__, (kind, adapter), {**names, "__reduce_ex__": reduce})
+    members = {
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__reduce_ex__": reduce,
+    }
+    if kind.forward not in (nn.LSTM.forward, nn.GRU.forward):
+        members["forward"] = _watched(kind.forward)
+    made: type[nn.Module] = type(kind.__name__, (kind, adapter), members)
     return made
 
 

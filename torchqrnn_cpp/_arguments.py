@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence, Sized
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,7 +72,7 @@ def lengths_tensor(lengths: Lengths) -> Tensor:
         raise TypeError(f"lengths must be a tensor or a list, got {type(lengths).__name__}")
     if not torch.compiler.is_compiling() and torch._C._is_tracing():
         # The tracer hands out sizes as tensors, and can follow those. An export guards its ints.
-        sizes: list[Tensor] = [length for length in lengths if isinstance(length, Tensor)]
+        sizes: list[Any] = [length for length in lengths if isinstance(length, Tensor)]
         if len(sizes) < len(lengths):
             raise TypeError(
                 "lengths is a list of numbers, which a trace would keep for every call. Pass a "

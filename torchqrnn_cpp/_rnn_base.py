@@ -150,8 +150,10 @@ class RNNBase(RNNInterface):
     def __setattr__(self, name: str, value: Tensor | nn.Module | object) -> None:
         if name == "qconfig" and value is None:
             own = self._name_for_users()
-            warn(
-                f"Quantization leaves this {own} as it is. To include it, name its class: "
-                f"quantize_dynamic(model, {{{own}, nn.Linear}})."
+            advice = (
+                f"To include it, name its class: quantize_dynamic(model, {{{own}, nn.Linear}})."
             )
+            if not type(self).__module__.startswith("torchqrnn_cpp."):
+                advice = f"Torch would not keep what the subclass {type(self).__name__} adds to it."
+            warn(f"Quantization leaves this {own} as it is. {advice}")
         super().__setattr__(name, value)  # type: ignore[arg-type]

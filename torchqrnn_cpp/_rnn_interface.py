@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from ._arguments import Lengths, check_is_tensor
+from ._checkpoints import check_kind
 from ._fx import record_forward
 from ._packing import Batch, like
 from ._scripting.rnn import ScriptableGRU, ScriptableLSTM, ScriptableRNN, StackState
@@ -39,6 +40,12 @@ class RNNInterface(ScriptableRNN):
     def _run(self, sequences: Sequences, state: StackState) -> list[Tensor]:
         """Return the output and the parts of the state. It is TorchScript."""
         raise NotImplementedError
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        check_kind(self, state_dict, prefix, metadata.get("version"))
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def _check_has_history(self, state: str, has_history: bool) -> None:
         """Refuse a given `state` with which a window would lose its history unasked."""

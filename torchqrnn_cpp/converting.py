@@ -1,6 +1,9 @@
 """Turn a model's LSTMs and GRUs into `QuasiLSTM`s and `QuasiGRU`s, in place."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -18,29 +21,42 @@ Model = TypeVar("Model", bound=nn.Module)
 _OPTIONS = ("window", "zoneout", "carry_history")
 
 
-def convert(model: Model, *, keep_class: bool = False, **options: Any) -> Model:
+def convert(
+    model: Model, *, keep_class: bool = False, discard: bool = False, **options: Any
+) -> Model:
     """Turn every `nn.LSTM` in `model` into a `QuasiLSTM`, and every `nn.GRU` into a `QuasiGRU`.
 
-    They get fresh values, and `options`. Each module and each parameter stays the same object, so
-    hooks and an optimizer that has not stepped yet follow. A subclass keeps its class and its
-    methods. One warning names whatever is left or removed. Returns `model`.
+    They get fresh values, so a layer that would lose something is refused, and then nothing has
+    changed. Each module and each parameter stays the same object, so hooks and an optimizer that
+    has not stepped yet follow. A subclass keeps its class and its methods. One warning names
+    whatever is left or removed. For a model whose code is not your own, prefer `patched`.
 
     Args:
         keep_class: Keep plain modules instances of torch's classes too. The compiler then breaks
             its graph there.
+        discard: Also replace weights that were trained, loaded, given their own start or frozen.
+        options: `window`, `zoneout` and `carry_history`, for every layer.
+
+    Returns:
+        `model` itself.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    if unknown := [name for name in options if name not in _OPTIONS]:
-        raise TypeError(
-            f"convert takes the options {', '.join(_OPTIONS)}, got {', '.join(unknown)}"
-        )
+    check_option_names("convert", options)
+    uses = Counter(
+        _memory_of(parameter)
+        for module in model.modules()
+        for parameter in module._parameters.values()
+        if parameter is not None
+    )
     plans, notes = [], []
     for path, module in model.named_modules():
         name = f"'{path or 'model'}'"
         if isinstance(module, (nn.LSTM, nn.GRU)) and not isinstance(module, RNNBase):
             fresh = _fresh_layer(module, options)
-            _check_weights(name, module, fresh, model)
+            _check_can_convert(name, module, fresh, uses)
+            if not discard:
+                _check_nothing_is_lost(name, module)
             plans.append((name, module, fresh, _new_class(module, fresh, keep_class)))
         elif isinstance(module, (nn.RNN, nn.RNNCellBase)):
             notes.append(f"left the {type(module).__name__} {name} as it is")
@@ -53,6 +69,13 @@ def convert(model: Model, *, keep_class: bool = False, **options: Any) -> Model:
     if notes:
         warn(f"convert {'; '.join(notes)}.")
     return model
+
+
+def check_option_names(caller: str, options: dict[str, Any]) -> None:
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise TypeError(
+            f"{caller} takes the options {', '.join(_OPTIONS)}, got {', '.join(unknown)}"
+        )
 
 
 def _fresh_layer(module: nn.RNNBase, options: dict[str, Any]) -> RNNBase:
@@ -76,24 +99,64 @@ def _stored_name(module: nn.Module, name: str) -> str:
     return f"{name}_raw" if f"{name}_raw" in module._parameters else name
 
 
-def _check_weights(label: str, module: nn.RNNBase, fresh: RNNBase, model: nn.Module) -> None:
+def _memory_of(parameter: Tensor) -> Hashable:
+    """Equal for parameters that are tied, as one object or through their `data`."""
+    has_address = type(parameter) is nn.Parameter and not parameter.is_meta and parameter.numel()
+    is_dense = has_address and parameter.layout == torch.strided
+    return (parameter.device, parameter.data_ptr()) if is_dense else id(parameter)
+
+
+def _replaced_parameters(module: nn.RNNBase) -> dict[str, Tensor]:
+    """Those behind torch's weights and biases, without any that a subclass or an adapter adds."""
+    pattern = re.compile(r"(parametrizations\.)?(weight|bias)_(ih|hh|hr)_l\d+\w*(\.original\d*)?")
+    named = module.named_parameters(remove_duplicate=False)
+    return {name: parameter for name, parameter in named if pattern.fullmatch(name)}
+
+
+def _check_can_convert(
+    label: str, module: nn.RNNBase, fresh: RNNBase, uses: Counter[Hashable]
+) -> None:
+    if "forward" in vars(module):
+        raise ValueError(
+            f"The forward of {label} is wrapped, and would go on running torch's recurrence. Build "
+            "the model inside torchqrnn_cpp.patched(), or convert it before it is wrapped."
+        )
     derived = [name for name, _ in weight_hooks(module).values()]
-    others = {
-        parameter
-        for other in model.modules()
-        if not isinstance(other, (nn.LSTM, nn.GRU))
-        for parameter in other.parameters(recurse=False)
-    }
-    for name, values in fresh.named_parameters():
-        if name in derived or parametrize.is_parametrized(module, name):
-            continue
-        parameter = module._parameters.get(_stored_name(module, name))
-        if parameter is None:
-            raise ValueError(f"{name} of {label} is no parameter. Convert before you replace it.")
-        if parameter in others and parameter.shape != values.shape:
+    for name, _ in fresh.named_parameters():
+        is_derived = name in derived or parametrize.is_parametrized(module, name)
+        if not is_derived and module._parameters.get(_stored_name(module, name)) is None:
             raise ValueError(
-                f"{name} of {label} is tied to another layer's parameter, and would change its "
-                f"shape from {list(parameter.shape)} to {list(values.shape)}. Untie it first."
+                f"{name} of {label} is no parameter, so something else computes it for torch's "
+                "shapes. Build the model inside torchqrnn_cpp.patched()."
+            )
+    for name, parameter in _replaced_parameters(module).items():
+        if uses[_memory_of(parameter)] > 1:
+            raise ValueError(
+                f"{name} of {label} is tied to another parameter, which new values would change "
+                "too. Build the model inside torchqrnn_cpp.patched(), or tie them afterwards."
+            )
+
+
+def _check_nothing_is_lost(label: str, module: nn.RNNBase) -> None:
+    way_out = (
+        "Build the model inside torchqrnn_cpp.patched(), so that its own code meets the new layer, "
+        "or pass discard=True to get fresh values."
+    )
+    bound = 1 / math.sqrt(module.hidden_size)
+    for name, parameter in _replaced_parameters(module).items():
+        if not parameter.requires_grad:
+            raise ValueError(
+                f"{name} of {label} is frozen, so it would stay at random values. {way_out}"
+            )
+        # These are a weight norm's row lengths, which follow from the weight beside them.
+        if parameter.is_meta or name.endswith(("_g", ".original0")):
+            continue
+        # A value at the edge of the range may have been rounded past it.
+        rounding = max(torch.finfo(parameter.dtype).eps, torch.finfo(torch.float32).eps)
+        if not parameter.detach().abs().max().item() <= bound * (1 + rounding):
+            raise ValueError(
+                f"{name} of {label} lies outside torch's initial range of ±{bound:.3g}, so it was "
+                f"trained, loaded or given its own start. convert would lose that. {way_out}"
             )
 
 
@@ -139,6 +202,7 @@ def _become(module: Any, fresh: RNNBase, new_class: type[nn.Module]) -> None:
 
 
 def _refill(parameter: Tensor, values: Tensor) -> None:
+    values = values.share_memory_() if parameter.is_cpu and parameter.is_shared() else values
     # Only a change of dtype makes autograd forget the shape that an earlier graph saw.
     parameter.data = values.new_empty(0, dtype=torch.half if values.itemsize > 2 else torch.float)
     parameter.data, parameter.grad = values, None

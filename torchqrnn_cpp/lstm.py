@@ -1,20 +1,15 @@
 """A QRNN with the interface of `nn.LSTM`."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ._arguments import check_sizes
-from ._marker import owner_of
-from ._replacing import carry_over, what_is_left
 from ._rnn_base import RNNBase
 from ._rnn_interface import LSTMInterface
-from ._warning import warn
 
 _RECURRENT_PREFIXES = ("weight_hh_l", "bias_hh_l")
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def _no_recurrent_weights(name: str) -> str:
@@ -41,12 +36,6 @@ class DropInInterface(LSTMInterface):
     @property
     def _kind(self) -> str:  # type: ignore[override]
         return "two_stages" if self.stages == 2 else "lstm"
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        has_own_state = type(self).get_extra_state is not nn.Module.get_extra_state
-        if not has_own_state and (owner := owner_of(state_dict, prefix)):
-            raise RuntimeError(f"The checkpoint holds a {owner}, and this is a DropInLSTM.")
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 class DropInLSTM(RNNBase, DropInInterface):
@@ -122,66 +111,21 @@ class DropInLSTM(RNNBase, DropInInterface):
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # Weight drop and parametrizations store a weight under a longer name.
-        shapes = {
-            key.removeprefix(prefix).removeprefix("parametrizations."): value.shape
-            for key, value in state_dict.items()
-            if key.startswith(prefix) and isinstance(value, Tensor) and value.dim() == 2
-        }
-        self._check_kind_of_checkpoint(shapes, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-
-    def _check_kind_of_checkpoint(self, shapes: dict[str, torch.Size], prefix: str) -> None:
-        stages = self.stages
-        if "weight_hr_l0" in shapes or (
-            shapes.get("weight_ih_l0", [0])[0] == 3 * self.hidden_size and not self.proj_size
-        ):
-            stages = 1
-        for name, (rows, columns) in shapes.items():
-            if not name.startswith("weight_hh_l0"):
-                continue
-            # Ours never has more rows than columns.
-            if rows > columns and (name == "weight_hh_l0" or rows == 4 * self.hidden_size):
-                raise RuntimeError(
-                    f"The checkpoint holds an LSTM's weights ('{prefix}{name}'). They cannot be "
-                    "converted: a QRNN must be retrained. Leave those keys out to load the rest."
-                )
-            stages = 2
+        first, second = (
+            getattr(state_dict.get(f"{prefix}weight_{kind}_l0"), "shape", [])
+            for kind in ("ih", "hh")
+        )
+        if len(second) == 2:
+            # An LSTM's has more rows than columns, and gets advice of its own.
+            stages = 2 if second[0] <= second[1] else self.stages
+        elif self.proj_size:
+            # With a projection, one stage and two can have the same weight_ih.
+            stages = 1 if f"{prefix}weight_hr_l0" in state_dict else self.stages
+        else:
+            stages = 1 if first and first[0] == 3 * self.hidden_size else self.stages
         if stages != self.stages:
             raise RuntimeError(
-                f"The checkpoint holds a DropInLSTM with stages={stages}, and this one has "
+                f"The checkpoint holds a layer with stages={stages}, and this one has "
                 f"stages={self.stages}."
             )
-
-
-def _drop_in_for(lstm: nn.LSTM, options: dict[str, Any]) -> DropInLSTM:
-    like = next(lstm.parameters())
-    return DropInLSTM(
-        lstm.input_size, lstm.hidden_size, lstm.num_layers, lstm.bias, lstm.batch_first,
-        lstm.dropout, lstm.bidirectional, lstm.proj_size, like.device, like.dtype, **options,
-    ).train(lstm.training)  # fmt: skip
-
-
-def replace_lstm(model: Model, **options: Any) -> Model:
-    """Swap every `nn.LSTM` in `model` for a fresh `DropInLSTM`, in place, and return the model.
-
-    `options` go to each `DropInLSTM`. If `model` is itself an LSTM, its replacement is returned.
-    Hooks, parametrizations and frozen parameters are carried over; a warning names whatever is not.
-    Create the optimizer afterwards.
-    """
-    # Build them all first, so that a refused option leaves the model as it was.
-    replacements: dict[nn.Module | None, Any] = {}
-    for path, module in model.named_modules():
-        if isinstance(module, nn.LSTM):
-            replacements[module] = _drop_in_for(module, options)
-            if lost := carry_over(module, replacements[module], model):
-                warn(f"The DropInLSTM that replaces '{path or 'model'}' lacks {'; '.join(lost)}.")
-    if left := what_is_left(model, bool(replacements)):
-        warn(left)
-    for parent in list(model.modules()):
-        # named_children() would skip the second name of a shared module.
-        for name, child in list(parent._modules.items()):
-            if child in replacements:
-                setattr(parent, name, replacements[child])
-    replaced: Model = replacements.get(model, model)
-    return replaced
+        super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -11,7 +11,7 @@ from torch.ao.nn.quantized import dynamic
 from torch.ao.quantization.quantization_mappings import DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS
 
 from ._adapters import QuasiGRUAdapter, QuasiLSTMAdapter
-from ._marker import Marked
+from ._checkpoints import QUASI_VERSION
 from ._native import extension, ops
 from ._rnn_base import RNNBase
 from ._rnn_interface import GRUInterface, LSTMInterface, RNNInterface
@@ -52,7 +52,7 @@ class _Quantized(RNNInterface):
             weights = {name: getattr(lstm, name) for name in names if name.startswith("weight")}
             biases = [getattr(lstm, name).float() for name in names if name.startswith("bias")]
             bias = torch.stack(biases).sum(0) if biases else None
-            if bias is not None and isinstance(self, Marked):
+            if bias is not None and not isinstance(lstm, DropInLSTM):
                 bias = bias * extension.bias_factors(self._kind, *weights.values())
             for name, weight in weights.items():
                 products[name] = _quantized_product(
@@ -97,16 +97,18 @@ class QuantizedDropInLSTM(_Quantized, DropInInterface):
     __jit_unused_properties__ = [*RNNInterface.__jit_unused_properties__, "_kind"]  # noqa: RUF012
 
 
-class QuantizedQuasiLSTM(Marked, _Quantized, LSTMInterface):
+class QuantizedQuasiLSTM(_Quantized, LSTMInterface):
     """A quantized `QuasiLSTM`."""
 
     _kind = "quasi_lstm"
+    _version = QUASI_VERSION
 
 
-class QuantizedQuasiGRU(Marked, _Quantized, GRUInterface):
+class QuantizedQuasiGRU(_Quantized, GRUInterface):
     """A quantized `QuasiGRU`."""
 
     _kind = "quasi_gru"
+    _version = QUASI_VERSION
 
 
 DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS.update(

@@ -2,12 +2,12 @@
 
 import torch
 
-from ._marker import Marked
+from ._checkpoints import QUASI_VERSION
 from ._rnn_base import RNNBase
 from ._rnn_interface import GRUInterface, LSTMInterface
 
 
-class QuasiLSTM(Marked, RNNBase, LSTMInterface):
+class QuasiLSTM(RNNBase, LSTMInterface):
     """Takes and returns what `nn.LSTM` does. docs/python.md states its cell.
 
     Args:
@@ -19,6 +19,7 @@ class QuasiLSTM(Marked, RNNBase, LSTMInterface):
     """
 
     _kind = "quasi_lstm"
+    _version = QUASI_VERSION
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class QuasiLSTM(Marked, RNNBase, LSTMInterface):
         )  # fmt: skip
 
 
-class QuasiGRU(Marked, RNNBase, GRUInterface):
+class QuasiGRU(RNNBase, GRUInterface):
     """Takes and returns what `nn.GRU` does. It is `QuasiLSTM`'s cell, with ``[h, c]`` as output.
 
     Args:
@@ -56,6 +57,7 @@ class QuasiGRU(Marked, RNNBase, GRUInterface):
     """
 
     _kind = "quasi_gru"
+    _version = QUASI_VERSION
 
     def __init__(
         self,

@@ -4,7 +4,8 @@
 #include <torch/csrc/jit/serialization/pickler.h>
 #include <torch/utils.h>
 #include <torchqrnn/nn/checkpoint.h>
-#include <torchqrnn/nn/module.h>
+#include <torchqrnn/nn/drop_in_lstm.h>
+#include <torchqrnn/nn/quasi.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -12,11 +13,13 @@
 #include <random>
 #include <system_error>
 
-#include "io/kind_marker.h"
 #include "io/state_dict_reader.h"
 
 namespace torchqrnn {
 namespace {
+
+using detail::kQuasiMarker;
+using detail::StoredStateDict;
 
 std::string last_system_error() {
   return std::generic_category().message(errno);
@@ -97,32 +100,48 @@ std::string serialize(const c10::Dict<std::string, at::Tensor>& entries) {
   return file;
 }
 
-/// For a tensor that does not fit. Our weight_hh never has more rows than columns.
+/// For a tensor that does not fit. Only torch's weight_hh has three times as many rows as columns.
 const char* advice(const std::string& key, const at::Tensor& tensor, bool is_expected) {
   if (!key.ends_with("weight_hh_l0") || tensor.dim() != 2) {
     return "";
   }
-  if (tensor.size(0) > tensor.size(1)) {
-    return ": an LSTM's weights cannot be converted, so a QRNN must be retrained";
+  if (tensor.size(0) >= 3 * tensor.size(1)) {
+    return ": an LSTM's or a GRU's weights cannot be converted, so the layer must be retrained";
   }
   return is_expected ? "" : ": it belongs to a DropInLSTM with two stages";
 }
 
-/// Weights of the right shapes may still be another kind of layer's.
-void check_kind(const StateDict& expected, const StateDict& found, const std::string& key,
-                std::ostream& problems) {
-  constexpr std::string_view kFirstWeight = "weight_ih_l0";
-  if (!key.ends_with(kFirstWeight)) {
-    return;
+/// A DropInLSTM with two stages has a QuasiLSTM's names and shapes. Refuses the one's weights for
+/// the other, in `module` and below, and drops the markers that are read on the way. The rules are
+/// those of torchqrnn_cpp/_checkpoints.py.
+void check_kinds(const torch::nn::Module& module, const std::string& prefix,
+                 StoredStateDict& stored, const std::string& source) {
+  constexpr std::int64_t kQuasiVersion = 2;
+  const std::string marker = prefix + kQuasiMarker;
+  const bool is_marked = stored.tensors.contains(marker);
+  const auto found = stored.versions.find(prefix);
+  const std::int64_t version = found == stored.versions.end() ? 0 : found->second;
+  const auto is_stored = [&](const std::string& name) {
+    return stored.tensors.contains(prefix + name);
+  };
+  const auto check = [&](bool fits, const char* owner) {
+    TORCH_CHECK(fits || std::ranges::none_of(module.named_parameters(false).keys(), is_stored),
+                source, " does not fit the module: the weights under '", prefix, "' belong to ",
+                owner);
+  };
+  if (module.as<QuasiLSTM>() != nullptr || module.as<QuasiGRU>() != nullptr) {
+    check(is_marked || version != 1,
+          "an LSTM, a GRU or a DropInLSTM. They cannot be converted, so the layer must be "
+          "retrained. If they are a scripted QuasiLSTM's or QuasiGRU's, save dict(state_dict), "
+          "which has no metadata");
+    if (is_marked) {
+      stored.tensors.erase(marker);
+    }
+  } else if (module.as<DropInLSTM>() != nullptr) {
+    check(!is_marked && version != kQuasiVersion, "a QuasiLSTM or a QuasiGRU");
   }
-  const std::string prefix = key.substr(0, key.size() - kFirstWeight.size());
-  const std::string marker = prefix + std::string(detail::kKindMarker);
-  if (found.contains(marker) && !expected.contains(marker)) {
-    problems << "\n  '" << key << "' belongs to a QuasiLSTM or a QuasiGRU";
-  } else if (expected.contains(marker) && !found.contains(marker)) {
-    problems << "\n  '" << key << "' has no '" << marker
-             << "', so it belongs to a DropInLSTM, an LSTM or a GRU. "
-             << "Their weights cannot be converted, so the layer must be retrained";
+  for (const auto& child : module.named_children()) {
+    check_kinds(*child.value(), prefix + child.key() + ".", stored, source);
   }
 }
 
@@ -133,9 +152,6 @@ IncompatibleKeys check_fit(const StateDict& expected, const StateDict& found, bo
   std::ostringstream problems;
   for (const auto& entry : found) {
     const at::Tensor* target = expected.find(entry.key());
-    if (target != nullptr) {
-      check_kind(expected, found, entry.key(), problems);
-    }
     if (target == nullptr) {
       keys.unexpected_keys.push_back(entry.key());
       if (strict) {
@@ -165,20 +181,22 @@ IncompatibleKeys check_fit(const StateDict& expected, const StateDict& found, bo
   return keys;
 }
 
-IncompatibleKeys load_checked(torch::nn::Module& module, const StateDict& tensors, bool strict,
+IncompatibleKeys load_checked(torch::nn::Module& module, StoredStateDict stored, bool strict,
                               const std::string& source) {
+  check_kinds(module, "", stored, source);
+  const StateDict& tensors = stored.tensors;
   const StateDict targets = state_dict(module);
   IncompatibleKeys keys = check_fit(targets, tensors, strict, source);
   const torch::NoGradGuard no_grad;
   for (const auto& target : targets) {
-    if (const at::Tensor* stored = tensors.find(target.key())) {
-      target->copy_(*stored);
+    if (const at::Tensor* values = tensors.find(target.key())) {
+      target->copy_(*values);
     }
   }
   return keys;
 }
 
-StateDict read_file(const std::filesystem::path& path, const LoadOptions& options) {
+StoredStateDict read_file(const std::filesystem::path& path, const LoadOptions& options) {
   std::error_code error;
   const std::uintmax_t size = std::filesystem::file_size(path, error);
   TORCH_CHECK(!error, "cannot read ", path.string(), ": ", error.message());
@@ -213,18 +231,15 @@ void collect(torch::serialize::InputArchive& archive, const std::string& prefix,
 
 void detail::check_archive(const torch::nn::Module& module,
                            torch::serialize::InputArchive& archive) {
-  StateDict parameters = module.named_parameters();
-  const std::string marker(kKindMarker);
-  if (const StateDict buffers = module.named_buffers(); buffers.contains(marker)) {
-    parameters.insert(marker, buffers[marker]);
-  }
-  StateDict stored;
-  collect(archive, "", stored);
+  const StateDict parameters = module.named_parameters();
+  // An archive has no metadata, but a QuasiLSTM's or a QuasiGRU's always has the marker.
+  StoredStateDict stored{.tensors = {}, .versions = {{"", 1}}};
+  collect(archive, "", stored.tensors);
+  check_kinds(module, "", stored, "the archive");
   // An archive may hold more than the module, such as an epoch.
   StateDict found;
-  for (const auto& entry : stored) {
-    if (parameters.contains(entry.key()) || entry.key() == "weight_hh_l0" ||
-        entry.key() == marker) {
+  for (const auto& entry : stored.tensors) {
+    if (parameters.contains(entry.key()) || entry.key() == "weight_hh_l0") {
       found.insert(entry.key(), entry.value());
     }
   }
@@ -242,12 +257,12 @@ StateDict state_dict(const torch::nn::Module& module) {
 }
 
 StateDict load_tensors(const std::filesystem::path& path) {
-  return read_file(path, {});
+  return read_file(path, {}).tensors;
 }
 
 StateDict load_tensors(const std::filesystem::path& path, const LoadOptions& options) {
   StateDict tensors;
-  for (const auto& entry : read_file(path, options)) {
+  for (const auto& entry : read_file(path, options).tensors) {
     if (entry->defined()) {
       tensors.insert(entry.key(), *entry);
     }
@@ -271,7 +286,7 @@ void save_tensors(const StateDict& tensors, const std::filesystem::path& path) {
 }
 
 void load_state_dict(torch::nn::Module& module, const StateDict& tensors) {
-  load_checked(module, tensors, /*strict=*/true, "the state dict");
+  load_checked(module, {tensors}, /*strict=*/true, "the state dict");
 }
 
 void load_state_dict(torch::nn::Module& module, const std::filesystem::path& path) {

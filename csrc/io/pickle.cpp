@@ -152,7 +152,11 @@ class PickleMachine {
       case Opcode::Get4:
         return recall(read_number(4));
       // An object's attributes are dropped: no tensor or dict needs them.
-      case Opcode::Build:
+      case Opcode::Build: {
+        const Pickled* state = pop(1)[0];
+        top().state = state;
+        return;
+      }
       case Opcode::Pop:
         pop(1);
         return;

@@ -24,6 +24,7 @@ struct Pickled {
   std::int64_t integer = 0;
   std::string_view text = {};
   std::vector<Pickled*> items = {};
+  const Pickled* state = nullptr;  ///< What would set its attributes, if it has any.
 
   const Pickled& expect(Kind wanted) const;
   const Pickled& item(std::size_t index, Kind wanted) const;

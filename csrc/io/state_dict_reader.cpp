@@ -95,6 +95,36 @@ const Pickled& find_dict(const Pickled& root, std::string_view key) {
   return *dict;
 }
 
+/// The dict may be null. One of more than a few entries is none of torch's that this looks into.
+const Pickled* value_in_small_dict(const Pickled* dict, std::string_view name) {
+  constexpr std::size_t kMostItems = 64;
+  if (dict == nullptr || dict->items.size() > kMostItems) {
+    return nullptr;
+  }
+  const std::vector<Entry> entries = entries_of(*dict);
+  const auto found = std::ranges::find(entries, name, &Entry::name);
+  return found == entries.end() ? nullptr : found->value;
+}
+
+/// The attribute `_metadata` maps each module's path to a dict with its "version".
+std::map<std::string, std::int64_t> versions_of(const Pickled& dict, const std::string& prefix) {
+  constexpr std::size_t kLongestPath = 1 << 10;
+  const Pickled* metadata = value_in_small_dict(dict.state, "_metadata");
+  std::map<std::string, std::int64_t> versions;
+  for (const auto& [path, own] :
+       metadata != nullptr ? entries_of(*metadata) : std::vector<Entry>()) {
+    if (path.size() > kLongestPath || versions.size() == kMostTensors) {
+      continue;
+    }
+    const Pickled* version = value_in_small_dict(own, "version");
+    const std::string dotted = path.empty() ? "" : std::string(path) + ".";
+    if (version != nullptr && dotted.starts_with(prefix)) {
+      versions[dotted.substr(prefix.size())] = version->integer;
+    }
+  }
+  return versions;
+}
+
 std::vector<std::int64_t> integers(const Pickled& sequence) {
   TORCH_CHECK(sequence.items.size() <= kMostDimensions, "it holds a tensor of more than ",
               kMostDimensions, " dimensions");
@@ -164,10 +194,11 @@ std::string_view storage_name(at::ScalarType dtype) {
   return type == kStorageTypes.end() ? "" : type->name;
 }
 
-StateDict read_state_dict(std::string_view file, const LoadOptions& options) {
+StoredStateDict read_state_dict(std::string_view file, const LoadOptions& options) {
   TensorArchive archive(file);
   const Pickle pickle(archive.record("data.pkl"));
-  const std::vector<Entry> entries = entries_of(find_dict(pickle.root(), options.key()));
+  const Pickled& dict = find_dict(pickle.root(), options.key());
+  const std::vector<Entry> entries = entries_of(dict);
   TensorBuilder builder(archive);
   StateDict tensors;
   for (const Entry& entry : entries) {
@@ -186,7 +217,7 @@ StateDict read_state_dict(std::string_view file, const LoadOptions& options) {
   }
   TORCH_CHECK(options.prefix().empty() || !tensors.is_empty(), "no name starts with the prefix '",
               options.prefix(), "': it has ", some_names(entries));
-  return tensors;
+  return {std::move(tensors), versions_of(dict, options.prefix())};
 }
 
 }  // namespace torchqrnn::detail

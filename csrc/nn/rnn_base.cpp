@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "io/kind_marker.h"
 #include "nn/arguments.h"
 #include "nn/printing.h"
 
@@ -15,7 +14,6 @@ namespace {
 struct Variety {
   const char* name;
   const ops::Kind& kind;
-  std::int64_t marker_size = 0;
 };
 
 Variety variety_of(const DropInLSTMOptions& options) {
@@ -27,11 +25,11 @@ Variety variety_of(const DropInLSTMOptions& options) {
 }
 
 Variety variety_of(const QuasiLSTMOptions& /*options*/) {
-  return {"QuasiLSTM", ops::kind_named("quasi_lstm"), 1};
+  return {"QuasiLSTM", ops::kind_named("quasi_lstm")};
 }
 
 Variety variety_of(const QuasiGRUOptions& /*options*/) {
-  return {"QuasiGRU", ops::kind_named("quasi_gru"), 2};
+  return {"QuasiGRU", ops::kind_named("quasi_gru")};
 }
 
 template <typename Options>
@@ -76,9 +74,6 @@ void RNNBase<Derived, Options>::reset() {
           torch::empty(shape));
     }
   }
-  if (variety.marker_size > 0) {
-    this->register_buffer(std::string(kKindMarker), torch::zeros({variety.marker_size}));
-  }
   if (!SkipInitialization::is_active()) {
     reset_parameters();
   }
@@ -101,6 +96,14 @@ void RNNBase<Derived, Options>::reset_parameters() {
         forget.add_(options.forget_bias());
       }
     }
+  }
+}
+
+template <typename Derived, typename Options>
+void RNNBase<Derived, Options>::save(torch::serialize::OutputArchive& archive) const {
+  torch::nn::Module::save(archive);
+  if constexpr (!kIsDropIn<Options>) {
+    archive.write(kQuasiMarker, torch::zeros({1}), /*is_buffer=*/true);
   }
 }
 

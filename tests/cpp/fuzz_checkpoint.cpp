@@ -33,7 +33,8 @@ extern "C" int LLVMFuzzerTestOneInput(const char* bytes, std::size_t size) {
   try {
     const auto options = size % 2 == 0 ? LoadOptions() : LoadOptions().key("a.b").prefix("w");
     for (const auto& entry :
-         torchqrnn::detail::read_state_dict(file, LoadOptions(options).strict(size % 4 < 2))) {
+         torchqrnn::detail::read_state_dict(file, LoadOptions(options).strict(size % 4 < 2))
+             .tensors) {
       // Torch's own code is not instrumented, so the view is checked here.
       if (entry->defined() && entry->numel() > 0) {
         __int128 last = entry->storage_offset();

@@ -127,6 +127,13 @@ int main(int argc, char** argv) try {
                              .prefix(arguments.at(4))
                              .strict(arguments.at(5) == "True");
     save_tensors(load_tensors(arguments.at(1), options), arguments.at(2));
+  } else if (arguments.at(0) == "--load") {
+    const std::shared_ptr<torch::nn::Module> quasi = QuasiLSTM(3, 4).ptr();
+    const auto module = arguments.at(1) == "QuasiLSTM"
+                            ? quasi
+                            : DropInLSTM(DropInLSTMOptions(3, 4).stages(2)).ptr();
+    load_state_dict(*module, arguments.at(2),
+                    LoadOptions().key(arguments.at(3)).prefix(arguments.at(4)));
   } else {
     run_cases(arguments.at(0), at::Device(arguments.at(1)), arguments.at(2) == "train");
   }

@@ -22,34 +22,41 @@ TEST(Quasi, TakesTorchsOptions) {
   expect_close(torch::nn::AnyModule(gru).forward<std::tuple<at::Tensor, at::Tensor>>(x), gru(x));
 }
 
-TEST(Quasi, ACheckpointLoadsOnlyIntoItsOwnKind) {
+TEST(Quasi, AnArchiveLoadsOnlyIntoItsOwnKind) {
   const auto layers = [] {
     return std::vector<std::shared_ptr<torch::nn::Module>>{
-        QuasiLSTM(3, 4).ptr(), QuasiGRU(3, 8).ptr(),
-        DropInLSTM(DropInLSTMOptions(3, 4).stages(2)).ptr(), torch::nn::LSTM(3, 4).ptr()};
+        QuasiLSTM(3, 4).ptr(), DropInLSTM(DropInLSTMOptions(3, 4).stages(2)).ptr(),
+        torch::nn::LSTM(3, 4).ptr()};
   };
-  const std::filesystem::path path = ::testing::TempDir() + c10::str("quasi", getpid(), ".pt");
-  for (int source = 0; source < 4; ++source) {
+  for (int source = 0; source < 3; ++source) {
     const auto saved = layers()[source];
-    save_state_dict(*saved, path);
     std::stringstream archive;
     torch::save(saved, archive);
-    for (int trial = 0; trial < 6; ++trial) {
-      auto module = layers()[trial / 2];
+    for (int target = 0; target < 2; ++target) {
+      auto module = layers()[target];
       const at::Tensor before = module->parameters()[0].clone();
-      const auto load = [&] {
-        if (trial % 2 == 0) {
-          load_state_dict(*module, path, LoadOptions().strict(false));
-        } else {
-          torch::load(module, archive.seekg(0));
-        }
-      };
-      trial / 2 == source ? load() : expect_refused(load, "does not fit");
+      const auto load = [&] { torch::load(module, archive.seekg(0)); };
+      target == source ? load() : expect_refused(load, "does not fit");
       EXPECT_TRUE(
-          module->parameters()[0].equal(trial / 2 == source ? saved->parameters()[0] : before));
+          module->parameters()[0].equal(target == source ? saved->parameters()[0] : before));
     }
   }
-  std::filesystem::remove(path);
+}
+
+TEST(Quasi, AStateDictHoldsParametersAlone) {
+  const QuasiGRU saved(3, 8);
+  StateDict tensors = state_dict(*saved);
+  EXPECT_TRUE(saved->buffers().empty());
+  EXPECT_EQ(tensors.keys(), saved->named_parameters().keys());
+
+  // Format 3 has a marker too.
+  tensors.insert("_extra_state", torch::zeros({2}));
+  QuasiGRU loaded(3, 8);
+  load_state_dict(*loaded, tensors);
+  expect_close(loaded->parameters(), saved->parameters(), 0);
+  expect_refused([&] { load_state_dict(*DropInLSTM(DropInLSTMOptions(3, 4).stages(2)), tensors); },
+                 "belong to a QuasiLSTM or a QuasiGRU");
+  expect_refused([&] { load_state_dict(*loaded, state_dict(*torch::nn::GRU(3, 8))); }, "retrained");
 }
 
 TEST(Quasi, AWindowNeverLosesItsHistoryUnasked) {

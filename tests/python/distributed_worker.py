@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import sequence_scenarios
 from helpers import assert_close, assert_equal
 from sequence_scenarios import own_piece
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNState, parallel
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNState, parallel, patched
 
 
 class Everything(nn.Module):
@@ -32,13 +32,16 @@ class Everything(nn.Module):
         self.decoder = QRNNDecoder(4, 6, 4)
         self.lstm = DropInLSTM(6, 4, 2, proj_size=2)
         self.two_stages = DropInLSTM(6, 4, 2, proj_size=2, stages=2)
+        with patched():
+            self.patched = nn.LSTM(6, 4, 2, proj_size=2)
         self.h_0, self.c_0 = nn.Parameter(torch.randn(2, 1, 2)), nn.Parameter(torch.randn(2, 1, 4))
 
     def forward(self, x, lengths):
         y = self.causal(x)[0]
         y = self.decoder(y, *self.encoder(x, lengths=lengths), memory_lengths=lengths)[0]
         state = [part.expand(-1, x.size(1), -1) for part in (self.h_0, self.c_0)]
-        return (self.lstm(y, state)[0] + self.two_stages(y, state)[0]).sin().mean()
+        layers = (self.lstm, self.two_stages, self.patched)
+        return sum(layer(y, state)[0] for layer in layers).sin().mean()
 
 
 def train(model, device, share, accumulate):

@@ -22,7 +22,6 @@ from torchqrnn_cpp import (
     QuasiLSTM,
     convert,
     parallel,
-    replace_lstm,
 )
 
 RELEASES = ROOT / "tests" / "releases"
@@ -56,6 +55,14 @@ class Tagger(nn.Module):
         return self.head(self.gru(self.lstm(x)[0])[0])
 
 
+def upgraded_from_replace_lstm(model):
+    """Runs the changelog's step, which stands where `replace_lstm(model, stages=2)` stood."""
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    (sample,) = re.findall(r"```python\n([^`]*def put_drop_in_lstms[^`]*)```", changelog)
+    exec(sample, names := {})
+    return names["put_drop_in_lstms"](model, stages=2)
+
+
 BUILDERS = {
     "ForgetMult": ForgetMult,
     "QRNNLayer": lambda: QRNNLayer(4, 3, save_prev_x=True, window=3, input_gate=True, zoneout=0.25),
@@ -84,7 +91,7 @@ BUILDERS = {
     "converted": lambda: convert(Tagger(), window=2, carry_history=False),
     "converted, same class": lambda: convert(Tagger(), keep_class=True),
     "converted subclass": lambda: convert(Tagger(Doubling)),
-    "replaced": lambda: replace_lstm(Tagger(), stages=2),
+    "replaced": lambda: upgraded_from_replace_lstm(Tagger()),
     "DataParallel model": lambda: parallel.DataParallel(convert(Tagger())),
     "DataParallel told model": lambda: parallel.DataParallel(
         convert(Tagger()), batch_first=False, output_dims=1

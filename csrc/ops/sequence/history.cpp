@@ -3,7 +3,6 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/where.h>
 
 #include <limits>
@@ -113,7 +112,9 @@ at::Tensor join_histories(at::TensorList histories) {
   }
   for (at::Tensor& row : rows) {
     if (row.sym_size(2) != longest) {
-      row = at::constant_pad_nd_symint(row, {0, longest - row.sym_size(2)});
+      // Inductor's CPU code for a padding of gathered rows does not compile.
+      const std::array zeros{row.sym_size(0), row.sym_size(1), longest - row.sym_size(2)};
+      row = at::cat({row, row.new_zeros_symint(zeros)}, 2);
     }
   }
   return at::cat(rows);

@@ -18,16 +18,14 @@ void check_capturable(std::string_view name, const at::Tensor& tensor, const at:
 /// for nothing, and a bad length is a device-side assertion, as a bad index is.
 at::Tensor checked_when_run(const at::Tensor& lengths, const c10::SymInt& steps,
                             std::string_view name) {
-  const at::Tensor fit = lengths.clamp(0, steps).eq(lengths);
-  // Under vmap, only this form of `all` gives one answer for every example.
-  const at::Tensor all_fit = is_transformed({fit}) ? fit._is_all_true() : fit.all();
-  at::_assert_async(all_fit, c10::str(name, " must lie between 0 and the number of steps"));
-  if (!is_being_traced()) {
-    return lengths;
-  }
+  const at::Tensor misfits =
+      lengths.clamp(0, steps).ne(lengths).to(at::kLong).sum(0, /*keepdim=*/true);
+  const at::Tensor all_fit = misfits.eq(0);
+  // Under vmap, an assertion needs one answer for all the examples.
+  at::_assert_async(is_transformed({all_fit}) ? all_fit._is_all_true() : all_fit,
+                    c10::str(name, " must lie between 0 and the number of steps"));
   // ONNX and ExecuTorch drop assertions. They still refuse an index past the end of a table.
-  const at::Tensor index = all_fit.logical_not().to(at::kLong).unsqueeze(0);
-  return lengths.add(index.new_zeros({1}).index_select(0, index));
+  return is_being_traced() ? lengths.add(misfits.new_zeros({1}).index_select(0, misfits)) : lengths;
 }
 
 }  // namespace

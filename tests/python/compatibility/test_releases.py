@@ -16,6 +16,12 @@ FOLDERS = sorted(path for path in cases.RELEASES.iterdir() if path.is_dir())
 
 #: CHANGELOG.md has the upgrade step for each of these.
 CHANGED_DEFAULTS = {"carry_history KEYWORD_ONLY = False": "carry_history KEYWORD_ONLY = None"}
+REMOVED_NAMES = {"torchqrnn_cpp.replace_lstm"}
+
+
+def without_markers(state_dict):
+    """Format 3 has one for each QuasiLSTM and QuasiGRU. It is no weight."""
+    return {name: value for name, value in state_dict.items() if not name.endswith("_extra_state")}
 
 
 def each(file, prefix=""):
@@ -59,6 +65,9 @@ def test_operators_only_gain_trailing_arguments_with_defaults(release):
 def test_python_signatures_only_gain_optional_parameters(release):
     today = cases.public_names()
     for path, released in json.loads((release / "interface.json").read_text())["python"].items():
+        # nn.Module's own stand in for the last two.
+        if path in REMOVED_NAMES or path.endswith((".get_extra_state", ".set_extra_state")):
+            continue
         assert path in today
         if released is not None:
             current = cases.parameters_of(today[path])
@@ -86,9 +95,10 @@ def test_operators_give_the_same_results(folder, name, record):
 def test_a_seed_gives_the_same_weights(folder, name, record):
     torch.manual_seed(0)
     weights = cases.BUILDERS[name]().state_dict()
-    assert list(weights) == list(record["state_dict"])
+    expected = without_markers(record["state_dict"])
+    assert list(weights) == list(expected)
     # Processors differ in the last bit of a uniform draw.
-    assert_close(weights, record["state_dict"])
+    assert_close(weights, expected)
 
 
 @each("modules.pt")
@@ -99,7 +109,7 @@ def test_state_dicts_and_pickles(folder, name, record):
     module.load_state_dict(record["state_dict"])
     assert_close(module(*args, **kwargs), record["first_results"])
     unpickled = pickle.loads(record["pickle"])
-    assert_equal(unpickled.state_dict(), record["state_dict"])
+    assert_equal(unpickled.state_dict(), without_markers(record["state_dict"]))
     assert_close(unpickled(*args, **kwargs), record["next_results"])
     # A stored module keeps the False that was the default then.
     shown = [repr(own).replace(", carry_history=False", "") for own in (unpickled, module)]
@@ -173,7 +183,8 @@ def test_the_cpp_program_and_its_archives(release, tmp_path):
 def test_examples_resume_their_checkpoints(folder, name, record, tmp_path):
     translations, weights = cases.resume_example(name, folder / "examples", tmp_path)
     assert translations == record[0]
-    torch.testing.assert_close({key: weights[key] for key in record[1]}, dict(record[1]))
+    expected = without_markers(record[1])
+    torch.testing.assert_close({key: weights[key] for key in expected}, expected)
 
 
 def test_the_deployment_examples_weights(release):

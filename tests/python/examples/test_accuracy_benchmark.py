@@ -1,5 +1,6 @@
 """The accuracy benchmark asks the questions that it says, and keeps its held-out data apart."""
 
+import dataclasses
 import json
 import random
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import accuracy
+import fine_tuning
 import tasks
 import words
 from helpers import assert_close, assert_equal
@@ -121,3 +123,19 @@ def test_the_command_runs_every_task_that_has_its_texts(tmp_path, monkeypatch, c
     with pytest.raises(SystemExit):
         accuracy.main()
     assert "too few files for tag" in capsys.readouterr().err
+
+
+def test_fine_tuning_starts_from_all_but_the_lstms_recurrent_weights():
+    """At a rate of zero, each model ends as it started."""
+    models, task = [], words.predict_words(CPU, TEXT, TEXT)
+
+    def build(layer):
+        models.append(task.model(layer))
+        return models[-1]
+
+    still = dataclasses.replace(task, model=build, rate=0, steps=9)
+    assert len(fine_tuning.compare(still, CPU, seeds=2)) == 5
+    lstm, from_scratch, from_checkpoint = models[0], models[4], models[8]
+    assert_equal(from_checkpoint.head.weight, lstm.head.weight)
+    assert not from_scratch.head.weight.equal(lstm.head.weight)
+    assert_equal(from_checkpoint.layer.state_dict(), from_scratch.layer.state_dict())

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import reference
-from helpers import assert_close, assert_equal, on_path
+from helpers import DTYPES, assert_close, assert_equal, on_path
 from torchqrnn_cpp import QuasiGRU, QuasiLSTM, convert
 
 pytestmark = pytest.mark.filterwarnings("error:convert", "ignore:`torch.nn.utils.weight_norm`")
@@ -37,7 +37,7 @@ def test_modules_and_parameters_stay_the_same_objects(device, theirs, ours, keep
     model, before, seen = nn.ModuleDict({"a": rnn, "b": rnn}), list(rnn.parameters()), []
     rnn.register_forward_hook(lambda *_: seen.append(1))
     optimizer, earlier = torch.optim.Adam(model.parameters()), rnn(X.to(device))
-    assert convert(model, keep_class=keep_class, window=2) is model
+    assert convert(model, keep_class=keep_class, discard=True, window=2) is model
     assert model["a"] is model["b"] is rnn
     assert isinstance(rnn, ours)
     assert isinstance(rnn, theirs) == keep_class
@@ -182,6 +182,24 @@ def test_finding_nothing_warns_and_a_second_call_changes_nothing():
     assert_equal(rnn(X), expected)
 
 
+def trained():
+    model = nn.Sequential(nn.LSTM(3, 4), nn.GRU(3, 16))
+    optimizer = torch.optim.Adam(model[1].parameters(), 0.01)
+    model[1](X)[0].sum().backward()
+    optimizer.step()
+    return model
+
+
+def changed(change):
+    def build():
+        model = nn.Sequential(nn.LSTM(3, 4), nn.LSTM(3, 4))
+        with torch.no_grad():
+            change(model[1])
+        return model
+
+    return build
+
+
 def tied():
     model = nn.Sequential(nn.LSTM(3, 4), nn.GRU(3, 4), nn.Linear(3, 12))
     model[2].weight = model[1].weight_ih_l0
@@ -194,16 +212,118 @@ def tied():
         (lambda: nn.Sequential(nn.LSTM(3, 4), nn.GRU(3, 1)), {}, ValueError, "at least 2"),
         (lambda: nn.Sequential(nn.LSTM(3, 4)), {"stages": 2}, TypeError, "takes the options"),
         (lambda: nn.Sequential(nn.LSTM(3, 4)), {"window": 0}, ValueError, "window must be"),
-        (tied, {}, ValueError, "weight_ih_l0 of '1' is tied"),
+        (tied, {"discard": True}, ValueError, "weight_ih_l0 of '1' is tied"),
+        (
+            changed(lambda rnn: setattr(rnn, "bias_hh_l0", rnn.bias_ih_l0)),
+            {},
+            ValueError,
+            "is tied",
+        ),
+        (changed(lambda rnn: rnn.bias_hh_l0.set_(rnn.bias_ih_l0)), {}, ValueError, "is tied"),
+        (trained, {}, ValueError, r"of '1' lies outside.*patched\(\).*discard=True"),
+        (
+            changed(lambda rnn: rnn.bias_ih_l0[4:8].fill_(1)),
+            {},
+            ValueError,
+            "bias_ih_l0 of '1' lies",
+        ),
+        (changed(lambda rnn: rnn.bias_ih_l0[0].fill_(torch.nan)), {}, ValueError, "lies outside"),
+        (
+            changed(lambda rnn: parametrizations.orthogonal(rnn, "weight_hh_l0")),
+            {},
+            ValueError,
+            "lies outside",
+        ),
+        (changed(lambda rnn: rnn.bias_hh_l0.requires_grad_(False)), {}, ValueError, "is frozen"),
+        (
+            changed(lambda rnn: delattr(rnn, "weight_hh_l0")),
+            {"discard": True},
+            ValueError,
+            r"no parameter.*patched",
+        ),
+        (
+            changed(lambda rnn: setattr(rnn, "forward", rnn.forward)),
+            {"discard": True},
+            ValueError,
+            "is wrapped",
+        ),
     ],
 )
 def test_a_refused_call_changes_nothing(build, options, error, message):
     model = build()
-    expected = model[0](X)
+    expected, values = model[0](X), [own.detach().nan_to_num() for own in model.parameters()]
     with pytest.raises(error, match=message):
         convert(model, **options)
     assert type(model[0]) is nn.LSTM
-    assert_equal(model[0](X), expected)
+    assert_equal(
+        [model[0](X), [own.nan_to_num() for own in model.parameters()]], [expected, values]
+    )
+
+
+def test_discard_gives_a_trained_layer_fresh_values():
+    rnn = convert(trained(), discard=True)[1]
+    assert max(parameter.abs().max() for parameter in rnn.parameters()) <= 0.25
+    assert_is_our_cell(rnn)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_untrained_layer_is_taken_in_any_dtype_and_on_the_meta_device(dtype):
+    for units in (3, 7, 150):
+        assert convert(nn.LSTM(3, units).to(dtype)).weight_hh_l0.dtype == dtype
+    assert convert(nn.LSTM(3, 4, device="meta", dtype=dtype)).weight_hh_l0.shape == (8, 8)
+
+
+def test_parameters_in_shared_memory_stay_there():
+    assert all(own.is_shared() for own in convert(nn.LSTM(3, 4).share_memory()).parameters())
+    assert not any(own.is_shared() for own in convert(nn.LSTM(3, 4)).parameters())
+
+
+def test_each_layer_costs_the_same_however_many_there_are():
+    class Counted(nn.Sequential):
+        visits = 0
+
+        def named_modules(self, *args, **kwargs):
+            Counted.visits += 1
+            return super().named_modules(*args, **kwargs)
+
+    counts = []
+    for layers in (1, 30):
+        convert(Counted(*(nn.GRU(2, 2) for _ in range(layers))))
+        counts.append(Counted.visits - sum(counts))
+    assert counts[0] == counts[1]
+
+
+def by_the_kernel(self, x, weights):
+    state = x.new_zeros(1, x.size(1), self.hidden_size)
+    kernel, hx = (torch._VF.lstm, (state, state)) if self.mode == "LSTM" else (torch.gru, state)
+    return kernel(x, hx, weights, True, 1, 0.0, False, False, False)
+
+
+@pytest.mark.parametrize("theirs", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: getattr(nn, self.mode).forward(self, x),
+        lambda self, x: by_the_kernel(self, x, self._flat_weights),
+        lambda self, x: by_the_kernel(self, x, self.all_weights[0]),
+    ],
+)
+def test_a_subclass_never_gets_torchs_recurrence_on_our_weights(theirs, forward):
+    module = convert(type("Direct", (theirs,), {"forward": forward})(3, 4))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="torch's recurrence on them"):
+            module(X)
+
+
+def test_a_subclass_may_hold_one_of_torchs_cells():
+    class WithCell(nn.GRU):
+        def forward(self, x):
+            return self.cell(super().forward(x)[0][-1])
+
+    module, cell = convert(WithCell(3, 4)), nn.GRUCell(4, 2)
+    expected = cell(reference.drop_in_lstm(module, X)[0][-1].float())
+    module.cell = cell
+    assert_close(module(X), expected)
 
 
 def test_only_modules_are_converted():

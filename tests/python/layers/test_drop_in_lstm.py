@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import reference
 from helpers import (
@@ -145,3 +146,24 @@ def test_the_product_takes_any_layout(device, rows, sizes):
     expected = nn.functional.linear(*map(reference.exact, arguments))
     assert_close(actual, expected)
     assert_close(*(torch.autograd.grad(result.sum(), sources) for result in (actual, expected)))
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        parametrizations.weight_norm,
+        nn.utils.weight_norm,
+        lambda module, name: prune.identity(module, name),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_resetting_derived_weights_starts_them_as_plain_ones(derive):
+    module = DropInLSTM(3, 16, forget_bias=5)
+    for name in ("weight_ih_l0", "bias_ih_l0"):
+        derive(module, name)
+    module.reset_parameters()
+    # The hooks derive a weight at each call.
+    module(torch.ones(5, 2, 3))
+    means = torch.tensor([0.0, 5, 0]).repeat_interleave(16)
+    assert (module.bias_ih_l0 - means).abs().max() <= 0.25
+    assert 0.11 < module.weight_ih_l0.std() < 0.18

@@ -1,6 +1,5 @@
 """QuasiLSTM and QuasiGRU against a float64 loop, at even and odd widths."""
 
-import io
 import random
 from contextlib import nullcontext
 
@@ -29,7 +28,7 @@ from models import (
     quasi_state,
     random_input,
 )
-from torchqrnn_cpp import DropInLSTM, QuasiGRU, QuasiLSTM
+from torchqrnn_cpp import QuasiGRU, QuasiLSTM
 
 pytestmark = pytest.mark.filterwarnings("ignore:dropout acts")
 each_kind = pytest.mark.parametrize("kind", [QuasiLSTM, QuasiGRU])
@@ -223,33 +222,6 @@ def test_each_stage_has_a_zoneout_mask_for_each_pair(device):
         lambda t: [mask[t] for mask in masks],
     )[0]  # fmt: skip
     assert_same_with_gradients(module(x)[0][:, 0], expected, [x, *module.parameters()])
-
-
-LAYERS = {
-    "QuasiLSTM": lambda: QuasiLSTM(3, 4),
-    "QuasiGRU": lambda: QuasiGRU(3, 8),
-    "DropInLSTM": lambda: DropInLSTM(3, 4, stages=2),
-    "LSTM": lambda: nn.LSTM(3, 4),
-    "GRU": lambda: nn.GRU(3, 8),
-}
-
-
-@pytest.mark.parametrize("strict", [True, False])
-@pytest.mark.parametrize("source", LAYERS)
-@pytest.mark.parametrize("target", list(LAYERS)[:3])
-def test_a_checkpoint_loads_only_into_its_own_kind(target, source, strict):
-    model, other = (nn.ModuleDict({"rnn": LAYERS[name]()}) for name in (target, source))
-    torch.save(dict(other.state_dict()), file := io.BytesIO())
-    stored = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    expected = [own.clone() for own in (other if source == target else model).parameters()]
-    if source == target:
-        model.load_state_dict(stored, strict)
-    else:
-        with pytest.raises(
-            RuntimeError, match=f"holds a {source}" if "Quasi" in source else "retrained"
-        ):
-            model.load_state_dict(stored, strict)
-    assert_equal(list(model.parameters()), expected)
 
 
 X = torch.ones(5, 2, 3)

@@ -59,6 +59,10 @@ class SkipInitialization {
   std::optional<KeepGenerator> outermost_;
 };
 
+/// The entry by which an archive of a QuasiLSTM or a QuasiGRU differs from a DropInLSTM's of the
+/// same shapes. State dicts of format 3 have it too.
+inline constexpr const char* kQuasiMarker = "_extra_state";
+
 /// LibTorch would load tensors of any shape, even another model's.
 void check_archive(const torch::nn::Module& module, torch::serialize::InputArchive& archive);
 

@@ -43,6 +43,7 @@ class RNNBase : public Module<Derived> {
   void reset() override;
   void reset_parameters();
   void pretty_print(std::ostream& stream) const override;
+  void save(torch::serialize::OutputArchive& archive) const override;
 
   /// Does nothing: only cuDNN needs this.
   void flatten_parameters() {}

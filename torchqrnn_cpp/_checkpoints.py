@@ -1,0 +1,65 @@
+"""Refuses a checkpoint of another kind of layer, also where some of its weights would fit.
+
+`DropInLSTM(stages=2)` has the names and shapes of a `QuasiLSTM`, and computes something else. The
+two differ in the version that torch writes into a state dict's metadata. csrc/io/checkpoint.cpp has
+the same rules.
+"""
+
+import re
+from typing import Any
+
+from torch import Tensor, nn
+
+#: The `_version` of QuasiLSTM and QuasiGRU. Torch's default, which DropInLSTM keeps, is 1.
+QUASI_VERSION = 2
+
+#: Format 3 has this entry, a vector of zeros, for each QuasiLSTM and QuasiGRU, and says version 1.
+_MARKER = "_extra_state"
+
+
+def check_kind(layer: Any, state_dict: dict[str, Any], prefix: str, version: int | None) -> None:
+    """Raise if the entries under `prefix` are another kind of layer's, and drop any marker.
+
+    `version` is None for a dict without metadata.
+    """
+    name = layer._name_for_users()
+    # Weight drop, parametrizations and quantization store a weight under a longer name.
+    own = {
+        key.removeprefix(prefix): value
+        for key, value in state_dict.items()
+        if key.startswith(prefix) and re.search("_(ih|hh|hr)_l", key[len(prefix) :])
+    }
+    for key, value in own.items():
+        if _is_torchs_weight_hh(key, value, layer.hidden_size):
+            raise RuntimeError(
+                f"The checkpoint holds an LSTM's or a GRU's weights ('{prefix}{key}'). They cannot "
+                f"be converted: a {name} must be retrained. Leave those keys out to load the rest."
+            )
+
+    is_marked = prefix + _MARKER in state_dict
+    # A subclass's own extra state has the marker's name, and is its own business.
+    has_own_state = type(layer).get_extra_state is not nn.Module.get_extra_state
+    if name != "DropInLSTM":
+        if own and version == 1 != layer._version and not is_marked:
+            raise RuntimeError(
+                f"The metadata of the checkpoint says that '{prefix}{next(iter(own))}' is not from "
+                f"a {name}. An LSTM's or a DropInLSTM's weights cannot be converted, so the layer "
+                f"must be retrained. If they are from a scripted or exported {name}, load "
+                "dict(state_dict), which has no metadata."
+            )
+        if is_marked and not has_own_state:
+            del state_dict[prefix + _MARKER]
+    elif own and (version == QUASI_VERSION != layer._version or (is_marked and not has_own_state)):
+        raise RuntimeError(
+            "The checkpoint holds a QuasiLSTM or a QuasiGRU, and this is a DropInLSTM."
+        )
+
+
+def _is_torchs_weight_hh(name: str, value: object, hidden_size: int) -> bool:
+    """Torch's has 3 or 4 rows for each unit and at most one column. Ours never has so many rows."""
+    if "weight_hh_l" not in name or not isinstance(value, Tensor) or value.dim() != 2:
+        return False
+    rows, columns = value.shape
+    # A longer name may be that of a thin factor, as in weight norm or LoRA.
+    is_whole = name == "weight_hh_l0"
+    return rows in (3 * hidden_size, 4 * hidden_size) or (is_whole and rows >= 3 * columns)
