@@ -1,14 +1,16 @@
 """Every path runs beside other work, on a part of the card, and without cuBLASLt's kernels."""
 
 import copy
+import os
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 import torch
 
-from gpu_paths import available
+from gpu_paths import EPSILON, assert_near, available
 from helpers import ROOT, assert_equal, gradients, leaf, on_path, run
 from torchqrnn_cpp import QuasiLSTM
 
@@ -123,31 +125,46 @@ def test_more_captures_than_there_are_counters_for():
     """)
 
 
-def test_every_path_runs_in_a_green_context():
+@pytest.mark.parametrize("way", ["as_the_current_context", "by_its_stream"])
+def test_every_path_runs_in_a_green_context(way):
     """In a process of its own, since a failure leaves the wrong context current."""
-    run_program("""
-        import os, torch
-        from gpu_paths import EPSILON, assert_near
-        from helpers import assert_equal
-        from test_sharing import PATHS, forcing, work_on
+    run_program(f"import test_sharing; test_sharing.check_a_green_context(test_sharing.{way})")
 
-        torch.zeros(1, device="cuda")
-        context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
-        for path in PATHS:
-            os.environ["TORCHQRNN_PATH"] = forcing(path)
-            work = work_on(path)
-            expected, on_the_whole_card = work(in_float64=True), work()
-            torch.cuda.synchronize()
-            context.set_context()
+
+@contextmanager
+def as_the_current_context(context):
+    context.set_context()
+    # Autograd's own thread would stay in the primary context, and not wait for the forward pass.
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+    torch.cuda.synchronize()
+    context.pop_context()
+
+
+@contextmanager
+def by_its_stream(context):
+    own = context.Stream()
+    stream = torch.cuda.Stream(stream_id=own.stream_id, device_index=0, device_type=own.device_type)
+    with torch.cuda.stream(stream):
+        yield
+    stream.synchronize()
+
+
+def check_a_green_context(inside):
+    torch.zeros(1, device="cuda")
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    for path in PATHS:
+        os.environ["TORCHQRNN_PATH"] = forcing(path)
+        work = work_on(path)
+        expected, on_the_whole_card = work(in_float64=True), work()
+        torch.cuda.synchronize()
+        with inside(context):
             actual = work()
-            torch.cuda.synchronize()
-            context.pop_context()
-            # As in test_pairs.py, two layers that turn may be eight roundings off.
-            assert_near(actual, expected, 8 * EPSILON["tf32"])
-            # The other two paths call cuBLASLt, which chooses its kernels by the context.
-            if path in ("small", "step"):
-                assert_equal(actual, on_the_whole_card)
-    """)
+        # As in test_pairs.py, each layer that turns may be four roundings off.
+        assert_near(actual, expected, 8 * EPSILON["tf32"])
+        # The other two paths call cuBLASLt, which chooses its kernels by the context.
+        if path in ("small", "step"):
+            assert_equal(actual, on_the_whole_card)
 
 
 def test_a_new_thread_whose_first_work_is_a_product():
