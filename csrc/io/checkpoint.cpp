@@ -233,7 +233,7 @@ void detail::check_archive(const torch::nn::Module& module,
                            torch::serialize::InputArchive& archive) {
   const StateDict parameters = module.named_parameters();
   // An archive has no metadata, but a QuasiLSTM's or a QuasiGRU's always has the marker.
-  StoredStateDict stored{.tensors = {}, .versions = {{"", 1}}};
+  StoredStateDict stored{.tensors = StateDict(), .versions = {{"", 1}}};
   collect(archive, "", stored.tensors);
   check_kinds(module, "", stored, "the archive");
   // An archive may hold more than the module, such as an epoch.

@@ -140,7 +140,8 @@ std::optional<at::Generator> generator_of_rank(int rank, at::Device device, Laye
   const auto zones_out = [](const ops::Layer& layer) {
     return layer.training && layer.zoneout > 0;
   };
-  if (!(options.training && options.dropout > 0) && std::ranges::none_of(layers, zones_out)) {
+  const bool drops_out = options.training && options.dropout > 0;
+  if (!drops_out && std::ranges::none_of(layers, zones_out)) {
     return std::nullopt;
   }
   at::Generator generator = at::globalContext().defaultGenerator(device).clone();

@@ -112,8 +112,7 @@ struct Backward {
   at::TensorList kept;
   at::IntArrayRef wanted;
   at::ScalarType input_type;
-  bool may_share;  ///< Whether gradients may be separate parts of one tensor. No compiler expects
-                   ///< that.
+  bool may_share;  ///< Whether gradients may be parts of one tensor, which no compiler expects.
 };
 
 /// A field as the dispatcher passes it. Lists are optional, as AOTInductor drops an empty one.

@@ -106,6 +106,7 @@ class Shards {
             [&](const at::Tensor& tensor) { return tensor.to(devices_[request.shard]); });
       }
       Value entries;
+      entries.reserve(value.size());
       for (const typename Value::value_type& entry : value) {
         entries.push_back(cut(entry, request.entry(entries.size(), value.size())));
       }
@@ -134,8 +135,9 @@ class Shards {
                  ? Value(join_each([](const Value& value) { return *value; }))
                  : std::nullopt;
     } else if constexpr (kIs<Value, std::vector>) {
-      Value joined;
       const std::size_t size = shared([](const Value& list) { return list.size(); });
+      Value joined;
+      joined.reserve(size);
       for (std::size_t index = 0; index < size; ++index) {
         joined.push_back(join_each([&](const Value& list) { return list[index]; }));
       }

@@ -1,5 +1,5 @@
-// The job queue's counters. Clearing a pair for each launch would add a tenth to the time of the
-// smallest stacks, so each stream keeps one, which its kernels leave at zero.
+// The job queue's counters. Clearing a pair for each launch would add up to a quarter to the time
+// of the smallest stacks, so each stream keeps one, which its kernels leave at zero.
 #include <map>
 #include <mutex>
 #include <tuple>

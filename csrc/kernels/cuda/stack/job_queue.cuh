@@ -24,7 +24,8 @@ class JobQueue {
  public:
   __device__ __forceinline__ explicit JobQueue(const Args& args) : args_(args) {
     if (threadIdx.x == 0) {
-      state() = {count(args.counters.drawn), 0};
+      state().job = count(args.counters.drawn);
+      state().known_finished = 0;
     }
     __syncthreads();
   }
@@ -69,7 +70,9 @@ class JobQueue {
   /// It lies in shared memory, since the jobs have no registers to spare.
   struct State {
     unsigned job;
-    unsigned known_finished;
+    /// Only thread 0 uses it. Were it not volatile, the compiler would load it in every thread, and
+    /// racecheck would report those unused loads.
+    volatile unsigned known_finished;
   };
 
   static __device__ __forceinline__ State& state() {
