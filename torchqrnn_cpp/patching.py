@@ -34,7 +34,10 @@ def _after_construction(module: nn.Module) -> None:
     if scope is None:
         return
     if not isinstance(module, (nn.LSTM, nn.GRU)):
-        scope.left.add(type(module).__name__)
+        # A library's own recurrent class may be called LSTM too.
+        kind = type(module)
+        is_torchs = kind.__module__.startswith("torch.nn.")
+        scope.left.add(kind.__name__ if is_torchs else f"{kind.__module__}.{kind.__name__}")
         return
     has_own_start = type(module).reset_parameters is not nn.RNNBase.reset_parameters
     convert(module, keep_class=True, discard=True, **scope.options)

@@ -186,6 +186,14 @@ def test_one_warning_names_what_stays_torchs():
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_a_librarys_own_class_is_told_from_torchs_in_the_warning():
+    class LSTM(nn.RNNBase):
+        pass
+
+    with pytest.warns(UserWarning, match=f"every {__name__}.LSTM as"), patched():
+        LSTM("LSTM", 3, 4)
+
+
 def test_bad_uses():
     with pytest.raises(TypeError, match="patched takes the options"):
         patched(stages=2)
