@@ -29,6 +29,7 @@ gpu::ScanPlan plan_for(const Shape& shape, gpu::ScanKind kind, int multiprocesso
   args.steps = shape[0];
   args.batch = shape[1];
   args.units = shape[2];
+  args.spare = kind.rule.channels(args.units) - args.units;
   return gpu::plan_scan(args, kind, multiprocessors);
 }
 
@@ -64,8 +65,11 @@ TEST(LaunchPlan, EveryPlanMeetsTheKernelsNeeds) {
   };
   for (int trial = 0; trial < 20000; ++trial) {
     const Shape shape{size(21) - 1, size(11), size(13)};
-    const gpu::ScanKind kind{Rules::all().at(random() % 5), 2 << random() % 3, random() % 2 == 0,
-                             static_cast<gpu::Cuts>(random() % 3)};
+    gpu::ScanKind kind{Rules::all().at(random() % Rules::all().size()), 2 << random() % 3,
+                       random() % 2 == 0, static_cast<gpu::Cuts>(random() % 3)};
+    kind.sums_gates = kind.backward && kind.rule.is_pooling && random() % 2 == 0;
+    // A rule that works on pairs fills up an odd width.
+    const std::int64_t units = kind.rule.channels(shape[2]);
     const gpu::ScanPlan plan = plan_for(shape, kind, static_cast<int>(size(9)));
     const gpu::SegmentShape segment = gpu::segment_shape(kind, plan.access);
     const std::int64_t tile_steps = std::int64_t{plan.segments} * segment.steps;
@@ -73,10 +77,10 @@ TEST(LaunchPlan, EveryPlanMeetsTheKernelsNeeds) {
     ASSERT_TRUE(std::has_single_bit(static_cast<unsigned>(plan.lanes)));
     ASSERT_EQ(plan.segments % gpu::kMinSegments, 0);
     ASSERT_LE(segment.width, gpu::kMinSegments);
-    ASSERT_EQ(shape[2] % segment.width, 0);
+    ASSERT_EQ(units % segment.width, 0);
     ASSERT_TRUE(!kind.backward || tile_steps % kernels::kCheckpointSteps == 0);
     ASSERT_GE(plan.tiling.tiles * tile_steps, shape[0]);
-    ASSERT_GE(std::int64_t{plan.tiling.columns} * plan.lanes * segment.width, shape[1] * shape[2]);
+    ASSERT_GE(std::int64_t{plan.tiling.columns} * plan.lanes * segment.width, shape[1] * units);
     ASSERT_LE(plan.shared_bytes, 48 * 1024);
   }
 }

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import sequence_scenarios
 from helpers import assert_close, assert_equal
 from sequence_scenarios import own_piece
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNState, parallel, patched
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNState, QuasiLSTM, parallel, patched
 
 
 class Everything(nn.Module):
@@ -31,7 +31,7 @@ class Everything(nn.Module):
         self.encoder = QRNN(4, 2, bidirectional=True, window=3, input_gate=True)
         self.decoder = QRNNDecoder(4, 6, 4)
         self.lstm = DropInLSTM(6, 4, 2, proj_size=2)
-        self.two_stages = DropInLSTM(6, 4, 2, proj_size=2, stages=2)
+        self.quasi = QuasiLSTM(6, 4, 2, proj_size=2)
         with patched():
             self.patched = nn.LSTM(6, 4, 2, proj_size=2)
         self.h_0, self.c_0 = nn.Parameter(torch.randn(2, 1, 2)), nn.Parameter(torch.randn(2, 1, 4))
@@ -40,7 +40,7 @@ class Everything(nn.Module):
         y = self.causal(x)[0]
         y = self.decoder(y, *self.encoder(x, lengths=lengths), memory_lengths=lengths)[0]
         state = [part.expand(-1, x.size(1), -1) for part in (self.h_0, self.c_0)]
-        layers = (self.lstm, self.two_stages, self.patched)
+        layers = (self.lstm, self.quasi, self.patched)
         return sum(layer(y, state)[0] for layer in layers).sin().mean()
 
 
@@ -164,7 +164,7 @@ def mean_loss(model, x):
 def ddp_over_a_pipeline(device):
     other = torch.device("cuda", 1 - device.index) if device.type == "cuda" else device
     reaches_one_process_across_a_resume(
-        lambda: DropInLSTM(4, 4, 2, stages=2, window=2).to(device).double(),
+        lambda: QuasiLSTM(4, 4, 2, window=2).to(device).double(),
         lambda module: DistributedDataParallel(parallel.Pipeline(module, [device, other])),
         mean_loss,
         lambda model, x: mean_loss(model, own_piece(x, 1)),
@@ -176,7 +176,7 @@ def ddp_over_sequences(device):
     time, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
     data, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
     reaches_one_process_across_a_resume(
-        lambda: DropInLSTM(4, 4, 2, stages=2, window=2, bidirectional=True).to(device).double(),
+        lambda: QuasiLSTM(4, 4, 2, window=2, bidirectional=True).to(device).double(),
         lambda module: DistributedDataParallel(
             parallel.SequenceParallel(module, time), process_group=data
         ),
@@ -189,7 +189,7 @@ class Sometimes(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed = nn.Embedding(9, 4, sparse=True)
-        self.lstm, self.extra = DropInLSTM(4, 4, stages=2), QRNN(4, 4)
+        self.lstm, self.extra = QuasiLSTM(4, 4), QRNN(4, 4)
 
     def forward(self, tokens, uses_extra):
         y = self.lstm(self.embed(tokens))[0]

@@ -14,7 +14,7 @@ struct Everything : torch::nn::Module {
     encoder = register_module("encoder", QRNN(QRNNOptions(4, 2).bidirectional(true).window(3)));
     decoder = register_module("decoder", QRNNDecoder(4, 6, 4));
     lstm = register_module("lstm", DropInLSTM(6, 4));
-    two_stages = register_module("two_stages", DropInLSTM(DropInLSTMOptions(6, 4).stages(2)));
+    quasi = register_module("quasi", QuasiLSTM(6, 4));
     h_0 = register_parameter("h_0", torch::randn({1, 1, 4}));
     c_0 = register_parameter("c_0", torch::randn({1, 1, 4}));
     offset = register_buffer("offset", torch::randn({4}));
@@ -26,14 +26,14 @@ struct Everything : torch::nn::Module {
     const at::Tensor y =
         std::get<0>(decoder(std::get<0>(causal(x)), memory, last, QRNNState(), lengths));
     const std::tuple state(h_0.expand({1, x.size(1), 4}), c_0.expand({1, x.size(1), 4}));
-    return (std::get<0>(lstm(y, state)) + std::get<0>(two_stages(y, state))).sin().mean();
+    return (std::get<0>(lstm(y, state)) + std::get<0>(quasi(y, state))).sin().mean();
   }
 
   QRNN causal = nullptr;
   QRNN encoder = nullptr;
   QRNNDecoder decoder = nullptr;
   DropInLSTM lstm = nullptr;
-  DropInLSTM two_stages = nullptr;
+  QuasiLSTM quasi = nullptr;
   at::Tensor h_0;
   at::Tensor c_0;
   at::Tensor offset;

@@ -9,7 +9,7 @@ struct Sometimes : torch::nn::Module {
     torch::manual_seed(0);
     embed = register_module("embed",
                             torch::nn::Embedding(torch::nn::EmbeddingOptions(9, 4).sparse(sparse)));
-    lstm = register_module("lstm", DropInLSTM(DropInLSTMOptions(4, 4).stages(2)));
+    lstm = register_module("lstm", QuasiLSTM(4, 4));
     extra = register_module("extra", QRNN(4, 4));
     ignored = register_module("ignored", QRNN(4, 4));
     calls = register_buffer("calls", torch::zeros({}));
@@ -27,7 +27,7 @@ struct Sometimes : torch::nn::Module {
   }
 
   torch::nn::Embedding embed = nullptr;
-  DropInLSTM lstm = nullptr;
+  QuasiLSTM lstm = nullptr;
   QRNN extra = nullptr;
   QRNN ignored = nullptr;
   at::Tensor calls;
@@ -148,14 +148,14 @@ void ddp_buffers(const ProcessGroup& group, at::Device device) {
 void ddp_over_a_pipeline(const ProcessGroup& group, at::Device device) {
   const auto build = [&] {
     torch::manual_seed(0);
-    return placed(DropInLSTM(DropInLSTMOptions(4, 4).num_layers(2).stages(2).window(2)), device);
+    return placed(QuasiLSTM(QuasiLSTMOptions(4, 4).num_layers(2).window(2)), device);
   };
   const at::Device other =
       device.is_cuda() ? at::Device(at::kCUDA, device.index() == 0 ? 1 : 0) : device;
   DistributedDataParallel wrapped(
-      std::make_shared<parallel::Pipeline<DropInLSTMImpl>>(build(), std::vector{device, other}),
+      std::make_shared<parallel::Pipeline<QuasiLSTMImpl>>(build(), std::vector{device, other}),
       group);
-  DropInLSTM alone = build();
+  QuasiLSTM alone = build();
   for (const at::Tensor& x : torch::randn({3, 9, 4, 4}, torch::kDouble).to(device).unbind()) {
     descend(*alone, mean_loss(alone(x)));
     descend(*wrapped.module, mean_loss(wrapped(own_piece(x, 1, group))));

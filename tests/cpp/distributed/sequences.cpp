@@ -96,13 +96,12 @@ void ddp_over_sequences(const ProcessGroup& group, at::Device device) {
   const ProcessGroup data = subgroup({rank % 2 + 2, rank % 2});
   const auto build = [&](std::uint64_t seed) {
     torch::manual_seed(seed);
-    return placed(
-        DropInLSTM(DropInLSTMOptions(4, 4).num_layers(2).stages(2).window(2).bidirectional(true)),
-        device);
+    return placed(QuasiLSTM(QuasiLSTMOptions(4, 4).num_layers(2).window(2).bidirectional(true)),
+                  device);
   };
   DistributedDataParallel wrapped(
-      std::make_shared<SequenceParallel<DropInLSTMImpl>>(build(rank), time), data);
-  DropInLSTM alone = build(2);
+      std::make_shared<SequenceParallel<QuasiLSTMImpl>>(build(rank), time), data);
+  QuasiLSTM alone = build(2);
   for (const at::Tensor& x : torch::randn({3, 12, 4, 4}, torch::kDouble).to(device).unbind()) {
     descend(*alone, mean_loss(alone(x)));
     descend(*wrapped.module, mean_loss(wrapped(own_piece(own_piece(x, 1, data), 0, time))) / 2);

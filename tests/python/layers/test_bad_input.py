@@ -5,7 +5,16 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from helpers import assert_equal
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState, forget_mult
+from torchqrnn_cpp import (
+    QRNN,
+    DropInLSTM,
+    QRNNDecoder,
+    QRNNLayer,
+    QRNNState,
+    QuasiGRU,
+    QuasiLSTM,
+    forget_mult,
+)
 
 
 @pytest.mark.parametrize(
@@ -22,6 +31,9 @@ from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState, f
         (lambda: QRNNLayer(3, window=0), "window"),
         (lambda: QRNNLayer(3, zoneout=float("nan")), "zoneout"),
         (lambda: QRNNLayer(3, output_gate=False, input_gate=True), "needs output_gate"),
+        (lambda: QuasiLSTM(0, 4), "input_size must be at least 1, got 0"),
+        (lambda: QuasiLSTM(3, 4, window=0), "window"),
+        (lambda: QuasiLSTM(3, 4, bidirectional=True, carry_history=True), "carry_history"),
         (lambda: DropInLSTM(3, 4, zoneout=-0.1), "zoneout"),
         (lambda: DropInLSTM(3, 4, stages=3), "stages must be 1 or 2, got 3"),
         (lambda: DropInLSTM(3, 4, stages=0), "stages"),
@@ -106,11 +118,19 @@ def test_a_layer_never_broadcasts_its_state(hooked):
         ({"input": X[:, 0], "resets": X[:, :1, 0] > 0}, r"resets must have shape \[5\], got"),
         ({"input": PACKED, "lengths": [5, 5]}, "lengths must be None"),
         ({"input": PACKED, "resets": X[..., 0] > 0}, "resets must be None"),
+        ({"input": torch.ones(5, 2, 7)}, "input must have 3 features, got 7"),
+        ({"input": X.tolist()}, "input must be a tensor, got list"),
+        ({"input": PACKED._replace(batch_sizes=torch.tensor([2, 2, 1, 3, 2]))}, "must not grow"),
+        ({"input": PACKED._replace(sorted_indices=torch.tensor([1, 1]))}, "permutation"),
     ],
 )
-def test_drop_in_lstm_refuses_lengths_and_resets(arguments, message):
-    with pytest.raises((RuntimeError, ValueError), match=message):
-        DropInLSTM(3, 4)(**{"input": X, **arguments})
+@pytest.mark.parametrize("kind", [QuasiLSTM, QuasiGRU, DropInLSTM])
+def test_a_replacement_for_torchs_layer_refuses_before_any_draw(kind, arguments, message):
+    module = kind(3, 4, 2, dropout=0.1, zoneout=0.1)
+    before = torch.get_rng_state()
+    with pytest.raises((RuntimeError, ValueError, TypeError), match=message):
+        module(**{"input": X, **arguments})
+    assert_equal(torch.get_rng_state(), before)
 
 
 def test_layers_that_do_not_fit_each_other_are_refused_before_any_draw():
@@ -139,6 +159,7 @@ def test_cuda_arguments():
     for call in (
         lambda: module(x, CELL),
         lambda: module(X),
+        lambda: QuasiLSTM(3, 4, 2).cuda()(x, (CELL, CELL)),
         lambda: DropInLSTM(3, 4, 2).cuda()(x, (CELL, CELL)),
         lambda: forget_mult(x, x, X[0]),
     ):
@@ -150,8 +171,9 @@ def test_cuda_arguments():
 
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_cuda_graph_refuses_what_it_would_upload_only_once():
-    module, x = QRNN(3, 4).cuda(), X.cuda()
+@pytest.mark.parametrize("kind", [QuasiLSTM, QRNN])
+def test_a_cuda_graph_refuses_what_it_would_upload_only_once(kind):
+    module, x = kind(3, 4).cuda(), X.cuda()
     packed = pack_sequence([x[:, 0], x[:2, 1]])
     for arguments in [{"lengths": [5, 5]}, {"resets": X[..., 0] > 0}, {"input": packed}]:
         with (
@@ -163,7 +185,7 @@ def test_a_cuda_graph_refuses_what_it_would_upload_only_once():
 
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("fault", ["Missing", "Unexpected", "size mismatch"])
-@pytest.mark.parametrize("kind", [QRNN, DropInLSTM, QRNNDecoder])
+@pytest.mark.parametrize("kind", [QuasiLSTM, QuasiGRU, QRNN, DropInLSTM, QRNNDecoder])
 def test_a_refused_checkpoint_changes_nothing(kind, fault, assign):
     module, checkpoint = kind(3, 4, 2), kind(3, 4, 2).state_dict()
     before = copy.deepcopy(module.state_dict())
@@ -183,7 +205,7 @@ def test_a_refused_checkpoint_changes_nothing(kind, fault, assign):
     [
         (lambda: QRNN(3, 4, 2, True, 0.5), "batch_first should be True or False, got 0.5"),
         (lambda: QRNN(3, 4, 2, 0.5), "bias should be"),
-        (lambda: DropInLSTM(3, 4, 2, True, 0.5), "batch_first should be"),
+        (lambda: QuasiLSTM(3, 4, 2, True, 0.5), "batch_first should be"),
         (lambda: QRNNLayer(3, 4, 0.1), "save_prev_x should be"),
         (
             lambda: QRNN(3, 4, layers=[QRNNLayer(3, 4)], window=2, zoneout=0.1),
@@ -198,7 +220,7 @@ def test_a_misplaced_or_idle_option_warns_once(build, message):
     assert [warning.filename for warning in caught] == [__file__]
 
 
-@pytest.mark.parametrize("kind", [QRNN, DropInLSTM])
+@pytest.mark.parametrize("kind", [QuasiLSTM, QRNN, DropInLSTM])
 @pytest.mark.parametrize("nested", [False, True])
 def test_one_wrong_shape_keeps_the_whole_layer(kind, nested):
     target, source = (

@@ -1,6 +1,7 @@
 """Resets, lengths and packing: each piece of each sequence gives what it gives alone."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -19,10 +20,11 @@ from helpers import (
     tensors,
     with_nan_padding,
 )
-from models import random_input, random_stack
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState
+from models import quasi_state, random_input, random_stack
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState, QuasiGRU, QuasiLSTM
 
 FORMS = ["whole", "padded", "gathered", "packed"]
+each_lstm = pytest.mark.parametrize("kind", [QuasiLSTM, DropInLSTM])
 
 
 class Batch:
@@ -96,28 +98,28 @@ def test_qrnn_equals_its_pieces(device, form, seed):
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("form", FORMS)
-def test_drop_in_lstm_equals_its_pieces(device, form, seed):
+@pytest.mark.parametrize("kind", [QuasiLSTM, QuasiGRU, DropInLSTM])
+def test_a_replacement_for_torchs_layer_equals_its_pieces(device, kind, form, seed):
     draw = random.Random(f"{form} {seed}")
     options = {"bias": draw.random() < 0.5, "batch_first": draw.random() < 0.5}
     options.update({draw.choice(["bidirectional", "carry_history"]): True})
-    options.update(proj_size=draw.choice([0, 3]), window=draw.randint(1, 4), zoneout=0.25)
+    options.update(window=draw.randint(1, 4), zoneout=0.25)
+    if kind is not QuasiGRU:
+        options["proj_size"] = draw.choice([0, 3])
     like = {"device": device, "dtype": draw.choice([torch.float32, torch.float64])}
-    module = DropInLSTM(3, 4, draw.randint(1, 2), **options, **like).eval()
+    module = kind(3, draw.choice([4, 5]), draw.randint(1, 2), **options, **like).eval()
     batch = Batch(draw, module, form, device)
-    rows = (module.num_layers * (1 + module.bidirectional), len(batch.lengths))
-    widest = max(3, (module.proj_size or 4) * (module.num_layers > 1))
-    sizes = [module.proj_size or 4, 4, widest * (module.window - 1)][
-        : 2 + bool(module.carry_history)
-    ]
-    state = [leaf(*rows, size, **like) for size in sizes] if seed % 4 else None
-    h, c, *history = state or (None, None)
-    expected = reference.drop_in_lstm(module, batch.x, c, batch.lengths, batch.resets, h, *history)
-    sources = tensors([batch.x, state, *module.parameters()])
-    assert_same_with_gradients(batch.run(module, state), expected, sources)
+    hx, state = quasi_state(module, len(batch.lengths), **like) if seed % 4 else (None, {})
+    expected = reference.drop_in_lstm(
+        module, batch.x, lengths=batch.lengths, resets=batch.resets, **state
+    )
+    sources = [batch.x, *state.values(), *module.parameters()]
+    assert_same_with_gradients(batch.run(module, hx), expected, sources)
 
 
-def test_an_unbatched_sequence(device):
-    module = DropInLSTM(3, 4, 2, window=2, bidirectional=True, batch_first=True).to(device).double()
+@each_lstm
+def test_an_unbatched_sequence(device, kind):
+    module = kind(3, 4, 2, window=2, bidirectional=True, batch_first=True).to(device).double()
     x, resets = leaf(9, 3, device=device), torch.arange(9) % 4 == 3
     output, h, c = reference.drop_in_lstm(module, x[None], None, [8], resets[None])
     for lengths in ([8], torch.tensor(8)):
@@ -154,9 +156,12 @@ def test_resets_anywhere_in_a_stream_of_pieces(device):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("form", ["resets", "packed"])
 @pytest.mark.parametrize("sizes", [(700, 8), (60, 7)], ids=str)
-def test_nan_stays_in_its_piece(device, sizes, form, poison, path):
+@pytest.mark.parametrize(
+    "kind", [QuasiLSTM, partial(QRNN, input_gate=True)], ids=["QuasiLSTM", "QRNN"]
+)
+def test_nan_stays_in_its_piece(device, kind, sizes, form, poison, path):
     steps, units = sizes
-    module = QRNN(3, units, 2, window=3, bidirectional=True, input_gate=True, device=device)
+    module = kind(3, units, 2, window=3, bidirectional=True, device=device)
     lengths = [steps, 33, 17, 16, 1]
     x, cell = torch.randn(steps, 5, 3, device=device), torch.randn(4, 5, units, device=device)
     resets = (torch.rand(steps, 5, device=device) < 0.1) & (form == "resets")
@@ -168,10 +173,12 @@ def test_nan_stays_in_its_piece(device, sizes, form, poison, path):
     sick_cell[1::2] = torch.stack([sick[length - 1, b] for b, length in enumerate(lengths)])
 
     def healthy_results(x, cell):
+        state = (cell, cell) if kind is QuasiLSTM else cell
+
         def run(x):
             if form == "resets":
-                return module(x, cell, lengths=lengths, resets=resets)[0]
-            return pad_packed_sequence(module(pack_padded_sequence(x, lengths), cell)[0])[0]
+                return module(x, state, lengths=lengths, resets=resets)[0]
+            return pad_packed_sequence(module(pack_padded_sequence(x, lengths), state)[0])[0]
 
         output = run(x.requires_grad_())
         weights = torch.full_like(output, 1).where(~sick, x.detach()[..., :1])
@@ -223,8 +230,9 @@ def test_the_kernels_in_every_dtype(device, ragged, shape, pooling, dtype):
 
 
 @pytest.mark.parametrize("threads", [2, 5])
-def test_threads_do_not_change_a_packed_result(threads):
-    module = QRNN(2, 40, bidirectional=True).double()
+@pytest.mark.parametrize("kind", [QuasiLSTM, QRNN])
+def test_threads_do_not_change_a_packed_result(kind, threads):
+    module = kind(2, 40, bidirectional=True).double()
     x = leaf(1500, 6, 2)
     before = torch.get_num_threads()
     for lengths in ([1500, 9, 8, 3, 1, 1], [700, 650, 600, 500, 333, 17]):
@@ -245,10 +253,14 @@ def test_threads_do_not_change_a_packed_result(threads):
 def test_an_empty_sequence_returns_its_state_whatever_it_holds(device, poison, steps, path):
     x = torch.randn(steps, 2, 3, device=device)
     state = torch.full((2, 2, 4), poison, device=device, requires_grad=True)
-    qrnn, lstm = (kind(3, 4, bidirectional=True, device=device) for kind in (QRNN, DropInLSTM))
+    modules = [
+        kind(3, 4, bidirectional=True, device=device)
+        for kind in (QuasiLSTM, DropInLSTM, QuasiGRU, QRNN)
+    ]
 
     def last_states(state):
-        return qrnn(x, state, lengths=[0, 0])[1], *lstm(x, (state, state), lengths=[0, 0])[1]
+        pairs = zip(modules, [(state, state), (state, state), state, state], strict=True)
+        return tensors([module(x, given, lengths=[0, 0])[1] for module, given in pairs])
 
     if path == "decomposed":
         results = [result[0] for result in func.vmap(last_states)(state[None])]
@@ -259,8 +271,9 @@ def test_an_empty_sequence_returns_its_state_whatever_it_holds(device, poison, s
     torch.testing.assert_close(results, [state] * len(results), equal_nan=True)
 
 
-def test_torch_func_over_a_packed_batch(device):
-    module = DropInLSTM(3, 4, 2, bidirectional=True, window=2, proj_size=2).to(device).double()
+@each_lstm
+def test_torch_func_over_a_packed_batch(device, kind):
+    module = kind(3, 4, 2, bidirectional=True, window=2, proj_size=2).to(device).double()
     packed = pack_padded_sequence(leaf(6, 3, 3, device=device), [2, 6, 5], enforce_sorted=False)
 
     def loss(data):
@@ -284,7 +297,7 @@ def test_a_users_layer_gets_resets_in_its_own_layout(device):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("kind", [QRNN, DropInLSTM])
+@pytest.mark.parametrize("kind", [QuasiLSTM, QRNN, DropInLSTM])
 def test_no_call_waits_for_the_gpu(kind):
     module = kind(8, 512, 2, window=3, bidirectional=True, device="cuda")
     x, resets = leaf(900, 4, 8, device="cuda", dtype=torch.float32), torch.rand(900, 4) < 0.1

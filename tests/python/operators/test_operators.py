@@ -18,7 +18,9 @@ def test_opcheck(device, name):
     checks = ["test_schema", "test_autograd_registration"]
     checks += [] if name in UNTRACED else ["test_faketensor", "test_aot_dispatch_dynamic"]
     operator = getattr(torch.ops.torchqrnn, name).default
-    results = torch.library.opcheck(operator, valid_arguments(name, device), test_utils=checks)
+    results = torch.library.opcheck(
+        operator, valid_arguments(name, device), test_utils=checks, raise_exception=False
+    )
     assert results == dict.fromkeys(checks, "SUCCESS")
 
 

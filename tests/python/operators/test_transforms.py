@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from helpers import TOLERANCES, assert_close, assert_equal, assert_same_with_gradients, gradients
 from models import MODELS, Lstm, Stack, example
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState, QuasiGRU, QuasiLSTM
 
 # vmap's slow fallback announces itself with this.
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop")
@@ -63,12 +63,13 @@ def test_vmap_over_one_parameter_alone(model, device):
         assert_close(func.vmap(call)(values), expected)
 
 
-def test_a_subclass_in_the_state_alone_without_autograd(device):
-    qrnn = QRNN(3, 4).to(device)
+@pytest.mark.parametrize("kind", [QuasiGRU, QRNN])
+def test_a_subclass_in_the_state_alone_without_autograd(device, kind):
+    layer = kind(3, 4).to(device)
     with torch.inference_mode():
         x, cells = torch.randn(5, 2, 3, device=device), torch.randn(2, 1, 2, 4, device=device)
-        both = qrnn(x, TwoTensor(*map(torch.clone, cells)))[0]
-        assert_close([both.a, both.b], [qrnn(x, cell)[0] for cell in cells])
+        both = layer(x, TwoTensor(*map(torch.clone, cells)))[0]
+        assert_close([both.a, both.b], [layer(x, cell)[0] for cell in cells])
 
 
 def test_jvp_and_hessian(model, device):
@@ -125,8 +126,9 @@ def test_autocast_with_a_grad_scaler(model, device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_autocast_takes_any_mix_of_states(device, dtype):
-    qrnn, lstm = QRNN(4, 4, 2, window=2, device=device), DropInLSTM(4, 4, 2, device=device)
+@pytest.mark.parametrize("kind", [QuasiLSTM, DropInLSTM])
+def test_autocast_takes_any_mix_of_states(device, kind, dtype):
+    qrnn, lstm = QRNN(4, 4, 2, window=2, device=device), kind(4, 4, 2, device=device)
     x, cell = torch.randn(5, 2, 4, device=device), torch.randn(2, 2, 4, device=device)
     for x_dtype in (torch.float32, dtype):
         for state in (cell, cell.to(dtype)):
@@ -137,6 +139,7 @@ def test_autocast_takes_any_mix_of_states(device, dtype):
             assert output.dtype == dtype
             assert {part.dtype for part in (c_n, h_n, lstm_c_n, *streamed)} == {torch.float32}
             assert_near([output, c_n], qrnn(x, cell), dtype)
+            assert_near([h_n, lstm_c_n], lstm(x, (cell, cell))[1], dtype)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -146,6 +149,7 @@ def test_autocast_takes_any_mix_of_states(device, dtype):
         MODELS["forget_mult"],
         lambda: Stack(True, num_layers=2, bidirectional=True, window=2, zoneout=0.5, dropout=0.2),
         lambda: Lstm(num_layers=2, bidirectional=True, zoneout=0.5, dropout=0.2),
+        lambda: Lstm(QuasiLSTM, num_layers=2, bidirectional=True, zoneout=0.5, dropout=0.2),
     ],
 )
 def test_activation_checkpointing(device, build, reentrant):
@@ -183,6 +187,8 @@ def test_training_after_a_history_saved_in_inference_mode(device):
     [
         lambda: QRNNLayer(4, 4),
         lambda: QRNN(4, 4, 2, bidirectional=True, window=2),
+        lambda: QuasiLSTM(4, 5, 2, bidirectional=True, proj_size=3),
+        lambda: QuasiGRU(4, 5, 2),
         lambda: DropInLSTM(4, 4, 2, forget_bias=1),
         lambda: DropInLSTM(4, 4, 2, stages=2),
         lambda: QRNNDecoder(4, 4, 6, 2),
