@@ -34,6 +34,8 @@ def seeded_and_exact():
     torch.manual_seed(0)
     # The old switch, since torch.export fails once the new one has been used.
     torch.backends.cudnn.allow_tf32 = False
+    # Torch's older ONNX exporter leaves this off when the model raises, as a refusal does.
+    torch.set_autocast_cache_enabled(True)
 
 
 @pytest.fixture(autouse=True, scope="session")

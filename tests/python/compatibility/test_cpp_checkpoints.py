@@ -110,6 +110,7 @@ def training_checkpoint(folder):
 @pytest.mark.parametrize(
     ("key", "prefix"), [("state_dict", "module.encoder."), ("models.ema.v1.best", "")]
 )
+@pytest.mark.slow
 def test_a_part_of_a_training_checkpoint(tmp_path, protocol, key, prefix):
     checkpoint, layer = training_checkpoint(tmp_path)
     result = copy_through_cpp(tmp_path, checkpoint, key, prefix, pickle_protocol=protocol)

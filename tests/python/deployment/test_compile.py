@@ -37,6 +37,7 @@ def assert_like_eager(compiled, model, arguments):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in MAIN)) for name in MODELS]
 )
+@pytest.mark.slow
 def test_one_graph_serves_every_size(device, name):
     model = MODELS[name]().to(device)
     backend = "inductor" if name in MAIN else "aot_eager"
@@ -140,6 +141,7 @@ def test_a_training_step_in_a_cuda_graph(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_export_save_and_load(device, name, tmp_path):
     model = MODELS[name]().to(device)
     program = torch.export.export(model, example(7, 3, device), dynamic_shapes=DYNAMIC)

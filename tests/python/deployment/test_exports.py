@@ -70,6 +70,7 @@ def test_older_opsets_and_an_example_of_one_step(opset):
         (lambda _, x, __: forget_mult(x.sigmoid(), x, batch_first=True), (3,)),
     ],
 )
+@pytest.mark.slow
 def test_other_ranks_without_dynamo(call, shape):
     model, file = Calls(DropInLSTM(4, 3, stages=2), call), io.BytesIO()
     names = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}

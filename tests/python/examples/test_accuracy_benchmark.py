@@ -125,6 +125,7 @@ def test_the_command_runs_every_task_that_has_its_texts(tmp_path, monkeypatch, c
     assert "too few files for tag" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_all_but_the_lstms_recurrent_weights():
     """At a rate of zero, each model ends as it started."""
     models, task = [], words.predict_words(CPU, TEXT, TEXT)

@@ -196,6 +196,7 @@ def test_a_bad_path_fails_before_training(tmp_path, program, place):
     assert result.stderr.startswith(f"error: cannot write {path}")
 
 
+@pytest.mark.slow
 def test_int8_keeps_the_perplexity(tmp_path):
     options = ["--model", "quasi", "--int8", "--epochs", 4, "--dropout", 0]
     output = Example("python", tmp_path).run("a.pt", *options).stdout
@@ -254,6 +255,7 @@ def test_a_compiled_model_learns_on_the_same_paths(tmp_path):
 
 
 @pytest.mark.parametrize("devices", ["cpu,cpu", pytest.param("1,0", marks=pytest.mark.two_gpus)])
+@pytest.mark.slow
 def test_seq2seq_learns_from_parallel_files(tmp_path, devices):
     draw = random.Random(0)
     lines = [" ".join(draw.choices("abcdefgh", k=3)) for _ in range(400)]

@@ -49,6 +49,7 @@ FSDP = ["fsdp", "fsdp_starts_as_a_whole_module_does", "fsdp_keeps_a_float32_cell
 @pytest.mark.parametrize(
     "devices", ["cpu,cpu", pytest.param("cuda:1,cuda:0", marks=pytest.mark.two_gpus)]
 )
+@pytest.mark.slow
 def test_two_ranks_over_gloo(language, devices):
     scenarios = ["ddp", "ddp_under_autocast", "different_models", "ddp_over_a_pipeline"]
     scenarios += ["ddp_with_unused_sparse_and_uneven"]
@@ -103,6 +104,7 @@ with pytest.raises(RuntimeError, match="destroyed before backward"):
     torchrun(2, program)
 
 
+@pytest.mark.slow
 def test_cpp_ranks_start_afresh_after_a_restart():
     """The store stays, and machines need not agree on how often they have restarted."""
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
@@ -120,6 +122,7 @@ def test_cpp_ranks_start_afresh_after_a_restart():
         assert [result.stdout for result in results] == ["passed ddp_buffers;\n"] * 2
 
 
+@pytest.mark.slow
 def test_cpp_ranks_are_restarted_by_torchrun():
     worker = [*WORKERS["c++"], "gloo", "cpu,cpu", "fails_once", "ddp_buffers"]
     assert torchrun(2, "--max-restarts=1", *worker).stdout.count("passed ddp_buffers;") == 2
