@@ -34,9 +34,7 @@ def assert_like_eager(compiled, model, arguments):
     assert_same_with_gradients(compiled(*arguments), model(*arguments), sources)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in MAIN)) for name in MODELS]
-)
+@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.slow
 def test_one_graph_serves_every_size(device, name):
     model = MODELS[name]().to(device)

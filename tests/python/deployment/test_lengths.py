@@ -32,7 +32,6 @@ MARKS = {
 
 @pytest.mark.parametrize("tool", [pytest.param(own, marks=MARKS.get(own, [])) for own in RUNNERS])
 @pytest.mark.parametrize("name", ["QuasiLSTM", "QRNN stream"])
-@pytest.mark.slow
 def test_impossible_lengths_are_refused(name, tool):
     torch.compiler.reset()
     model = HOLDERS[name]("lengths")
