@@ -64,18 +64,20 @@ class _WithoutCuDNN(nn.RNNBase):
 
 
 class _QuantizedByEitherName(nn.Module):
-    """`quantize_dynamic` looks a module up by its exact class, and users do not name these."""
+    """Lets `quantize_dynamic` select an adapter by `nn.LSTM` or `QuasiLSTM`, and likewise for GRUs.
+
+    Torch looks a module's qconfig up by its exact class, and users never name the adapter classes.
+    """
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "qconfig" and value is None and type(self) in _NAMES_OF_ADAPTERS:
-            # Torch's lookup has no hook. It ends by this assignment, with what the user named still
-            # among its variables. Should those change, the layer stays in float and says so.
-            asked = sys._getframe(1).f_locals
-            named = asked.get("qconfig_dict", {})
-            if "qconfig" not in vars(self) and asked.get("prefix") not in named:
-                value = next(
-                    (named[own] for own in _NAMES_OF_ADAPTERS[type(self)] if own in named), None
-                )
+            # Torch's `_propagate_qconfig_helper` has no hook, so this reads the user's choices from
+            # its local variables. If torch renames them, the layer stays in float and warns.
+            caller_locals = sys._getframe(1).f_locals
+            qconfigs = caller_locals.get("qconfig_dict", {})
+            if "qconfig" not in vars(self) and caller_locals.get("prefix") not in qconfigs:
+                aliases = _NAMES_OF_ADAPTERS[type(self)]
+                value = next((qconfigs[alias] for alias in aliases if alias in qconfigs), None)
         super().__setattr__(name, value)
 
 

@@ -71,7 +71,8 @@ def lengths_tensor(lengths: Lengths) -> Tensor:
     if not isinstance(lengths, Sized):
         raise TypeError(f"lengths must be a tensor or a list, got {type(lengths).__name__}")
     if not torch.compiler.is_compiling() and torch._C._is_tracing():
-        # The tracer hands out sizes as tensors, and can follow those. An export guards its ints.
+        # Under torch.jit.trace, Tensor.size() returns tensors, which stay dynamic. A Python int
+        # would become a constant. torch.export needs no such check, since it guards its ints.
         sizes: list[Any] = [length for length in lengths if isinstance(length, Tensor)]
         if len(sizes) < len(lengths):
             raise TypeError(

@@ -37,10 +37,12 @@ def check_kind(layer: Any, state_dict: dict[str, Any], prefix: str, version: int
             )
 
     is_marked = prefix + _MARKER in state_dict
-    # A subclass's own extra state has the marker's name, and is its own business.
+    # A subclass's `get_extra_state` writes under the marker's name, so that entry must stay.
     has_own_state = type(layer).get_extra_state is not nn.Module.get_extra_state
+    # A version that equals the layer's own is no evidence: a subclass may have set it.
+    other_version = None if version == layer._version else version
     if name != "DropInLSTM":
-        if own and version == 1 != layer._version and not is_marked:
+        if own and other_version == 1 and not is_marked:
             raise RuntimeError(
                 f"The metadata of the checkpoint says that '{prefix}{next(iter(own))}' is not from "
                 f"a {name}. An LSTM's or a DropInLSTM's weights cannot be converted, so the layer "
@@ -49,17 +51,18 @@ def check_kind(layer: Any, state_dict: dict[str, Any], prefix: str, version: int
             )
         if is_marked and not has_own_state:
             del state_dict[prefix + _MARKER]
-    elif own and (version == QUASI_VERSION != layer._version or (is_marked and not has_own_state)):
+    elif own and (other_version == QUASI_VERSION or (is_marked and not has_own_state)):
         raise RuntimeError(
             "The checkpoint holds a QuasiLSTM or a QuasiGRU, and this is a DropInLSTM."
         )
 
 
 def _is_torchs_weight_hh(name: str, value: object, hidden_size: int) -> bool:
-    """Torch's has 3 or 4 rows for each unit and at most one column. Ours never has so many rows."""
+    """Whether this is nn.GRU's or nn.LSTM's weight_hh, which has 3H or 4H rows. Ours has fewer."""
     if "weight_hh_l" not in name or not isinstance(value, Tensor) or value.dim() != 2:
         return False
     rows, columns = value.shape
-    # A longer name may be that of a thin factor, as in weight norm or LoRA.
+    # A checkpoint of another hidden size is told by its aspect ratio. That only holds for the
+    # weight itself: under a longer name, weight norm or LoRA may store a tall, thin factor.
     is_whole = name == "weight_hh_l0"
     return rows in (3 * hidden_size, 4 * hidden_size) or (is_whole and rows >= 3 * columns)

@@ -1,7 +1,7 @@
 """What is going on around the current call, in a form that compiled code can ask about too.
 
-The compiler cannot trace the functions that tell. But it reads a module's attribute for real, and
-checks before every later call that the value is the same. So they are attributes of this module.
+Dynamo cannot trace the torch functions that report these states. But it evaluates a Python module's
+attribute at compile time, and installs a guard on its value. So `__getattr__` offers them as such.
 """
 
 import torch

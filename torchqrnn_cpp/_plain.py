@@ -114,7 +114,7 @@ def _is_half_on_gpu(input: Tensor) -> bool:
 
 
 def call_linear(linear: nn.Module, input: Tensor) -> Any:
-    """Call a linear map that a user may have replaced or hooked, so that every token counts."""
+    """Call a module that may be replaced or hooked, with the split-K guard on its `F.linear`s."""
     if not _is_half_on_gpu(input):
         return linear(input)
     with _OwnProducts():

@@ -107,7 +107,7 @@ def _memory_of(parameter: Tensor) -> Hashable:
 
 
 def _replaced_parameters(module: nn.RNNBase) -> dict[str, Tensor]:
-    """Those behind torch's weights and biases, without any that a subclass or an adapter adds."""
+    """Return the parameters that store torch's weights and biases, but none that others added."""
     pattern = re.compile(r"(parametrizations\.)?(weight|bias)_(ih|hh|hr)_l\d+\w*(\.original\d*)?")
     named = module.named_parameters(remove_duplicate=False)
     return {name: parameter for name, parameter in named if pattern.fullmatch(name)}
@@ -148,7 +148,7 @@ def _check_nothing_is_lost(label: str, module: nn.RNNBase) -> None:
             raise ValueError(
                 f"{name} of {label} is frozen, so it would stay at random values. {way_out}"
             )
-        # These are a weight norm's row lengths, which follow from the weight beside them.
+        # Weight norm's magnitudes (`_g`, `original0`) exceed the range even when untrained.
         if parameter.is_meta or name.endswith(("_g", ".original0")):
             continue
         # A value at the edge of the range may have been rounded past it.

@@ -165,9 +165,8 @@ class QRNNDecoder(Module):
         history = layer_history(state.history, layer, width, self._features[layer])
         earlier = None if history is None else history.to(input.dtype)
         windows = ops._sequence_window.default(input, earlier, width, *layout)
-        gates = call_linear(self.linears[layer], windows) + condition.unsqueeze(
-            int(self.batch_first)
-        )
+        gates = call_linear(self.linears[layer], windows)
+        gates = gates + condition.unsqueeze(int(self.batch_first))
         output, cell = ops._sequence_pool.default(
             gates[..., : 2 * self.hidden_size] if pooling == "f" else gates,
             None if state.cell is None else state.cell[layer],

@@ -111,18 +111,18 @@ class DropInLSTM(RNNBase, DropInInterface):
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        first, second = (
+        ih_shape, hh_shape = (
             getattr(state_dict.get(f"{prefix}weight_{kind}_l0"), "shape", [])
             for kind in ("ih", "hh")
         )
-        if len(second) == 2:
-            # An LSTM's has more rows than columns, and gets advice of its own.
-            stages = 2 if second[0] <= second[1] else self.stages
+        if len(hh_shape) == 2:
+            # An nn.LSTM's weight_hh has more rows than columns. `check_kind` refuses that one.
+            stages = 2 if hh_shape[0] <= hh_shape[1] else self.stages
         elif self.proj_size:
             # With a projection, one stage and two can have the same weight_ih.
             stages = 1 if f"{prefix}weight_hr_l0" in state_dict else self.stages
         else:
-            stages = 1 if first and first[0] == 3 * self.hidden_size else self.stages
+            stages = 1 if ih_shape and ih_shape[0] == 3 * self.hidden_size else self.stages
         if stages != self.stages:
             raise RuntimeError(
                 f"The checkpoint holds a layer with stages={stages}, and this one has "

@@ -19,13 +19,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @dataclass
 class _Scope:
     options: dict[str, Any]
-    #: A task that was started inside the scope has a copy of it, which must end with it.
+    #: An asyncio task that starts inside the scope inherits it, and may outlive it. This flag
+    #: tells such a task that the scope has ended.
     is_open: bool = True
     #: The names of the recurrent classes that were built inside it, and stay torch's.
     left: set[str] = field(default_factory=set)
 
 
-#: Those that this thread or task is inside, the innermost last.
+#: The scopes that this thread or task has entered, the innermost last.
 _scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("scopes", default=())
 
 
@@ -39,17 +40,17 @@ def _after_construction(module: nn.Module) -> None:
         is_torchs = kind.__module__.startswith("torch.nn.")
         scope.left.add(kind.__name__ if is_torchs else f"{kind.__module__}.{kind.__name__}")
         return
-    has_own_start = type(module).reset_parameters is not nn.RNNBase.reset_parameters
+    overrides_reset = type(module).reset_parameters is not nn.RNNBase.reset_parameters
     convert(module, keep_class=True, discard=True, **scope.options)
     # Torch's constructor has called it already, but on the weights that were just replaced.
-    if has_own_start:
+    if overrides_reset:
         module.reset_parameters()
 
 
 class _Constructors:
     """Wraps torch's constructors while any thread is inside a scope, and then puts them back.
 
-    They are those of the base classes, with which the constructors of all recurrent layers end.
+    It wraps those of RNNBase and RNNCellBase, which torch's layers and cells all call last.
     """
 
     _lock = threading.Lock()

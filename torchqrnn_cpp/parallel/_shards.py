@@ -116,11 +116,14 @@ class Shards:
             )
         shape = list(getattr(value, "shape", [len(value)]))
         if not -len(shape) <= dim < len(shape) or shape[dim] != self.batch:
+            advice = "Check batch_first and input_dims."
+            if isinstance(value, list) and _holds_tensors(value):
+                advice += (
+                    " To cut the tensors inside a list, state a list with a dimension for each."
+                )
             raise ValueError(
                 f"{name} must have a batch of {self.batch} in dimension {dim}, got "
-                f"{type(value).__name__} of shape {shape}. Check batch_first and input_dims."
-                + " To cut the tensors inside a list, state a list with a dimension for each."
-                * (isinstance(value, list) and _holds_tensors(value))
+                f"{type(value).__name__} of shape {shape}. {advice}"
             )
         if not hasattr(value, "shape"):
             return [value[begin:end] for begin, end in self.spans]
