@@ -42,7 +42,8 @@ struct UnitStep {
   Gates<Value> gates;
 
   static TORCHQRNN_INLINE UnitStep activate(const Value (&raw)[R::kGates], const Value& scale,
-                                            const Value& sign, const Constants<Value>& /*own*/) {
+                                            const Value& sign,
+                                            const Constants<Value>& /*constants*/) {
     return {R::template activate<Math>(&raw[0], scale, sign)};
   }
 

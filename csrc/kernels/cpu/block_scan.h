@@ -29,7 +29,7 @@ class BlockScan {
 
   BlockScan(const ScanArgs& args, const Block& block) : args_(args) { start(block); }
 
-  /// Turns to another block, and keeps the memory.
+  /// Moves on to another block, and reuses the buffers.
   void start(const Block& block) {
     block_ = block;
     vectors_per_row_ = ceil_div(block.units, kVectorUnits);
@@ -149,10 +149,10 @@ class BlockScan {
     for_each_vector([&](std::int64_t v, std::int64_t h, int /*count*/) {
       Scalar lanes[3][kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
-        const auto own = args_.template constants<R, T, Scalar>(block_.first_unit + h +
-                                                                std::int64_t{kUnits} * lane);
+        const auto constants = args_.template constants<R, T, Scalar>(block_.first_unit + h +
+                                                                      std::int64_t{kUnits} * lane);
         std::tie(lanes[0][lane], lanes[1][lane], lanes[2][lane]) =
-            std::tie(own.keep_offset, own.turn_offset, own.damping);
+            std::tie(constants.keep_offset, constants.turn_offset, constants.damping);
       }
       constants_[v] = {Value::loadu(lanes[0]), Value::loadu(lanes[1]), Value::loadu(lanes[2])};
     });

@@ -1,4 +1,12 @@
-// Shares the CPU scan out among threads. No result depends on how many there are.
+// The CPU scan. This file shares the work out among threads, and block_scan.h does one share.
+//
+// A channel is one unit of one sequence, and channels do not depend on each other. With 2 threads
+// and a batch of 4 sequences of 256 units, each thread takes 2 sequences, which are 512 channels.
+// It walks through time with those cells in L1, a vector of channels at once. Forward stores the
+// cells every 16 steps, as checkpoints. Backward goes through those intervals from the last to the
+// first: it recomputes an interval's cells, and then sends the gradient back through them.
+//
+// No result depends on the number of threads.
 #include <ATen/Parallel.h>
 
 #include <cstring>

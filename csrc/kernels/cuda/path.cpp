@@ -15,12 +15,12 @@ constexpr double kLaunch = 5;
 constexpr double kTrainingLaunch = 8;
 
 /// What a multiprocessor's share of the card does in a microsecond.
-constexpr double kProductBytes = 5.2e6;  ///< Multiplications, times the element's bytes.
+constexpr double kGemmBytes = 5.2e6;  ///< Multiplications, times the element's bytes.
 constexpr double kMemoryBytes = 2e4;
 
 /// A job of the fused layer, for 3 gates of 128 tokens.
 struct JobTimes {
-  double line;  ///< Of the product's depth.
+  double line;  ///< Of the GEMM's depth.
   double epilogue;
   double unaligned_rows;  ///< What they add to the epilogue.
 };
@@ -50,7 +50,7 @@ double real(std::int64_t count) {
   return static_cast<double>(count);
 }
 
-/// One pooling of a layer, and the product over the cells that only a second one has.
+/// One pooling of a layer, and the GEMM over the cells that only a second one has.
 struct Stage {
   std::int64_t units;
   sm90::Window cells{};
@@ -81,15 +81,15 @@ double fused_kernel_time(const LayerSizes& layer, const Stage& stage, int multip
   const sm90::Tiling tiling = tile_stage(layer, stage);
   const sm90::Window input{static_cast<int>(layer.features), static_cast<int>(layer.window)};
   const double size = layer.gates * tiling.steps / 48.0;
-  const double product =
+  const double gemm =
       job.line * size * (input.lines(layer.element_bytes) + stage.cells.lines(layer.element_bytes));
   const bool is_aligned = stage.units * layer.element_bytes % 16 == 0;
   const double pooling = (job.epilogue + (is_aligned ? 0 : job.unaligned_rows)) * size;
-  const double turns =
+  const double waves =
       real(ceil_div(tiling.tickets(), std::max(multiprocessors / sm90::kClusterBlocks, 1)));
   const double links = real(layer.longest / (std::int64_t{sm90::kTileSegments} * tiling.steps));
-  const double busy = (turns - 1) * std::max(product, (product + pooling) / 2);
-  return product + pooling + std::max(busy, links * kLink);
+  const double busy = (waves - 1) * std::max(gemm, (gemm + pooling) / 2);
+  return gemm + pooling + std::max(busy, links * kLink);
 }
 
 double fused_time(const LayerSizes& layer, int multiprocessors) {
@@ -102,10 +102,10 @@ double fused_time(const LayerSizes& layer, int multiprocessors) {
   return call_time(layer, stage_count(layer) * (layer.training ? 4 : 2), kernels);
 }
 
-/// For one byte of one token's element: the product over a window, and writing that out.
+/// For one byte of one token's element: the GEMM over a window, and writing that out.
 double window_time(std::int64_t features, std::int64_t taps, double gates_written, double gates) {
   const double depth = real(taps * features);
-  return std::max(depth * gates / kProductBytes, (depth + gates_written) / kMemoryBytes) +
+  return std::max(depth * gates / kGemmBytes, (depth + gates_written) / kMemoryBytes) +
          (taps > 1 ? depth + real(features) : 0) / kMemoryBytes;
 }
 
@@ -116,7 +116,7 @@ double portable_time(const LayerSizes& layer, int multiprocessors) {
   double per_byte =
       units * scan_passes / kMemoryBytes +
       window_time(layer.features, layer.window, units * layer.gates, units * layer.gates);
-  // The library's product takes the host as long as three launches, and a scan as long as two.
+  // The library's GEMM takes the host as long as three launches, and a scan as long as two.
   int launches = 3 + stage_count(layer) * layer.directions * (layer.training ? 4 : 2);
   if (layer.second_units > 0) {
     const double gates = real(layer.second_units * layer.gates);
@@ -126,14 +126,14 @@ double portable_time(const LayerSizes& layer, int multiprocessors) {
   return call_time(layer, launches, rows * layer.element_bytes / multiprocessors * per_byte);
 }
 
-/// The products of backward, which both of those paths leave to the library.
-double products_time(const LayerSizes& layer, int multiprocessors) {
+/// The GEMMs of backward, which both of those paths leave to the library.
+double backward_gemms_time(const LayerSizes& layer, int multiprocessors) {
   const double weights =
       real(layer.gates * ((layer.units + layer.second_units) * layer.window * layer.features +
                           layer.second_units * kCellTaps * layer.units));
   return call_time(layer, 8 + 8 * layer.directions,
                    2 * weights * real(layer.batch.tokens() * layer.directions) *
-                       layer.element_bytes / (kProductBytes * multiprocessors));
+                       layer.element_bytes / (kGemmBytes * multiprocessors));
 }
 
 double small_time(const LayerSizes& layer, int multiprocessors) {
@@ -144,9 +144,9 @@ double small_time(const LayerSizes& layer, int multiprocessors) {
     const sm90::Window input{static_cast<int>(layer.features), static_cast<int>(layer.window)};
     const double slabs = input.lines(layer.element_bytes) + stage.cells.lines(layer.element_bytes);
     const double jobs = tiles * real(ceil_div(stage.units, stack::kColumnUnits) * layer.directions);
-    const double turns = jobs / multiprocessors;
+    const double waves = jobs / multiprocessors;
     time += kGap + std::max(kSmallAlone(slabs) + real(layer.longest / stack::kTile) * kSmallLink,
-                            turns * kSmallBusy(slabs));
+                            waves * kSmallBusy(slabs));
   }
   return layer.training ? kSmallTraining * time : time;
 }
@@ -166,7 +166,7 @@ bool small_is_faster(std::span<const LayerSizes> layers, bool may_fuse, int mult
   for (const LayerSizes& layer : layers) {
     const double portable = portable_time(layer, multiprocessors);
     gain += may_fuse ? std::min(portable, fused_time(layer, multiprocessors)) : portable;
-    gain += layer.training ? kTrainingLevel + products_time(layer, multiprocessors) : kLevel;
+    gain += layer.training ? kTrainingLevel + backward_gemms_time(layer, multiprocessors) : kLevel;
     gain -= small_time(layer, multiprocessors);
   }
   return gain > 0;

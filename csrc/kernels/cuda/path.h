@@ -8,10 +8,10 @@
 namespace torchqrnn::kernels::cuda {
 
 enum class Path : std::uint8_t {
-  Portable,  ///< The library's product, and then the scan.
-  Fused,     ///< sm90/
-  Step,      ///< stack/, as is the next. All levels of a call take these, or none.
-  Small,     ///< It keeps for backward what the portable path does.
+  Portable,  ///< The library's GEMM, and then the scan.
+  Fused,     ///< The kernels in sm90/.
+  Step,      ///< In stack/. If one level of a call takes this or the next path, all do.
+  Small,     ///< In stack/. It saves for backward what the portable path saves.
 };
 
 struct LayerSizes {
@@ -27,20 +27,21 @@ struct LayerSizes {
   std::int64_t second_units = 0;  ///< Of a second stage, which also reads two taps of the cells.
 };
 
-/// Whether its indices reach.
+/// True if the fused kernel's 32-bit indices can address a layer of these sizes.
 bool fits_fused(const LayerSizes& layer);
 
-/// Only for a layer that fits.
+/// True if the fused path is estimated to beat the portable one. The layer must fit.
 bool fused_is_faster(const LayerSizes& layer, int multiprocessors);
 
-/// Whether its indices reach.
+/// True if the small path's 32-bit indices can address a layer of these sizes.
 bool fits_small(const LayerSizes& layer);
 
-/// Than the faster of the portable path and, if it may run, the fused one. Only for layers that
-/// fit.
+/// True if the small path is estimated to beat both the portable one and, if `may_fuse`, the fused
+/// one. Every layer must fit.
 bool small_is_faster(std::span<const LayerSizes> layers, bool may_fuse, int multiprocessors);
 
-/// For a single step with nothing to train, skip or reset.
+/// True if the step path is estimated to beat the others. It only runs a single step, without
+/// gradients, lengths, resets or zoneout masks.
 bool step_is_faster(const LayerSizes& layer);
 
 }  // namespace torchqrnn::kernels::cuda

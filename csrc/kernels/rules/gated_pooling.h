@@ -22,7 +22,8 @@ struct GatedPooling : RuleDefaults {
     Value o;
 
     static TORCHQRNN_INLINE Step activate(const Cell (&raw)[2], const Value& scale,
-                                          const Value& /*sign*/, const Constants<Value>& /*own*/) {
+                                          const Value& /*sign*/,
+                                          const Constants<Value>& /*constants*/) {
       return {{Math::tanh(raw[0].of[0]), Math::tanh(raw[0].of[1])},
               Math::sigmoid(raw[1].of[0], Math::number(-1)) * scale,
               Math::sigmoid(raw[1].of[1])};

@@ -1,5 +1,12 @@
-// A rule is how a step changes the cell. Raw gate 0 is Z and gate 1 is F. A `scale` of zero must
-// leave the cell alone, which serves zoneout and padding.
+// A rule is the arithmetic of one step: how the gates change the cell. Each is stated once, in this
+// folder, and every kernel on every device is a template over it.
+//
+// Take f-pooling with a cell of 0.5 and the raw gates Z = 1 and F = 0. The rule activates them to
+// z = tanh 1 = 0.76 and f = σ(0) = 0.5, and the next cell is f·z + (1 − f)·0.5 = 0.63. That is an
+// affine map of the cell, c ↦ 0.5·c + 0.38. Every rule must be one, since the scans compose them.
+//
+// Raw gate 0 is Z and gate 1 is F. A `scale` of zero must leave the cell alone, which serves both
+// zoneout and padding.
 //
 // A rule of single units is c' = i·z + (1 − f)·c with the output o·c'. It has
 //
@@ -69,15 +76,15 @@ TORCHQRNN_INLINE Value rounded(Value value) {
 }
 
 /// Θ holds its bias rounded to T, which would turn a pair by the same wrong angle at every step.
-/// This makes up for that, and for the damping, which is meant for the product alone.
+/// This makes up for that, and for the damping, which is meant for the weights' part alone.
 template <typename R, typename T, typename Value>
 TORCHQRNN_INLINE Constants<Value> constants_of(int cell, std::int64_t units, Value turn_bias) {
   if constexpr (R::kTurns && R::kPooling) {
-    Constants<Value> own =
+    Constants<Value> constants =
         R::constants(cell, units, [](int whole) { return static_cast<Value>(whole); });
-    own.turn_offset += sizeof(T) == 2 ? turn_bias - own.damping * rounded<T>(turn_bias)
-                                      : (1 - own.damping) * turn_bias;
-    return own;
+    constants.turn_offset += sizeof(T) == 2 ? turn_bias - constants.damping * rounded<T>(turn_bias)
+                                            : (1 - constants.damping) * turn_bias;
+    return constants;
   } else {
     return {};
   }

@@ -38,10 +38,12 @@ struct TurningPooling : RuleDefaults {
     Value damping;
 
     static TORCHQRNN_INLINE Step activate(const Cell (&raw)[2], const Value& scale,
-                                          const Value& /*sign*/, const Constants<Value>& own) {
+                                          const Value& /*sign*/,
+                                          const Constants<Value>& constants) {
       const Cell z{Math::tanh(raw[0].of[0]), Math::tanh(raw[0].of[1])};
-      const Value f = Math::sigmoid(raw[1].of[0] + own.keep_offset, Math::number(-1));
-      const Value turned = Math::sigmoid(Math::fma(raw[1].of[1], own.damping, own.turn_offset));
+      const Value f = Math::sigmoid(raw[1].of[0] + constants.keep_offset, Math::number(-1));
+      const Value turned =
+          Math::sigmoid(Math::fma(raw[1].of[1], constants.damping, constants.turn_offset));
       const Cell turn = Math::half_turns(Math::fma(turned, Math::number(2), Math::number(-1)));
       const Value kept = Math::negated_fma(f, scale, scale);
       const Value held = Math::fma(scale, Math::number(-1), Math::number(1));
@@ -54,7 +56,7 @@ struct TurningPooling : RuleDefaults {
               turned,
               gain,
               held,
-              own.damping};
+              constants.damping};
     }
 
     TORCHQRNN_INLINE PairSlopes<Math, Cell> slopes(const Point<Cell, Value>& point) const {

@@ -24,7 +24,8 @@ struct TurningSum : RuleDefaults {
 
     /// Only the steps past a row's end have a `scale`, of zero, and their gates are zero too.
     static TORCHQRNN_INLINE Step activate(const Cell (&raw)[2], const Value& scale,
-                                          const Value& /*sign*/, const Constants<Value>& /*own*/) {
+                                          const Value& /*sign*/,
+                                          const Constants<Value>& /*constants*/) {
       return {{raw[1].of[0] + Math::fma(scale, Math::number(-1), Math::number(1)), raw[1].of[1]},
               raw[0]};
     }

@@ -74,8 +74,8 @@ class StackLaunch {
     args.levels[args.depth] = {.features = width, .padded_features = width};
     // If the second tile starts with a sequence, so do all.
     if (args.tiling.is_linked(1)) {
-      letters_ = allocate({args.letter_words()}, call.input, at::kInt);
-      args.letters = static_cast<unsigned*>(address(letters_));
+      lookback_ = allocate({args.lookback_words()}, call.input, at::kInt);
+      args.lookback = static_cast<unsigned*>(address(lookback_));
     }
     C10_CUDA_CHECK(stack::find_counters(call.input.device().index(),
                                         c10::cuda::getCurrentCUDAStream(), args.counters));
@@ -111,7 +111,7 @@ class StackLaunch {
   }
 
   KernelLayout steps_;
-  at::Tensor letters_;
+  at::Tensor lookback_;
   at::Tensor counters_;
 };
 

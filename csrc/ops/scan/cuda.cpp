@@ -24,11 +24,11 @@ at::Tensor scan_on_cuda(const kernels::ScanArgs& args, const Rule& rule, ScanPas
       args, {rule, static_cast<int>(like.element_size()), backward, gpu::cuts_of(args), sums_gates},
       at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
   TORCH_CHECK(plan.blocks <= std::numeric_limits<int>::max(), "torchqrnn: input is too large");
-  c10::DataPtr mailbox;
-  if (plan.mailbox_bytes > 0) {
-    mailbox = at::cuda::getCUDADeviceAllocator()->allocate(plan.mailbox_bytes);
-    plan.tiling.mailbox = mailbox.get();
-    C10_CUDA_CHECK(cudaMemsetAsync(mailbox.get(), 0xFF, plan.mailbox_bytes, stream));
+  c10::DataPtr lookback;
+  if (plan.lookback_bytes > 0) {
+    lookback = at::cuda::getCUDADeviceAllocator()->allocate(plan.lookback_bytes);
+    plan.tiling.lookback = lookback.get();
+    C10_CUDA_CHECK(cudaMemsetAsync(lookback.get(), 0xFF, plan.lookback_bytes, stream));
   }
   at::Tensor sums;
   if (sums_gates) {

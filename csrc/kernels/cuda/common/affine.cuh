@@ -1,4 +1,8 @@
-// The effect of some steps on a value: the map c ↦ decay·c + gain.
+// This folder holds what the CUDA kernels share, and this file the idea behind all their scans.
+//
+// The effect of some steps on a cell is a map c ↦ decay·c + gain, and two such maps compose to a
+// third. Applying c ↦ c/2 + 1 and then c ↦ c/4 + 3 is applying c ↦ c/8 + 3.25. So threads can
+// reduce their steps at the same time, before any of them knows the cell that it starts from.
 #pragma once
 
 #include <bit>

@@ -80,13 +80,13 @@ struct Bounds {
 template <typename T>
 __global__ void copy_arrays(const __grid_constant__ Copies copies,
                             const __grid_constant__ Bounds bounds) {
-  int own = 0;
-  while (blockIdx.x >= bounds.of[own + 1]) {
-    ++own;
+  int index = 0;
+  while (blockIdx.x >= bounds.of[index + 1]) {
+    ++index;
   }
-  const Copy& copy = copies.of[own];
+  const Copy& copy = copies.of[index];
   const std::int64_t first =
-      (std::int64_t{blockIdx.x - bounds.of[own]} * kMaxThreads + threadIdx.x) * kChunk<T>;
+      (std::int64_t{blockIdx.x - bounds.of[index]} * kMaxThreads + threadIdx.x) * kChunk<T>;
   if (first >= elements(copy)) {
     return;
   }

@@ -1,4 +1,8 @@
-// Copies that make operands fit the tensor cores: cast, padded with zeros, or transposed.
+// Copies that make a GEMM's operands fit the tensor cores, which want rows of whole 16-byte chunks.
+//
+// One launch does a whole list of copies, and each thread fills one chunk of one target. Under
+// bfloat16 autocast, a float32 weight of (40, 10) becomes a bfloat16 one of (40, 16). Each row is
+// then two chunks: the first has 8 rounded weights, and the second has 2 and then 6 zeros.
 #pragma once
 
 #include <cuda_runtime_api.h>

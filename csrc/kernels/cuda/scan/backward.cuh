@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
   using Scan = TileScan<Cell, R::kUnits, Width, true, C>;
   Scan scan(args, tiling);
   const typename Work::Own channels(args, scan.first_channel());
-  const typename Work::OwnConstants constants(args, channels);
+  const typename Work::CellConstants constants(args, channels);
   Vector* const cell_gains = scan.shared(2);
   const GateSums<R, Scan> gate_sums(scan, tiling);
 

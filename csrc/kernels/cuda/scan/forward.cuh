@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kMaxThreads, MinBlocks)
   using Vector = typename Work::Vector;
   TileScan<Cell, R::kUnits, Width, false, C> scan(args, tiling);
   const typename Work::Own channels(args, scan.first_channel());
-  const typename Work::OwnConstants constants(args, channels);
+  const typename Work::CellConstants constants(args, channels);
 
   for (int tile = scan.first_tile(); tile < scan.end_tile(); ++tile) {
     Work segment(args, channels, (std::int64_t{tile} * blockDim.y + threadIdx.y) * Steps);

@@ -15,7 +15,7 @@ class GateSums {
       : scan_(scan), tiling_(tiling) {
 #pragma unroll
     for (int g = 0; wanted() && g < R::kGates; ++g) {
-      own(g) = Vector{};
+      thread_sum(g) = Vector{};
     }
   }
 
@@ -31,8 +31,8 @@ class GateSums {
   /// The sums wait in shared memory, since the scan needs every register.
   __device__ __forceinline__ void add_segment(int gate, Vector sum) const {
     if (wanted()) {
-      add_step(sum, Vector(own(gate)).of, true);
-      own(gate) = sum;
+      add_step(sum, Vector(thread_sum(gate)).of, true);
+      thread_sum(gate) = sum;
     }
   }
 
@@ -71,7 +71,7 @@ class GateSums {
   __device__ __forceinline__ bool wanted() const {
     return R::kPooling && tiling_.gate_sums != nullptr;
   }
-  __device__ __forceinline__ Vector& own(int gate) const {
+  __device__ __forceinline__ Vector& thread_sum(int gate) const {
     return scan_.shared(kFirstSumArray + gate)[scan_.thread()];
   }
 

@@ -129,7 +129,7 @@ ScanPlan plan_scan(const ScanArgs& args, ScanKind kind, int multiprocessors) {
   if (block.chained && tiling.tiles > 1) {
     tiling.reach = choose_reach(tiling.columns, block.segments, multiprocessors);
     plan.blocks *= tiling.tiles;
-    plan.mailbox_bytes = value_bytes * kLettersPerTile * tiling.tiles * args.channels();
+    plan.lookback_bytes = value_bytes * kSlotsPerTile * tiling.tiles * args.channels();
   }
   tiling.arrays = kind.backward ? kFirstSumArray + (kind.sums_gates ? kind.rule.gates : 0) : 2;
   plan.shared_bytes =

@@ -1,7 +1,17 @@
-// How a scan is cut up for the GPU. Every tuning constant is here or in launch_plan.cpp.
+// The portable CUDA scan. This file says how a scan is cut up, and with launch_plan.cpp it holds
+// every tuning constant.
 //
-// A thread takes a segment: a few steps of a few neighbouring channels. A block takes a tile of
-// `lanes` by `segments` threads, and the tiles over one range of channels form a column.
+// A step is an affine map of the cell, c ↦ decay·c + gain, and such maps compose. A thread loads a
+// segment, which is a few steps of a few neighbouring channels, and reduces it to one map. A block
+// is a tile of `lanes` by `segments` threads. It scans its segments' maps to find the cell that
+// enters each, and every thread then replays its steps from registers. So memory is read once.
+//
+// Take four steps of c ↦ c/2 + 1 from c = 0, in two segments. Each reduces to c ↦ c/4 + 1.5. The
+// scan of those maps says that 0 enters the first segment and 1.5 the second. The threads replay
+// to 1, 1.5 and to 1.75, 1.875.
+//
+// The tiles over one range of channels form a column. With enough channels, one block walks a whole
+// column. Otherwise each tile is a block, and gets its first cell from earlier tiles by look-back.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +25,7 @@ namespace torchqrnn::kernels::cuda {
 inline constexpr int kMinSegments = 4;
 
 /// A tile posts its decay, its gain and the value that leaves it.
-inline constexpr int kLettersPerTile = 3;
+inline constexpr int kSlotsPerTile = 3;
 
 /// Shared arrays: a decay and a gain, in backward the cell's gain, and then each gate's sums.
 inline constexpr int kFirstSumArray = 3;
@@ -89,7 +99,7 @@ constexpr SegmentShape segment_shape(ScanKind kind, Access access) {
 }
 
 struct Tiling {
-  void* mailbox = nullptr;
+  void* lookback = nullptr;
   void* gate_sums = nullptr;  ///< (sum_rows, gates · units), in float32 at least.
   int columns = 0;
   int tiles = 0;  ///< Per column.
@@ -106,7 +116,7 @@ struct ScanPlan {
   Tiling tiling;
   std::int64_t blocks = 0;
   std::size_t shared_bytes = 0;
-  std::size_t mailbox_bytes = 0;
+  std::size_t lookback_bytes = 0;
   std::int64_t sum_rows = 0;  ///< Each block sums its own steps.
 };
 

@@ -22,10 +22,10 @@ class Segment {
   static constexpr bool kIsLoose = R::kUnits == 2 && Width == 1;
 
   /// They stay the same for all of a thread's segments.
-  struct OwnConstants {
+  struct CellConstants {
     Constants<Value> of[Width];
 
-    __device__ __forceinline__ OwnConstants(const ScanArgs& args, const Own& channels) {
+    __device__ __forceinline__ CellConstants(const ScanArgs& args, const Own& channels) {
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
         of[lane] = args.constants<R, T, Value>(channels.h + lane * R::kUnits);
@@ -114,7 +114,7 @@ class Segment {
 
   /// All steps at once, so that no branch at a cut keeps their latencies from overlapping.
   __device__ __forceinline__ void activate(Activated (&gates)[Steps][Width],
-                                           const OwnConstants& constants) const {
+                                           const CellConstants& constants) const {
 #pragma unroll
     for (int s = 0; s < Steps; ++s) {
 #pragma unroll

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/cuda/common/affine.cuh"
-#include "kernels/cuda/common/letter.cuh"
+#include "kernels/cuda/common/lookback_slot.cuh"
 #include "kernels/cuda/scan/channels.cuh"
 #include "kernels/cuda/scan/launch_plan.h"
 
@@ -75,9 +75,9 @@ class TileScan {
   __device__ __forceinline__ void store_carry() const {
     if (owns_cell() && carries_state() && end_tile() == tiling_.tiles) {
       const bool is_empty =
-          (args_.lengths != nullptr || args_.steps == 0) && own_channels().span.is_empty();
+          (args_.lengths != nullptr || args_.steps == 0) && thread_channels().span.is_empty();
       store_cell(own_state(args_.carry_out), is_empty ? first_carry() : carry_,
-                 own_channels().is_whole);
+                 thread_channels().is_whole);
     }
   }
 
@@ -91,17 +91,18 @@ class TileScan {
 
   __device__ __forceinline__ Value first_carry() const {
     const bool given = owns_cell() && carries_state() && args_.carry_in != nullptr;
-    return given ? load_cell<Value>(own_state(args_.carry_in), own_channels().is_whole) : Value{};
+    return given ? load_cell<Value>(own_state(args_.carry_in), thread_channels().is_whole)
+                 : Value{};
   }
 
   /// Of the cell that this thread walks.
-  __device__ __forceinline__ Channels<Units> own_channels() const {
+  __device__ __forceinline__ Channels<Units> thread_channels() const {
     return {args_, cell(thread()) * Units};
   }
 
   __device__ __forceinline__ auto* own_state(const void* states) const {
     using Unit = std::remove_cvref_t<decltype(part(carry_, 0))>;
-    return static_cast<Unit*>(const_cast<void*>(states)) + own_channels().state();
+    return static_cast<Unit*>(const_cast<void*>(states)) + thread_channels().state();
   }
 
   __device__ __forceinline__ bool chained() const { return tiling_.reach > 0; }
@@ -145,9 +146,9 @@ class TileScan {
     }
   }
 
-  __device__ __forceinline__ Letter<Value>& letter(int tile, Kind kind, int within) const {
-    const std::int64_t row = static_cast<std::int64_t>(tile) * kLettersPerTile + kind;
-    return static_cast<Letter<Value>*>(tiling_.mailbox)[row * cells() + cell(within)];
+  __device__ __forceinline__ LookbackSlot<Value>& slot(int tile, Kind kind, int within) const {
+    const std::int64_t row = static_cast<std::int64_t>(tile) * kSlotsPerTile + kind;
+    return static_cast<LookbackSlot<Value>*>(tiling_.lookback)[row * cells() + cell(within)];
   }
 
   /// Takes the value that left the tile `reach` back, and the maps of the tiles since. The pattern
@@ -160,8 +161,8 @@ class TileScan {
         tile_gain = Map::apply(decay, gain, tile_gain);
         tile_decay = Map::chain(tile_decay, decay);
       });
-      letter(tile, kDecay, thread()).post(tile_decay);
-      letter(tile, kGain, thread()).post(tile_gain);
+      slot(tile, kDecay, thread()).post(tile_decay);
+      slot(tile, kGain, thread()).post(tile_gain);
     }
 
     const int count = min(tile, tiling_.reach);
@@ -172,11 +173,12 @@ class TileScan {
     if (cell(within) < cells()) {
       for (int row = thread() / width(); row < count; row += blockDim.y / Width) {
         const bool leaving = row == 0 && !from_start;
-        Letter<Value>& decay_letter = letter(tile - count + row, kDecay, within);
-        Letter<Value>& gain_letter = letter(tile - count + row, leaving ? kLeaving : kGain, within);
+        LookbackSlot<Value>& decay_slot = slot(tile - count + row, kDecay, within);
+        LookbackSlot<Value>& gain_slot =
+            slot(tile - count + row, leaving ? kLeaving : kGain, within);
         Value decay;
         Value gain;
-        while (!(decay_letter.read(decay) & gain_letter.read(gain))) {
+        while (!(decay_slot.read(decay) & gain_slot.read(gain))) {
         }
         decays[row * width() + within] = decay;
         gains[row * width() + within] = gain;
@@ -193,7 +195,7 @@ class TileScan {
         carry_ =
             Map::apply(decays[row * width() + thread()], gains[row * width() + thread()], carry_);
       }
-      letter(tile, kLeaving, thread()).post(Map::apply(tile_decay, tile_gain, carry_));
+      slot(tile, kLeaving, thread()).post(Map::apply(tile_decay, tile_gain, carry_));
     }
   }
 

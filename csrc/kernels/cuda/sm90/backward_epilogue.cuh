@@ -21,7 +21,7 @@ struct BackwardEpilogue {
 
   Work work;
 
-  /// The output's gradient arrives during the product.
+  /// The output's gradient arrives during the GEMM.
   __device__ __forceinline__ BackwardEpilogue(const LayerArgs& args, const Job& job)
       : work(args, job) {
     staging().begin_load(work.direction().output, staging().look_up_rows());
@@ -113,12 +113,12 @@ struct BackwardEpilogue {
     for (int step = Work::kSteps - 1; step >= 0; --step) {
       const auto slopes = gates[step].slopes({before[step], gates[step].advance(before[step]),
                                               work.args.inverse_gate_scale, work.args.forget_sign});
-      const Cell own = staging().get(run, step);
-      const Cell total = grad + gates[step].gate_output(own);
+      const Cell output_grad = staging().get(run, step);
+      const Cell total = grad + gates[step].gate_output(output_grad);
       grad = work.is_reset(run, step) ? Cell{} : gates[step].decay_back(total);
 #pragma unroll
       for (int g = 0; g < R::kGates; ++g) {
-        Work::set(sums[g], run, step, slopes.grad(g, g == R::kOutputGate ? own : total));
+        Work::set(sums[g], run, step, slopes.grad(g, g == R::kOutputGate ? output_grad : total));
       }
     }
     return grad;

@@ -1,4 +1,4 @@
-// What the warp groups of a block share. One of them loads. The other two take turns: one
+// What the warp groups of a block share. One of them loads. The other two play ping-pong: one
 // multiplies while the other pools.
 #pragma once
 
@@ -12,17 +12,17 @@ inline constexpr int kGroupThreads = 32 * kGroupWarps;
 inline constexpr int kConsumers = 2;
 inline constexpr int kBlockThreads = (kConsumers + 1) * kGroupThreads;
 inline constexpr int kGatherThreads = 64;
-inline constexpr int kStages = 4;
+inline constexpr int kBuffers = 4;
 
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
 
 /// The names of the block's barriers. Each consumer adds its number.
-inline constexpr int kTurnBarrier = 1;
-inline constexpr int kStagingBarrier = kTurnBarrier + kConsumers;
+inline constexpr int kPingPongBarrier = 1;
+inline constexpr int kStagingBarrier = kPingPongBarrier + kConsumers;
 
-/// The loader is at most kStages jobs ahead, so a slot has been read when its turn comes again.
-inline constexpr int kJobSlots = 2 * kStages;
+/// The loader is at most kBuffers jobs ahead, so a slot has been read before it is reused.
+inline constexpr int kJobSlots = 2 * kBuffers;
 
 /// A line for each token of a tile. The segments are interleaved, because a thread's accumulators
 /// take two lines out of every eight: so it gets two whole segments.
@@ -47,15 +47,15 @@ struct Shared {
   /// Sum 4·step + 2·u + s of a gate belongs to the thread's unit u and segment s.
   using Sums = float[R::kGates][4 * kSteps];
 
-  struct Stage {
+  struct Buffer {
     uint4 weights[R::kGates][kColumnUnits][kLineChunks];
     TokenLines<kSteps> inputs;
   };
 
-  Stage stages[kStages];
+  Buffer buffers[kBuffers];
   TokenLines<kSteps> staging[kConsumers][kUnitLines];
-  Barrier filled[kStages];
-  Barrier emptied[kStages];
+  Barrier filled[kBuffers];
+  Barrier emptied[kBuffers];
   Barrier posted[kJobSlots];
   Barrier asked;
   Job jobs[kJobSlots];
@@ -67,9 +67,9 @@ struct Shared {
 
   __device__ __forceinline__ void initialize() {
     if (threadIdx.x == 0) {
-      for (int stage = 0; stage < kStages; ++stage) {
-        ptx::mbarrier_init(&filled[stage], kGatherThreads + 1);
-        ptx::mbarrier_init(&emptied[stage], kClusterBlocks * kGroupWarps);
+      for (int buffer = 0; buffer < kBuffers; ++buffer) {
+        ptx::mbarrier_init(&filled[buffer], kGatherThreads + 1);
+        ptx::mbarrier_init(&emptied[buffer], kClusterBlocks * kGroupWarps);
       }
       for (Barrier& barrier : posted) {
         ptx::mbarrier_init(&barrier, 1);

@@ -24,14 +24,14 @@ struct Map {
 };
 
 template <bool Backward, typename Cell>
-__device__ __forceinline__ Map<Cell> map_of_earlier_lane(const Map<Cell>& own, int distance) {
+__device__ __forceinline__ Map<Cell> map_of_earlier_lane(const Map<Cell>& map, int distance) {
   const auto fetch = [&](Cell cell) {
     return by_unit<Cell>([&](int u) {
       return Backward ? __shfl_down_sync(~0U, part(cell, u), distance, 4)
                       : __shfl_up_sync(~0U, part(cell, u), distance, 4);
     });
   };
-  const Map<Cell> other{fetch(own.decay), fetch(own.gain)};
+  const Map<Cell> other{fetch(map.decay), fetch(map.gain)};
   const int position = Backward ? 3 - threadIdx.x % 4 : threadIdx.x % 4;
   return position >= distance ? other : Map<Cell>{};
 }
@@ -44,12 +44,12 @@ class Carry {
   static constexpr int kCells = kRuns / 2;
 
  public:
-  /// Asks early for the neighbour's letters, which are mostly there already.
+  /// Asks early for the neighbour's look-back slots, which are mostly there already.
   __device__ __forceinline__ explicit Carry(const Work& work) : work_(work) {
     const int neighbour = work.job.tile + (Backward ? 1 : -1);
     if (__shfl_sync(~0U, !work.has_end(kFirst, kEntry), Backward ? 3 : 0) && neighbour >= 0 &&
         neighbour < work.args.tiling.tiles) {
-      read_letters();
+      read_slots();
     }
   }
 
@@ -65,7 +65,7 @@ class Carry {
     if (work_.direction().carry_in != nullptr) {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        // An empty sequence's state must not meet its padding, which turns an infinity into NaN.
+        // An empty sequence's state must not meet its padding, which would make NaN of an infinity.
         entering[run] = work_.steps(run) > 0 ? work_.given(run, kEntry) : Cell{};
       }
     }
@@ -85,7 +85,7 @@ class Carry {
       through[u] = map_of_earlier_lane<Backward>(through[u], 2).then(through[u]);
       before[u] = map_of_earlier_lane<Backward>(through[u], 1);
     }
-    exchange_letters(through);
+    exchange_carries(through);
 #pragma unroll
     for (int u = 0; u < kCells; ++u) {
       const int first = 2 * u + kFirst;
@@ -100,24 +100,24 @@ class Carry {
   static constexpr unsigned kEntry = Backward ? Segment::kCloses : Segment::kOpens;
   static constexpr int kFirst = Backward ? 1 : 0;
 
-  __device__ __forceinline__ Letter<Cell>& letter(int tile, int u) const {
-    return reinterpret_cast<Letter<Cell>&>(
-        Tables(work_.args).letters(tile, work_.job.column)[column_unit<typename Work::Rule>(u)]);
+  __device__ __forceinline__ LookbackSlot<Cell>& slot(int tile, int u) const {
+    return reinterpret_cast<LookbackSlot<Cell>&>(
+        Tables(work_.args).slots(tile, work_.job.column)[column_unit<typename Work::Rule>(u)]);
   }
 
-  __device__ __forceinline__ void read_letters() {
+  __device__ __forceinline__ void read_slots() {
 #pragma unroll
     for (int u = 0; u < kCells; ++u) {
-      letter(work_.job.tile + (Backward ? 1 : -1), u).read(arriving_[u]);
+      slot(work_.job.tile + (Backward ? 1 : -1), u).read(arriving_[u]);
     }
   }
 
-  __device__ __forceinline__ void exchange_letters(const Map (&through)[kCells]) {
+  __device__ __forceinline__ void exchange_carries(const Map (&through)[kCells]) {
     const auto post = [&] {
       if (threadIdx.x % 4 == (Backward ? 0 : 3)) {
 #pragma unroll
         for (int u = 0; u < kCells; ++u) {
-          letter(work_.job.tile, u).post(through[u](arriving_[u]));
+          slot(work_.job.tile, u).post(through[u](arriving_[u]));
         }
       }
     };
@@ -127,9 +127,9 @@ class Carry {
       post();
     }
 #pragma unroll 1
-    while (__any_sync(~0U, Letter<Cell>::is_empty(arriving_[0]) ||
-                               Letter<Cell>::is_empty(arriving_[kCells - 1]))) {
-      read_letters();
+    while (__any_sync(~0U, LookbackSlot<Cell>::is_empty(arriving_[0]) ||
+                               LookbackSlot<Cell>::is_empty(arriving_[kCells - 1]))) {
+      read_slots();
     }
     if (!is_cut) {
       post();

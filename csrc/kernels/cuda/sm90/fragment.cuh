@@ -54,8 +54,8 @@ class Fragment {
   const LayerArgs& args;
   const Job job;
 
-  __device__ __forceinline__ Fragment(const LayerArgs& layer, const Job& own)
-      : args(layer), job(own) {
+  __device__ __forceinline__ Fragment(const LayerArgs& layer, const Job& assigned)
+      : args(layer), job(assigned) {
     const Segment* segments = Tables(args).segments(direction_of(args, job));
     const int4 both =
         __ldg(reinterpret_cast<const int4*>(segments + job.tile * kTileSegments + tile_segment(0)));
@@ -169,10 +169,10 @@ class Fragment {
 
   /// For each cell, sets a bit for each step of both segments that zoneout stops.
   __device__ __forceinline__ void read_mask(unsigned (&stopped)[2]) const {
-    const std::int32_t* own = rows() + (job.tile * kTileSegments + tile_segment(0)) * kSteps;
+    const std::int32_t* token_rows = rows() + (job.tile * kTileSegments + tile_segment(0)) * kSteps;
 #pragma unroll 8
     for (int token = 0; token < 2 * kSteps; ++token) {
-      const int row = __ldg(own + token);
+      const int row = __ldg(token_rows + token);
 #pragma unroll
       for (int u = 0; u < 2 / R::kUnits; ++u) {
         const std::uint8_t* flag = row_address(direction().mask + unit(u) / R::kUnits, row,

@@ -158,7 +158,7 @@ __device__ __forceinline__ void multiply(float (&sums)[Count], std::uint64_t lef
 #undef TORCHQRNN_16
 #undef TORCHQRNN_4
 
-/// The compiler does not know that products run on, so it must not move the sums across this.
+/// The compiler does not know that GEMMs run on, so it must not move the sums across this.
 template <int Gates, int Count>
 __device__ __forceinline__ void hold(float (&sums)[Gates][Count]) {
 #pragma unroll
@@ -167,16 +167,16 @@ __device__ __forceinline__ void hold(float (&sums)[Gates][Count]) {
   }
 }
 
-__device__ __forceinline__ void begin_products() {
+__device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void commit_products() {
+__device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int StillRunning>
-__device__ __forceinline__ void wait_for_products() {
+__device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(StillRunning) : "memory");
 }
 

@@ -1,5 +1,18 @@
-// A whole layer in one Hopper kernel: window, product, activations and pooling. Its backward
-// computes the gates again, so they never reach memory.
+// The fused path: one Hopper kernel does a stage's window, GEMM, activations and scan.
+//
+// The kernel is a persistent, warp-specialised GEMM with the scan as its epilogue. A job multiplies
+// the weights of 64 units, for all their gates, by a tile of 128 tokens. One warp group loads, and
+// two consumers play ping-pong: one runs its main loop while the other runs its epilogue. The
+// tokens are ordered so that a thread's accumulators hold every gate of two units for two runs of
+// 16 consecutive steps. So it scans in registers, and the gates never reach memory.
+//
+// Take 2 sequences of 100 steps, with 64 units. Each sequence is cut into 7 segments of 16 steps,
+// and the 14 segments fill two tiles of 8. Tile 0 has all of sequence 0 and the first segment of
+// sequence 1. It posts the cells that leave that segment in look-back slots, where the epilogue of
+// tile 1 waits for them.
+//
+// Backward multiplies the gates again, scans in the other direction, and writes the gates'
+// gradients. The gradients of the input and the weights are left to cuBLASLt.
 #pragma once
 
 #include <cuda_runtime_api.h>

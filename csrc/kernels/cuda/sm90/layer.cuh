@@ -34,11 +34,11 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
-    for_each_job(shared, group, kConsumers, [&](const Job& job, unsigned turn) {
+    for_each_job(shared, group, kConsumers, [&](const Job& job, unsigned iteration) {
       Epilogue epilogue(args, job);
       typename Shared<T, R>::Sums sums;
       epilogue.work.start_from_biases(sums);
-      multiply_job<T, R>(args, turn, sums);
+      multiply_job<T, R>(args, iteration, sums);
       epilogue.finish(sums);
     });
   }

@@ -1,4 +1,4 @@
-// Fills the stages. One warp fetches the weights by TMA, and two gather the
+// Fills the buffers. One warp fetches the weights by TMA, and two gather the
 // windows row by row, so that they are never written out.
 #pragma once
 
@@ -21,12 +21,12 @@ inline constexpr int kWarpRows = kColumnUnits / kGroupWarps;
 /// Each block of a cluster loads this many of a gate's units, for both.
 inline constexpr int kUnitsPerLoad = kColumnUnits / kClusterBlocks;
 
-/// Waits until the consumers of both blocks are done with the next stage, and returns its number.
+/// Waits until the consumers of both blocks are done with the next buffer, and returns its number.
 template <typename Memory>
-__device__ __forceinline__ int claim_stage(Memory& shared, unsigned& claimed) {
-  const int stage = claimed % kStages;
-  wait_for(shared.emptied[stage], (claimed++ / kStages + 1) % 2);
-  return stage;
+__device__ __forceinline__ int claim_buffer(Memory& shared, unsigned& claimed) {
+  const int buffer = claimed % kBuffers;
+  wait_for(shared.emptied[buffer], (claimed++ / kBuffers + 1) % 2);
+  return buffer;
 }
 
 template <typename T, typename R>
@@ -35,31 +35,31 @@ __device__ __forceinline__ void load_weights(const LayerArgs& args, const Weight
   const int first = blockIdx.x % kClusterBlocks * kUnitsPerLoad;
   const int lines = args.lines;
   unsigned claimed = 0;
-  for_each_job(shared, 0, 1, [&](const Job& job, unsigned /*turn*/) {
+  for_each_job(shared, 0, 1, [&](const Job& job, unsigned /*iteration*/) {
     std::int32_t corner[] = {0, 0, (first_unit_of(args, job) + first) / R::kUnits};
     int source = 0;
 #pragma unroll 1
     for (int line = 0; line < lines; ++line) {
-      const int stage = claim_stage(shared, claimed);
+      const int buffer = claim_buffer(shared, claimed);
       if (is_elected()) {
         ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
-                                       &shared.filled[stage], sizeof shared.stages[0].weights);
+                                       &shared.filled[buffer], sizeof shared.buffers[0].weights);
 #pragma unroll
         for (int gate = 0; gate < R::kGates; ++gate) {
 #pragma unroll
           for (int row = 0; row < kUnitsPerLoad;
                row += R::kUnits == 2 ? kWarpRows : kUnitsPerLoad) {
-            const std::int32_t own[] = {corner[0], corner[1], corner[2] + row / 2,
-                                        R::kUnits == 2 ? 0 : gate};
+            const std::int32_t coordinates[] = {corner[0], corner[1], corner[2] + row / 2,
+                                                R::kUnits == 2 ? 0 : gate};
             ptx::cp_async_bulk_tensor(
                 ptx::space_cluster, ptx::space_global,
-                shared.stages[stage].weights[gate][first + row],
-                &maps.of[direction_of(args, job)][source][R::kUnits == 2 ? gate : 0], own,
-                &shared.filled[stage], std::uint16_t{(1 << kClusterBlocks) - 1});
+                shared.buffers[buffer].weights[gate][first + row],
+                &maps.of[direction_of(args, job)][source][R::kUnits == 2 ? gate : 0], coordinates,
+                &shared.filled[buffer], std::uint16_t{(1 << kClusterBlocks) - 1});
           }
         }
         // No sooner, or one cluster would hold work that an idle one could do.
-        if (line == max(lines - kStages, 0)) {
+        if (line == max(lines - kBuffers, 0)) {
           ask_for_job(shared);
         }
       }
@@ -89,19 +89,19 @@ __device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job
   const int direction = direction_of(args, job);
   const int own_step = min(2 * chunk, kSteps - 2);
   const std::int32_t* sources = Tables(args).sources(direction, tap);
-  const int2 own = __ldg(reinterpret_cast<const int2*>(
+  const int2 two_rows = __ldg(reinterpret_cast<const int2*>(
       sources + ((job.tile * kTileSegments + segment) * kSteps + own_step)));
   const auto row_of = [&](int step) {
-    return __shfl_sync(~0U, step % 2 == 0 ? own.x : own.y, step / 2, kLineChunks);
+    return __shfl_sync(~0U, step % 2 == 0 ? two_rows.x : two_rows.y, step / 2, kLineChunks);
   };
   const auto for_each_line = [&](const auto& copy) {
 #pragma unroll 1
     for (int line_start = 0; line_start < row_bytes; line_start += kLineBytes) {
-      const int stage = claim_stage(shared, claimed);
+      const int buffer = claim_buffer(shared, claimed);
       const int byte = line_start + chunk * kChunkBytes;
-      copy([&](int step) { return &shared.stages[stage].inputs.at(segment, step, chunk); }, byte,
+      copy([&](int step) { return &shared.buffers[buffer].inputs.at(segment, step, chunk); }, byte,
            byte < row_bytes);
-      arrive_after_copies(shared.filled[stage]);
+      arrive_after_copies(shared.filled[buffer]);
     }
   };
   const Source& arrays = args.directions[direction].sources[own_source];
@@ -109,8 +109,9 @@ __device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job
 
   const unsigned first = row_of(0);
   const unsigned stride = row_of(1) - first;
-  const bool is_evenly_spaced =
-      min(own.x, own.y) >= 0 && own.x == first + own_step * stride && own.y == own.x + stride;
+  const bool is_evenly_spaced = min(two_rows.x, two_rows.y) >= 0 &&
+                                two_rows.x == first + own_step * stride &&
+                                two_rows.y == two_rows.x + stride;
   if (__all_sync(~0U, is_evenly_spaced)) {
     const char* start = row_address(input, first, row_bytes);
     const std::int64_t hop = std::int64_t{static_cast<int>(stride)} * row_bytes;
@@ -123,7 +124,8 @@ __device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job
         copy_or_zero(target(step), source, exists);
       }
     });
-  } else if (__all_sync(~0U, max(own.x + 0U, own.y + 0U) <= static_cast<unsigned>(kNoRow))) {
+  } else if (__all_sync(~0U,
+                        max(two_rows.x + 0U, two_rows.y + 0U) <= static_cast<unsigned>(kNoRow))) {
     for_each_line([&](const auto& target, int byte, bool exists) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
@@ -148,7 +150,7 @@ __device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job
 template <typename T, typename R>
 __device__ __forceinline__ void gather_inputs(const LayerArgs& args) {
   unsigned claimed = 0;
-  for_each_job(Shared<T, R>::get(), 0, 1, [&](const Job& job, unsigned /*turn*/) {
+  for_each_job(Shared<T, R>::get(), 0, 1, [&](const Job& job, unsigned /*iteration*/) {
 #pragma unroll 1
     for (int tap = 0; tap < args.tiling.taps; ++tap) {
       gather_tap<T, R>(args, job, tap, claimed);

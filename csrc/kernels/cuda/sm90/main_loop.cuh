@@ -1,38 +1,38 @@
-// The product: gates = weights · windowsᵀ, a line of depth at a time, through a ring of stages.
+// The GEMM: gates = weights · windowsᵀ, a line of depth at a time, through a ring of buffers.
 #pragma once
 
 #include "kernels/cuda/sm90/block.cuh"
 
 namespace torchqrnn::kernels::cuda::sm90 {
 
-/// Waits until the other consumer has taken its stages, and multiplies this turn's.
+/// Waits until the other consumer has taken its buffers, and multiplies this iteration's.
 template <typename T, typename R>
-__device__ __forceinline__ void multiply_job(const LayerArgs& args, unsigned turn,
+__device__ __forceinline__ void multiply_job(const LayerArgs& args, unsigned iteration,
                                              typename Shared<T, R>::Sums& sums) {
   using Memory = Shared<T, R>;
   Memory& shared = Memory::get();
   const auto release = [&](unsigned count) {
     if (const int lane = threadIdx.x % 32; lane < kClusterBlocks) {
-      arrive_in(lane, shared.emptied[count % kStages]);
+      arrive_in(lane, shared.emptied[count % kBuffers]);
     }
   };
   const int lines = args.lines;
   __builtin_assume(lines > 0);
-  unsigned count = turn * lines;
+  unsigned count = iteration * lines;
 #pragma unroll 1
   for (int line = 0; line < lines; ++line, ++count) {
     // Inside the loop, so that setting up the sums comes before it.
-    if (line == 0 && turn > 0) {
-      sync_named<kConsumers * kGroupThreads>(kTurnBarrier + turn % kConsumers);
+    if (line == 0 && iteration > 0) {
+      sync_named<kConsumers * kGroupThreads>(kPingPongBarrier + iteration % kConsumers);
     }
-    auto& stage = shared.stages[count % kStages];
-    wait_for(shared.filled[count % kStages], count / kStages % 2);
+    auto& buffer = shared.buffers[count % kBuffers];
+    wait_for(shared.filled[count % kBuffers], count / kBuffers % 2);
     // The tensor cores read through another proxy than the gathered rows were written through.
     ptx::fence_proxy_async(ptx::space_shared);
-    const std::uint64_t weights = describe_operand(stage.weights);
-    const std::uint64_t inputs = weights + sizeof stage.weights / kChunkBytes;
+    const std::uint64_t weights = describe_operand(buffer.weights);
+    const std::uint64_t inputs = weights + sizeof buffer.weights / kChunkBytes;
     hold(sums);
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int chunk = 0; chunk < kLineChunks; chunk += 2) {
 #pragma unroll
@@ -41,14 +41,14 @@ __device__ __forceinline__ void multiply_job(const LayerArgs& args, unsigned tur
                     inputs + chunk);
       }
     }
-    commit_products();
-    wait_for_products<1>();
+    wgmma_commit();
+    wgmma_wait<1>();
     if (line > 0) {
       release(count - 1);
     }
   }
-  arrive_named<kConsumers * kGroupThreads>(kTurnBarrier + (turn + 1) % kConsumers);
-  wait_for_products<0>();
+  arrive_named<kConsumers * kGroupThreads>(kPingPongBarrier + (iteration + 1) % kConsumers);
+  wgmma_wait<0>();
   hold(sums);
   release(count - 1);
 }

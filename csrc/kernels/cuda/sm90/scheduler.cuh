@@ -6,11 +6,11 @@
 
 namespace torchqrnn::kernels::cuda::sm90 {
 
-/// One thread of a cluster's first block tells both blocks what to do in each turn.
+/// One thread of a cluster's first block tells both blocks what to do in each iteration.
 template <bool Backward, typename Memory>
 __device__ __forceinline__ void schedule(const LayerArgs& args, Memory& shared) {
-  const auto post = [&](unsigned turn, unsigned ticket) {
-    const unsigned slot = turn % kJobSlots;
+  const auto post = [&](unsigned iteration, unsigned ticket) {
+    const unsigned slot = iteration % kJobSlots;
 #pragma unroll 1
     for (int rank = 0; rank < kClusterBlocks; ++rank) {
       const Job job = args.tiling.job(ticket, rank, Backward);
@@ -18,14 +18,14 @@ __device__ __forceinline__ void schedule(const LayerArgs& args, Memory& shared) 
     }
   };
 #pragma unroll 1
-  for (unsigned turn = 0;; ++turn) {
+  for (unsigned iteration = 0;; ++iteration) {
     const unsigned ticket = atomicAdd(Tables(args).next_ticket(), 1U);
-    post(turn, ticket);
+    post(iteration, ticket);
     if (ticket >= args.tiling.tickets()) {
       // The other consumer must hear of the end too.
-      return post(turn + 1, ticket);
+      return post(iteration + 1, ticket);
     }
-    wait_for(shared.asked, turn % 2);
+    wait_for(shared.asked, iteration % 2);
   }
 }
 
@@ -35,19 +35,19 @@ __device__ __forceinline__ void ask_for_job(Memory& shared) {
   ptx::mbarrier_arrive(&shared.asked);
 }
 
-/// A whole warp calls `function(job, turn)` for every `stride`-th job of this block.
+/// A whole warp calls `function(job, iteration)` for every `stride`-th job of this block.
 template <typename Memory, typename Function>
 __device__ __forceinline__ void for_each_job(Memory& shared, unsigned first, unsigned stride,
                                              const Function& function) {
 #pragma unroll 1
-  for (unsigned turn = first;; turn += stride) {
-    wait_for(shared.posted[turn % kJobSlots], turn / kJobSlots % 2);
-    const Job& posted = shared.jobs[turn % kJobSlots];
+  for (unsigned iteration = first;; iteration += stride) {
+    wait_for(shared.posted[iteration % kJobSlots], iteration / kJobSlots % 2);
+    const Job& posted = shared.jobs[iteration % kJobSlots];
     const Job job{uniform(posted.tile), uniform(posted.column)};
     if (job.tile < 0) {
       return;
     }
-    function(job, turn);
+    function(job, iteration);
   }
 }
 

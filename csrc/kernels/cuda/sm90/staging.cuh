@@ -1,5 +1,5 @@
 // A consumer's (tokens, units) buffer in shared memory. A thread's sums run along time and rows run
-// along units, so results turn here and reach memory as whole lines.
+// along units, so results are transposed here and reach memory as whole lines.
 #pragma once
 
 #include "kernels/cuda/sm90/fragment.cuh"
@@ -18,10 +18,10 @@ struct CopyShare {
   __device__ __forceinline__ void look_up(const std::int32_t* table, int tile,
                                           int (&rows)[kRows]) const {
     constexpr int kWidth = kRows % 4 == 0 ? 4 : 2;
-    const std::int32_t* own = table + ((tile * kTileSegments + segment) * Steps + first_step);
+    const std::int32_t* entries = table + ((tile * kTileSegments + segment) * Steps + first_step);
 #pragma unroll
     for (int i = 0; i < kRows / kWidth; ++i) {
-      const auto vector = load_or_zero<4 * kWidth>(own + i * kWidth, true);
+      const auto vector = load_or_zero<4 * kWidth>(entries + i * kWidth, true);
       memcpy(&rows[i * kWidth], &vector, sizeof vector);
     }
   }
@@ -40,15 +40,15 @@ class Staging {
 
   using Share = CopyShare<Memory::kSteps>;
 
-  struct OwnRows {
+  struct ThreadRows {
     int of[Share::kRows];
   };
 
   __device__ __forceinline__ explicit Staging(const Work& work) : work_(work) {}
 
   /// For `store` and `begin_load`. It takes as long as a trip to L2, so ask early.
-  __device__ __forceinline__ OwnRows look_up_rows() const {
-    OwnRows rows;
+  __device__ __forceinline__ ThreadRows look_up_rows() const {
+    ThreadRows rows;
     Share().look_up(work_.rows(), work_.job.tile, rows.of);
     return rows;
   }
@@ -106,7 +106,7 @@ class Staging {
 
   /// After `put` and `sync`: writes the job's units of the array, from column `offset` on. Padding
   /// gets zeros.
-  __device__ __forceinline__ void store(const Rows& array, const OwnRows& rows, int offset = 0,
+  __device__ __forceinline__ void store(const Rows& array, const ThreadRows& rows, int offset = 0,
                                         bool is_shared = false) const {
     copy(
         array, rows, offset, is_shared,
@@ -123,7 +123,7 @@ class Staging {
   }
 
   /// Starts to read them, with zeros for padding. `finish_load` ends it.
-  __device__ __forceinline__ void begin_load(const Rows& array, const OwnRows& rows) const {
+  __device__ __forceinline__ void begin_load(const Rows& array, const ThreadRows& rows) const {
     copy(
         array, rows, 0, false,
         [](uint4& chunk, T* place, int row, bool exists) {
@@ -157,7 +157,7 @@ class Staging {
 
   /// Pairs each chunk with its place in the array, or each element where rows are not aligned.
   template <typename ByChunk, typename ByElement>
-  __device__ __forceinline__ void copy(const Rows& array, const OwnRows& own, int offset,
+  __device__ __forceinline__ void copy(const Rows& array, const ThreadRows& thread_rows, int offset,
                                        bool is_shared, const ByChunk& by_chunk,
                                        const ByElement& by_element) const {
     const int first_unit = first_unit_of(work_.args, work_.job);
@@ -174,7 +174,7 @@ class Staging {
     };
     if (array.is_aligned != 0 && (!is_shared || gap % kChunk == 0)) {
       const Share share;
-      const auto& rows = own.of;
+      const auto& rows = thread_rows.of;
 #pragma unroll
       for (int i = 0; i < share.kRows; ++i) {
 #pragma unroll

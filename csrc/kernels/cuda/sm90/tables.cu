@@ -63,15 +63,15 @@ class Walk {
 };
 
 __device__ Segment describe_segment(const Walk& walk, int steps) {
-  const int own = min(max(walk.length - walk.first_step, 0), steps);
+  const int valid_steps = min(max(walk.length - walk.first_step, 0), steps);
   // An empty sequence hands its state through its first segment.
-  if (own == 0 && (walk.first_step > 0 || walk.stored == 0)) {
+  if (valid_steps == 0 && (walk.first_step > 0 || walk.stored == 0)) {
     return {-1, 0, 0, Segment::kOpens | Segment::kCloses};
   }
-  Segment segment{walk.sequence, 0, static_cast<std::uint8_t>(own), 0};
+  Segment segment{walk.sequence, 0, static_cast<std::uint8_t>(valid_steps), 0};
   segment.ends |= walk.first_step == 0 ? Segment::kOpens : 0;
-  segment.ends |= walk.first_step + own == walk.length ? Segment::kCloses : 0;
-  for (int s = 0; s < own; ++s) {
+  segment.ends |= walk.first_step + valid_steps == walk.length ? Segment::kCloses : 0;
+  for (int s = 0; s < valid_steps; ++s) {
     segment.resets |= static_cast<unsigned>(walk.is_reset(walk.first_step + s)) << s;
   }
   return segment;
@@ -90,9 +90,9 @@ __global__ void fill_tables(const __grid_constant__ LayerArgs args) {
   if (token + direction == 0) {
     *tables.next_ticket() = 0;
   }
-  const int letters = tiling.paired_tiles() * tiling.direction_columns * kColumnUnits;
-  for (int letter = token; letter < letters; letter += tiling.tokens()) {
-    tables.letters(0, 0)[direction * letters + letter].word = Letter<float>::kEmpty;
+  const int slots = tiling.paired_tiles() * tiling.direction_columns * kColumnUnits;
+  for (int slot = token; slot < slots; slot += tiling.tokens()) {
+    tables.slots(0, 0)[direction * slots + slot].word = LookbackSlot<float>::kEmpty;
   }
 
   const int segment = token / tiling.steps;

@@ -2,7 +2,7 @@
 // of lengths, packing, reversal or what a window may see.
 #pragma once
 
-#include "kernels/cuda/common/letter.cuh"
+#include "kernels/cuda/common/lookback_slot.cuh"
 #include "kernels/cuda/sm90/launch.h"
 
 namespace torchqrnn::kernels::cuda::sm90 {
@@ -17,9 +17,9 @@ class Tables {
   }
 
   /// The values that leave a job, one for each unit.
-  __device__ __forceinline__ Letter<float>* letters(int tile, int column) const {
-    return reinterpret_cast<Letter<float>*>(words_) +
-           (Tiling::kMailbox + (tile * tiling_.columns() + column) * kColumnUnits);
+  __device__ __forceinline__ LookbackSlot<float>* slots(int tile, int column) const {
+    return reinterpret_cast<LookbackSlot<float>*>(words_) +
+           (Tiling::kLookback + (tile * tiling_.columns() + column) * kColumnUnits);
   }
 
   __device__ __forceinline__ Segment* segments(int direction) const {

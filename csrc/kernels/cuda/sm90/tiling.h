@@ -31,7 +31,7 @@ struct Window {
   int features = 0;
   int taps = 0;
 
-  /// Each tap starts a new line of the product's depth.
+  /// Each tap starts a new line of the GEMM's depth.
   int lines(std::int64_t element_bytes) const {
     return taps * static_cast<int>(ceil_div(features * element_bytes, kLineBytes));
   }
@@ -85,13 +85,14 @@ struct Tiling {
   TORCHQRNN_INLINE int segments() const { return paired_tiles() * kTileSegments; }
   TORCHQRNN_INLINE int tokens() const { return segments() * steps; }
 
-  /// The streams take turns, so that a tile's predecessor is long done when it needs its cells.
-  TORCHQRNN_INLINE int tile_in_turn(unsigned turn) const {
+  /// The streams are interleaved, so that a tile's predecessor is long done when it needs its
+  /// cells.
+  TORCHQRNN_INLINE int tile_at(unsigned position) const {
     const unsigned whole = static_cast<unsigned>(tiles) / stream_tiles;
     const unsigned rest = tiles - whole * stream_tiles;
-    const bool early = turn < rest * (whole + 1);
+    const bool early = position < rest * (whole + 1);
     const unsigned streams = early ? whole + 1 : whole;
-    const unsigned slot = early ? turn : turn - rest;
+    const unsigned slot = early ? position : position - rest;
     return static_cast<int>(slot % streams * stream_tiles + slot / streams);
   }
 
@@ -104,15 +105,16 @@ struct Tiling {
     const unsigned left = columns() - first_column;
     const unsigned width = left < kPanelColumns ? left : kPanelColumns;
     const unsigned within = ticket - first_column * pairs();
-    const int turn = static_cast<int>(within / width * kClusterBlocks + rank);
-    return {turn < tiles ? tile_in_turn(backward ? tiles - 1 - turn : turn) : tiles,
+    const int position = static_cast<int>(within / width * kClusterBlocks + rank);
+    return {position < tiles ? tile_at(backward ? tiles - 1 - position : position) : tiles,
             static_cast<int>(first_column + within % width)};
   }
 
-  // The workspace, in words: the next ticket, the mailbox, the segments, and the tables of rows.
-  static constexpr int kMailbox = 4;
+  // The workspace, in words: the next ticket, the look-back buffer, the segments, and the tables of
+  // rows.
+  static constexpr int kLookback = 4;
   TORCHQRNN_INLINE int segments_word() const {
-    return kMailbox + paired_tiles() * columns() * kColumnUnits;
+    return kLookback + paired_tiles() * columns() * kColumnUnits;
   }
   TORCHQRNN_INLINE int rows_word() const { return segments_word() + 2 * directions * segments(); }
   std::size_t workspace_bytes() const {

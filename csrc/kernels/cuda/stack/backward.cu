@@ -16,12 +16,12 @@ struct Readers {
 };
 
 /// Adds to a thread's four steps of two features what the readers' gates send back. The token is
-/// the thread's `own_token`.
+/// the thread's `thread_token`.
 template <typename T, typename Cell>
 __device__ __forceinline__ void add_readers(Cell (&sums)[kSteps], const Args& args,
                                             const Grads& grads, const Readers& readers,
                                             const Token& token, bool is_read) {
-  using Back = Product<T, kColumnUnits, true, false>;
+  using Back = BlockGemm<T, kColumnUnits, true, false>;
   const Source sizes = args.source(readers.level, readers.source);
   const int line = Back::Right::line();
   int direction = readers.first_direction;
@@ -53,20 +53,20 @@ __device__ __forceinline__ void add_readers(Cell (&sums)[kSteps], const Args& ar
     }
     first += kSlabTerms<T>;
   };
-  Back product;
-  product.add(readers.directions * sizes.taps * parts(sizes.gate_rows, kSlabTerms<T>), load);
-  const float* results = product.shared();
+  Back gemm;
+  gemm.add(readers.directions * sizes.taps * parts(sizes.gate_rows, kSlabTerms<T>), load);
+  const float* results = gemm.shared();
 #pragma unroll
   for (int s = 0; s < kSteps; ++s) {
-    const auto own = own_result<float2>(results, Back::kPitch, s);
-    sums[s] = sums[s] + Cell{own.x, own.y};
+    const auto products = thread_result<float2>(results, Back::kPitch, s);
+    sums[s] = sums[s] + Cell{products.x, products.y};
   }
 }
 
 /// The gradient that each step's cell gets from outside the scan.
 template <typename T, typename R, typename Cell>
-__device__ __forceinline__ void find_own_grads(const Segment<T, R>& segment, const Grads& grads,
-                                               Cell (&own)[kSteps]) {
+__device__ __forceinline__ void find_output_grads(const Segment<T, R>& segment, const Grads& grads,
+                                                  Cell (&output_grads)[kSteps]) {
   const Place<T, R>& place = segment.place;
   const Args& args = place.args;
   const bool is_top = place.level + 1 == args.depth;
@@ -76,33 +76,33 @@ __device__ __forceinline__ void find_own_grads(const Segment<T, R>& segment, con
                  grads.output.unit);
 #pragma unroll
     for (int s = 0; s < kSteps; ++s) {
-      own[s] = {given[s][0][0], given[s][1][0]};
+      output_grads[s] = {given[s][0][0], given[s][1][0]};
     }
   }
   // The level above, and then the second stage.
 #pragma unroll 1
   for (int source = place.is_shown() && !is_top ? 0 : 1; source < 2 - place.stage; ++source) {
-    const int feature = (source == 0 ? place.output_column() : place.unit) - 2 * own_pair();
-    add_readers<T>(own, args, grads,
+    const int feature = (source == 0 ? place.output_column() : place.unit) - 2 * thread_pair();
+    add_readers<T>(output_grads, args, grads,
                    {place.level + 1 - source, source * place.direction,
                     source == 0 ? args.directions : 1, source, feature},
                    segment.token, segment.token.holds(segment.token.time));
     if (source == 0) {
-      segment.drop(own);
+      segment.drop(output_grads);
     }
   }
-  const Stage& stage = place.own();
+  const Stage& stage = place.stage_args();
   if (stage.entering != nullptr || stage.last_outputs != nullptr) {
     segment.for_each(kCloses, [&](int s, int sequence) {
       const void* outputs = segment.is(kEmpty, s) ? nullptr : stage.last_outputs;
-      segment.add(own, s,
+      segment.add(output_grads, s,
                   place.template load_state<float>(stage.entering, sequence) +
                       place.template load_state<T>(outputs, sequence));
     });
   }
   // A missing unit's column belongs to another.
 #pragma unroll
-  for (Cell& grad : own) {
+  for (Cell& grad : output_grads) {
     grad.of[1] = place.is_whole() ? grad.of[1] : 0;
   }
 }
@@ -120,11 +120,11 @@ __device__ __forceinline__ void unpool(const Segment<T, R>& segment, const Grads
   for (int gate = 0; gate < 2; ++gate) {
     const int row = place.row_of(gate, 0);
     segment.load(kept[gate],
-                 static_cast<const T*>(place.layer().gates) + place.own().first_gate + row,
+                 static_cast<const T*>(place.layer().gates) + place.stage_args().first_gate + row,
                  args.levels[place.level].gate_pitch, place.row_of(gate, 1) - row);
   }
-  Cell own[kSteps] = {};
-  find_own_grads(segment, grads, own);
+  Cell output_grads[kSteps] = {};
+  find_output_grads(segment, grads, output_grads);
   Cell before[kSteps] = {};
   segment.add_first_cells(before);
 
@@ -146,7 +146,7 @@ __device__ __forceinline__ void unpool(const Segment<T, R>& segment, const Grads
 
   // A sequence's last step drops what comes from the next one.
   const auto total = [&](int s, const Cell& later) {
-    return either(segment.is(kCloses, s), own[s], later + own[s]);
+    return either(segment.is(kCloses, s), output_grads[s], later + output_grads[s]);
   };
   const auto passed_back = [&](int s, const Cell& grad) {
     return either(segment.is(kReset, s), Cell{}, steps[s].decay_back(grad));
@@ -161,7 +161,7 @@ __device__ __forceinline__ void unpool(const Segment<T, R>& segment, const Grads
 
   Cell cell{first[0], first[1]};
   for (int back = segment.since_checkpoint(); back > 0; --back) {
-    cell = segment.apply_map(/*backward=*/false, own_segment() - back, cell);
+    cell = segment.apply_map(/*backward=*/false, thread_segment() - back, cell);
   }
 #pragma unroll
   for (int s = 0; s < kSteps; ++s) {
@@ -176,13 +176,14 @@ __device__ __forceinline__ void unpool(const Segment<T, R>& segment, const Grads
     grad = total(s, grad);
     gates[0][s] = slopes.grad(0, grad);
     gates[1][s] = slopes.grad(1, grad);
-    grad = own[s] = passed_back(s, grad);
+    grad = output_grads[s] = passed_back(s, grad);
   }
   segment.store_gates(gates, gate_grads<T>(args, grads, place.level, place.direction),
                       args.padded_gate_rows);
   if (grads.wants_first_cells != 0) {
     segment.for_each(kOpens, [&](int s, int sequence) {
-      place.template store_state<float>(place.own().leaving, sequence, segment.get(own, s));
+      place.template store_state<float>(place.stage_args().leaving, sequence,
+                                        segment.get(output_grads, s));
     });
   }
 }
@@ -198,16 +199,17 @@ __device__ __forceinline__ void add_first_cell_grads(const Args& args, const Gra
   const int columns = parts(args.stages[0].units, kColumnUnits);
   const int unit = job % columns * kColumnUnits;
   const Place<T, TurningPooling> place{args, level, job / columns % args.directions, 0,
-                                       unit + 2 * own_pair()};
+                                       unit + 2 * thread_pair()};
   const int first = job / columns / args.directions * kTile;
-  Token token = Token::of(args, first + own_token(), first + own_token() < args.sequence_count);
+  Token token =
+      Token::of(args, first + thread_token(), first + thread_token() < args.sequence_count);
   token.time = place.layer().reverse != 0 ? token.length : -1;
   Complex<float> sums[kSteps] = {};
   add_readers<T>(sums, args, grads, {level, place.direction, 1, 1, unit}, token, true);
 #pragma unroll
   for (int s = 0; s < kSteps; ++s) {
-    const int sequence = first + own_segment() * kSteps + s;
-    void* all = sequence < args.sequence_count ? place.own().leaving : nullptr;
+    const int sequence = first + thread_segment() * kSteps + s;
+    void* all = sequence < args.sequence_count ? place.stage_args().leaving : nullptr;
     place.template store_state<float>(all, sequence,
                                       place.template load_state<float>(all, sequence) + sums[s]);
   }
@@ -225,17 +227,17 @@ __device__ __forceinline__ void store_input_grads(const Args& args, const Grads&
   const int pitch = args.levels[0].padded_features;
   const unsigned columns = parts(pitch, kColumnUnits);
   const int first = job % columns * kColumnUnits;
-  const int index = job / columns * kTile + own_token();
+  const int index = job / columns * kTile + thread_token();
   const Token token = Token::at(args, index, false);
-  const int own_row = token.stored > 0 ? token.row(token.time) : -1;
+  const int token_row = token.stored > 0 ? token.row(token.time) : -1;
   Pair<float, false> sums[kSteps] = {};
   add_readers<T>(sums, args, grads, {0, 0, args.directions, 0, first}, token,
                  token.holds(token.time));
-  const int feature = first + 2 * own_pair();
+  const int feature = first + 2 * thread_pair();
 #pragma unroll
   for (int s = 0; s < kSteps; ++s) {
     // The threads of a segment are those that hold its tokens.
-    const int row = __shfl_sync(~0U, own_row, s * kThreads / kTile, kPairs);
+    const int row = __shfl_sync(~0U, token_row, s * kThreads / kTile, kPairs);
     if (row >= 0 && feature < pitch) {
       write<T>(grads.input, row * pitch + feature, sums[s].of[0]);
       write<T>(grads.input, row * pitch + feature + 1, sums[s].of[1]);
@@ -249,7 +251,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 #if __CUDA_ARCH__ >= 800
   const auto run = [&](const auto& segment) { unpool(segment, grads); };
   JobQueue queue(args);
-  empty_letters(queue, args);
+  clear_lookback_slots(queue, args);
 #pragma unroll 1
   for (int level = args.depth - 1;; --level) {
     const bool scans = level >= grads.lowest;
@@ -284,7 +286,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 cudaError_t launch_backward(const Args& args, const Grads& grads, Element element,
                             cudaStream_t stream) {
   // This counts what `small_backward` lists.
-  int jobs = args.emptying_jobs() + input_jobs(args, grads);
+  int jobs = args.clearing_jobs() + input_jobs(args, grads);
   int others = 0;
   for (int level = grads.lowest; level < args.depth; ++level) {
     const WeightTiling& weights = grads.weights[level];

@@ -4,16 +4,16 @@
 namespace torchqrnn::kernels::cuda::stack {
 namespace {
 
-/// A pair's four gates are neighbouring columns of the product, and Θ is the last. Returns its
+/// A pair's four gates are neighbouring columns of the GEMM, and Θ is the last. Returns its
 /// bias.
 template <typename T, typename R, typename Cell>
 __device__ __forceinline__ float find_gates(const Segment<T, R>& segment, Cell (&raw)[2][kSteps]) {
-  using Gates = Product<T, kTile, true, true>;
+  using Gates = BlockGemm<T, kTile, true, true>;
   const Place<T, R>& place = segment.place;
   const Args& args = place.args;
   const int column = Gates::Right::line();
   const Place<T, R> loaded{args, place.level, place.direction, place.stage,
-                           place.unit - 2 * own_pair() + column / 4 * 2};
+                           place.unit - 2 * thread_pair() + column / 4 * 2};
   const int gate = column / 2 % 2;
   const Reading<T> term = loaded.bias(threadIdx.x % 2, gate, column % 2);
   const int input_slabs = args.source(place.level, 0).slabs(kSlabTerms<T>);
@@ -23,42 +23,42 @@ __device__ __forceinline__ float find_gates(const Segment<T, R>& segment, Cell (
   const T* tap = nullptr;
   const T* weights = nullptr;
   int first = 0;
-  Gates product;
-  product.add(input_slabs + place.stage * args.source(place.level, 1).slabs(kSlabTerms<T>),
-              [&](auto tokens, auto rows) {
-                if (left <= 0) {
-                  if (++lag == args.source(place.level, source).taps) {
-                    source = 1;
-                    lag = 0;
-                  }
-                  left = args.source(place.level, source).padded_features;
-                  tap = segment.token.template tap<T>(place.level, place.layer(), source, lag);
-                  weights = loaded.weights(source, gate, column % 2) + lag * left;
-                  first = 0;
-                }
-                tokens.fill(tap + first, tap != nullptr ? left : 0);
-                rows.fill(weights + first, loaded.exists(column % 2) ? left : 0);
-                first += kSlabTerms<T>;
-                left -= kSlabTerms<T>;
-              });
+  Gates gemm;
+  gemm.add(input_slabs + place.stage * args.source(place.level, 1).slabs(kSlabTerms<T>),
+           [&](auto tokens, auto rows) {
+             if (left <= 0) {
+               if (++lag == args.source(place.level, source).taps) {
+                 source = 1;
+                 lag = 0;
+               }
+               left = args.source(place.level, source).padded_features;
+               tap = segment.token.template tap<T>(place.level, place.layer(), source, lag);
+               weights = loaded.weights(source, gate, column % 2) + lag * left;
+               first = 0;
+             }
+             tokens.fill(tap + first, tap != nullptr ? left : 0);
+             rows.fill(weights + first, loaded.exists(column % 2) ? left : 0);
+             first += kSlabTerms<T>;
+             left -= kSlabTerms<T>;
+           });
   auto& terms = exchange().biases;
   if (threadIdx.x % Gates::Right::kLineThreads < 2) {
     terms[threadIdx.x % 2][column] = term.value();
   }
-  const float* sums = product.shared();
+  const float* sums = gemm.shared();
   using Four = Lanes<Cell, 2>;
-  const Four both[] = {reinterpret_cast<const Four*>(terms[0])[own_pair()],
-                       reinterpret_cast<const Four*>(terms[1])[own_pair()]};
+  const Four both[] = {reinterpret_cast<const Four*>(terms[0])[thread_pair()],
+                       reinterpret_cast<const Four*>(terms[1])[thread_pair()]};
   Cell biases[] = {both[0].of[0] + both[1].of[0], both[0].of[1] + both[1].of[1]};
   const float turn_bias = biases[1].of[1];
   // The portable backward may read these gates.
   biases[1].of[1] = R::kTurns ? rounded<T>(turn_bias) : turn_bias;
 #pragma unroll
   for (int s = 0; s < kSteps; ++s) {
-    const auto own = own_result<Four>(sums, Gates::kPitch, s);
+    const auto products = thread_result<Four>(sums, Gates::kPitch, s);
 #pragma unroll
     for (int g = 0; g < 2; ++g) {
-      raw[g][s] = own.of[g] + biases[g];
+      raw[g][s] = products.of[g] + biases[g];
     }
   }
   return turn_bias;
@@ -111,7 +111,8 @@ __device__ __forceinline__ void pool(const Segment<T, R>& segment) {
   const Level& next = place.next();
   if (place.stage == 0) {
     segment.store(cells, static_cast<T*>(place.layer().cells) + place.unit, args.padded_cells, 1);
-    segment.pad(place.layer().cells, args.padded_cells, place.own().units, args.padded_cells);
+    segment.pad(place.layer().cells, args.padded_cells, place.stage_args().units,
+                args.padded_cells);
   } else if (place.direction == 0) {
     segment.pad(next.input, next.padded_features, next.features, next.padded_features);
   }
@@ -128,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 #if __CUDA_ARCH__ >= 800
   const auto run = [](const auto& segment) { pool(segment); };
   JobQueue queue(args);
-  empty_letters(queue, args);
+  clear_lookback_slots(queue, args);
 #pragma unroll 1
   for (int level = 0; level < args.depth; ++level) {
     for_each_segment<T, TurningPooling, false>(queue, args, level, 0, run);
@@ -155,7 +156,7 @@ cudaError_t count_small_blocks(const cudaDeviceProp& card, int& blocks) {
 }
 
 cudaError_t launch_forward(const Args& args, Element element, cudaStream_t stream) {
-  const int jobs = args.emptying_jobs() + args.depth * args.scan_jobs_of_level();
+  const int jobs = args.clearing_jobs() + args.depth * args.scan_jobs_of_level();
   cudaError_t result = cudaErrorNotSupported;
   with_element(element, [&]<typename T>() {
     if constexpr (sizeof(T) <= 4) {

@@ -1,5 +1,13 @@
-// Kernels that run a whole stack in one launch, for calls so small that launching is most of their
-// cost. job_queue.cuh explains how their blocks share out the work.
+// The small and the step path: kernels that run a whole stack in one launch, for calls so small
+// that launching is most of their cost.
+//
+// The work is a list of jobs, in one phase for each stage of each level. job_queue.cuh explains how
+// the blocks share them out. In the small path, a job multiplies 64 tokens by the weights of 32
+// units, and scans the sums while they are in shared memory.
+//
+// Take a QuasiLSTM of 2 layers with 64 units, on 4 sequences of 32 steps. Its 128 tokens are 2
+// tiles and its units 2 columns, so a stage has 4 jobs, and the kernel has 4 phases of those. A
+// sequence that goes on in the next tile passes its cell there through a look-back slot.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -30,7 +38,7 @@ struct Layer {
   void* cells = nullptr;
   const std::uint8_t* masks[2] = {};  ///< Optional, by stage.
   float* checkpoints[2] = {};         ///< In training, as the portable path keeps them.
-  void* gates = nullptr;              ///< Likewise.
+  void* gates = nullptr;              ///< In training, as the portable path saves them.
   Mixed weight_grads[2];
   Mixed bias_grads[2];
   std::int64_t reverse = 0;
@@ -70,8 +78,8 @@ struct Args {
   double dropout_scale = 1;
   Tiling tiling;  ///< Not for a single step.
   Counters counters;
-  /// Room for `letter_words()`, through which tiles hand on their cells. Null if none is linked.
-  unsigned* letters = nullptr;
+  /// Room for `lookback_words()`, through which tiles hand on their cells. Null if none is linked.
+  unsigned* lookback = nullptr;
   Stage stages[2];
   Level levels[kMaxLayers + 1];  ///< One more describes the output.
   Layer layers[kMaxLayers];
@@ -83,17 +91,18 @@ struct Args {
   TORCHQRNN_INLINE int most_scan_jobs() const {
     return tiling.tiles() * std::max(columns(0), columns(1));
   }
-  TORCHQRNN_INLINE int letter_words() const { return most_scan_jobs() * kColumnUnits; }
-  TORCHQRNN_INLINE int emptying_jobs() const {
-    return letters != nullptr ? parts(letter_words(), kEmptiedWords) : 0;
+  TORCHQRNN_INLINE int lookback_words() const { return most_scan_jobs() * kColumnUnits; }
+  TORCHQRNN_INLINE int clearing_jobs() const {
+    return lookback != nullptr ? parts(lookback_words(), kClearedWords) : 0;
   }
   int scan_jobs_of_level() const { return tiling.tiles() * (columns(0) + columns(1)); }
 
   TORCHQRNN_INLINE Source source(int level, int index) const {
-    const Level& own = levels[level];
-    return index == 0 ? Source{own.features, own.padded_features, own.window, 0, padded_gate_rows}
-                      : Source{stages[0].units, padded_cells, kCellTaps, stages[1].first_gate,
-                               padded_gate_rows - stages[1].first_gate};
+    const Level& sizes = levels[level];
+    return index == 0
+               ? Source{sizes.features, sizes.padded_features, sizes.window, 0, padded_gate_rows}
+               : Source{stages[0].units, padded_cells, kCellTaps, stages[1].first_gate,
+                        padded_gate_rows - stages[1].first_gate};
   }
 };
 

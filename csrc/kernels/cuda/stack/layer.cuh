@@ -22,13 +22,13 @@ class Place {
 
   __device__ __forceinline__ int layer_index() const { return level * args.directions + direction; }
   __device__ __forceinline__ const Layer& layer() const { return args.layers[layer_index()]; }
-  __device__ __forceinline__ const Stage& own() const { return args.stages[stage]; }
-  __device__ __forceinline__ bool exists(int u = 0) const { return unit + u < own().units; }
+  __device__ __forceinline__ const Stage& stage_args() const { return args.stages[stage]; }
+  __device__ __forceinline__ bool exists(int u = 0) const { return unit + u < stage_args().units; }
   __device__ __forceinline__ bool is_whole() const { return exists(R::kUnits - 1); }
 
   /// Among the stage's.
   __device__ __forceinline__ int row_of(int gate, int u) const {
-    return gate_row<R>(gate, unit + u, own().units);
+    return gate_row<R>(gate, unit + u, stage_args().units);
   }
 
   __device__ __forceinline__ Reading<T> bias(int term, int gate, int u) const {
@@ -38,13 +38,13 @@ class Place {
 
   template <typename Held = T>
   __device__ __forceinline__ Constants<Value> constants(Value turn_bias) const {
-    return constants_of<R, Held>(static_cast<unsigned>(unit) / 2, own().units, turn_bias);
+    return constants_of<R, Held>(static_cast<unsigned>(unit) / 2, stage_args().units, turn_bias);
   }
 
   /// The row of a source's weight.
   __device__ __forceinline__ const T* weights(int source, int gate, int u) const {
     const Source sizes = args.source(level, source);
-    const int row = own().first_gate - sizes.first_gate + row_of(gate, u);
+    const int row = stage_args().first_gate - sizes.first_gate + row_of(gate, u);
     return static_cast<const T*>(layer().weights[source]) + row * sizes.depth();
   }
 
@@ -65,20 +65,20 @@ class Place {
 
   __device__ __forceinline__ void store_last(int sequence, const Cell& cell,
                                              const Cell& output) const {
-    store_state<Value>(own().leaving, sequence, cell);
-    store_state<T>(own().rounded_cells, sequence, cell);
-    store_state<T>(own().last_outputs, sequence, output);
+    store_state<Value>(stage_args().leaving, sequence, cell);
+    store_state<T>(stage_args().rounded_cells, sequence, cell);
+    store_state<T>(stage_args().last_outputs, sequence, output);
   }
 
-  __device__ __forceinline__ bool is_shown() const { return own().output_column >= 0; }
+  __device__ __forceinline__ bool is_shown() const { return stage_args().output_column >= 0; }
   __device__ __forceinline__ const Level& next() const { return args.levels[level + 1]; }
   __device__ __forceinline__ int output_column() const {
-    return direction * (next().features / args.directions) + own().output_column + unit;
+    return direction * (next().features / args.directions) + stage_args().output_column + unit;
   }
 
  private:
   __device__ __forceinline__ int state(int sequence) const {
-    return (layer_index() * args.sequence_count + sequence) * own().units + unit;
+    return (layer_index() * args.sequence_count + sequence) * stage_args().units + unit;
   }
 };
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "kernels/cuda/common/affine.cuh"
-#include "kernels/cuda/common/letter.cuh"
+#include "kernels/cuda/common/lookback_slot.cuh"
+#include "kernels/cuda/stack/gemm.cuh"
 #include "kernels/cuda/stack/layer.cuh"
-#include "kernels/cuda/stack/product.cuh"
 #include "kernels/cuda/stack/token.cuh"
 
 namespace torchqrnn::kernels::cuda::stack {
@@ -13,23 +13,23 @@ inline constexpr int kPairs = kColumnUnits / 2;
 inline constexpr int kSegments = kThreads / kPairs;
 inline constexpr int kSteps = kTile / kSegments;
 
-__device__ __forceinline__ int own_pair() {
+__device__ __forceinline__ int thread_pair() {
   return threadIdx.x % kPairs;
 }
-__device__ __forceinline__ int own_segment() {
+__device__ __forceinline__ int thread_segment() {
   return threadIdx.x / kPairs;
 }
 
 /// The one among the block's whose line this thread helps to load.
-__device__ __forceinline__ int own_token() {
+__device__ __forceinline__ int thread_token() {
   return threadIdx.x / (kThreads / kTile);
 }
 
-/// The thread's columns of a product's results, at a step of its segment.
+/// The thread's columns of a GEMM's results, at a step of its segment.
 template <typename Vector>
-__device__ __forceinline__ Vector own_result(const float* results, int pitch, int s) {
+__device__ __forceinline__ Vector thread_result(const float* results, int pitch, int s) {
   return reinterpret_cast<const Vector*>(results +
-                                         (own_segment() * kSteps + s) * pitch)[own_pair()];
+                                         (thread_segment() * kSteps + s) * pitch)[thread_pair()];
 }
 
 /// A conditional expression would choose between addresses, and so move arrays out of registers.
@@ -73,15 +73,15 @@ class Segment {
   using Activated = typename Place<T, R>::Activated;
 
   const Place<T, R>& place;
-  const Token token;  ///< See `own_token`.
+  const Token token;  ///< See `thread_token`.
 
   /// `column` counts those of both directions.
-  __device__ __forceinline__ Segment(const Place<T, R>& own, int tile, int column)
-      : place(own),
-        token(Token::at(own.args, tile * kTile + own_token(), own.layer().reverse != 0)),
+  __device__ __forceinline__ Segment(const Place<T, R>& where, int tile, int column)
+      : place(where),
+        token(Token::at(where.args, tile * kTile + thread_token(), where.layer().reverse != 0)),
         tile_(tile),
         column_(column) {
-    const int reverse = own.layer().reverse;
+    const int reverse = where.layer().reverse;
     const int step = reverse != 0 ? token.stored - 1 - token.time : token.time;
     unsigned flags = 0;
     int row = 0;
@@ -96,18 +96,18 @@ class Segment {
     Exchange& all = exchange();
     __syncthreads();
     if (threadIdx.x % (kThreads / kTile) == 0) {
-      all.rows[own_token()] = row;
-      all.sequences[own_token()] = token.sequence;
-      all.checkpoints[own_token()] = token.stored > 0 ? token.checkpoint : -1;
-      all.flags[own_token()] = flags;
+      all.rows[thread_token()] = row;
+      all.sequences[thread_token()] = token.sequence;
+      all.checkpoints[thread_token()] = token.stored > 0 ? token.checkpoint : -1;
+      all.flags[thread_token()] = flags;
     }
     __syncthreads();
     rows_ = *reinterpret_cast<const Lanes<unsigned, kSteps>*>(all.rows + first());
     flags_ = *reinterpret_cast<const unsigned*>(all.flags + first());
-    if (const std::uint8_t* mask = own.layer().masks[own.stage]; mask != nullptr) {
+    if (const std::uint8_t* mask = where.layer().masks[where.stage]; mask != nullptr) {
 #pragma unroll
       for (int s = 0; s < kSteps; ++s) {
-        const bool moves = is_set(mask + own.unit / 2, parts(own.own().units, 2), s, 0);
+        const bool moves = is_set(mask + where.unit / 2, parts(where.stage_args().units, 2), s, 0);
         flags_ |= moves ? 0 : kHeld << 8 * s;
       }
     }
@@ -148,7 +148,7 @@ class Segment {
 
   /// Adds the cell with which a step starts, if it is the first of its sequence.
   __device__ __forceinline__ void add_first_cells(Cells& cells) const {
-    if (const void* all = place.own().first_cells; all != nullptr) {
+    if (const void* all = place.stage_args().first_cells; all != nullptr) {
       for_each(kOpens, [&](int s, int sequence) {
         add(cells, s, place.template load_state<float>(is(kReset, s) ? nullptr : all, sequence));
       });
@@ -189,10 +189,11 @@ class Segment {
     const Args& args = place.args;
 #pragma unroll
     for (int gate = 0; gate < 2; ++gate) {
-      store(gates[gate], static_cast<T*>(matrix) + place.own().first_gate + place.row_of(gate, 0),
-            pitch, place.row_of(gate, 1) - place.row_of(gate, 0));
+      store(gates[gate],
+            static_cast<T*>(matrix) + place.stage_args().first_gate + place.row_of(gate, 0), pitch,
+            place.row_of(gate, 1) - place.row_of(gate, 0));
     }
-    pad(matrix, pitch, place.own().first_gate + 2 * place.own().units,
+    pad(matrix, pitch, place.stage_args().first_gate + 2 * place.stage_args().units,
         place.stage == 0 ? args.stages[1].first_gate : args.padded_gate_rows);
   }
 
@@ -210,7 +211,7 @@ class Segment {
 
   /// The segments since the last checkpoint.
   static __device__ __forceinline__ int since_checkpoint() {
-    return own_segment() % (kCheckpointSteps / kSteps);
+    return thread_segment() % (kCheckpointSteps / kSteps);
   }
 
   /// That checkpoint, or null.
@@ -218,7 +219,7 @@ class Segment {
     const int index = exchange().checkpoints[first() - since_checkpoint() * kSteps];
     float* all = place.layer().checkpoints[place.stage];
     return index >= 0 && all != nullptr && place.exists()
-               ? all + index * 2 * parts(place.own().units, 2) + place.unit
+               ? all + index * 2 * parts(place.stage_args().units, 2) + place.unit
                : nullptr;
   }
 
@@ -226,12 +227,12 @@ class Segment {
   __device__ __forceinline__ void put_map(bool backward, Cell decay, const Cell& gain) const {
     decay =
         either(at_any_step(kReset | (backward ? kCloses : kOpens)) != 0, Map::forgetting(), decay);
-    exchange().maps[backward ? 1 : 0][own_segment()][own_pair()] = {decay.of[0], decay.of[1],
-                                                                    gain.of[0], gain.of[1]};
+    exchange().maps[backward ? 1 : 0][thread_segment()][thread_pair()] = {decay.of[0], decay.of[1],
+                                                                          gain.of[0], gain.of[1]};
   }
 
   static __device__ __forceinline__ Cell apply_map(bool backward, int segment, const Cell& value) {
-    const float4 map = exchange().maps[backward ? 1 : 0][segment][own_pair()];
+    const float4 map = exchange().maps[backward ? 1 : 0][segment][thread_pair()];
     return Map::apply({map.x, map.y}, {map.z, map.w}, value);
   }
 
@@ -239,46 +240,46 @@ class Segment {
   __device__ __forceinline__ Cell scan(bool backward) const {
     Exchange& all = exchange();
     __syncthreads();
-    if (own_segment() == 0) {
+    if (thread_segment() == 0) {
       // Each segment's map gives way to that of all the segments before it.
       Cell decay = unity<Cell>();
       Cell gain{};
 #pragma unroll
       for (int turn = 0; turn < kSegments; ++turn) {
         float4& map =
-            all.maps[backward ? 1 : 0][backward ? kSegments - 1 - turn : turn][own_pair()];
-        const float4 own = map;
+            all.maps[backward ? 1 : 0][backward ? kSegments - 1 - turn : turn][thread_pair()];
+        const float4 earlier = map;
         map = {decay.of[0], decay.of[1], gain.of[0], gain.of[1]};
-        gain = Map::apply({own.x, own.y}, {own.z, own.w}, gain);
-        decay = Map::chain(decay, {own.x, own.y});
+        gain = Map::apply({earlier.x, earlier.y}, {earlier.z, earlier.w}, gain);
+        decay = Map::chain(decay, {earlier.x, earlier.y});
       }
-      const Cell entering = hand_on(decay, gain, backward);
-      all.entering[own_pair()] = {entering.of[0], entering.of[1]};
+      const Cell entering = propagate_carry(decay, gain, backward);
+      all.entering[thread_pair()] = {entering.of[0], entering.of[1]};
     }
     __syncthreads();
-    const float2 entering = all.entering[own_pair()];
-    return apply_map(backward, own_segment(), {entering.x, entering.y});
+    const float2 entering = all.entering[thread_pair()];
+    return apply_map(backward, thread_segment(), {entering.x, entering.y});
   }
 
  private:
   using Map = Affine<Cell, true>;
   static_assert(kSteps == 4);
 
-  static __device__ __forceinline__ int first() { return own_segment() * kSteps; }
+  static __device__ __forceinline__ int first() { return thread_segment() * kSteps; }
 
   /// Passes a value through the tile's map to the next tile, and returns that value. Whoever reads
-  /// a letter empties it for the next stage.
-  __device__ __forceinline__ Cell hand_on(const Cell& decay, const Cell& gain,
-                                          bool backward) const {
+  /// a look-back slot empties it for the next stage.
+  __device__ __forceinline__ Cell propagate_carry(const Cell& decay, const Cell& gain,
+                                                  bool backward) const {
     const Args& args = place.args;
-    const auto letter = [&](int tile) {
-      return args.letters != nullptr && args.tiling.is_linked(tile)
-                 ? reinterpret_cast<Letter<Cell>*>(args.letters) +
-                       ((tile * args.columns(place.stage) + column_) * kPairs + own_pair())
+    const auto slot = [&](int tile) {
+      return args.lookback != nullptr && args.tiling.is_linked(tile)
+                 ? reinterpret_cast<LookbackSlot<Cell>*>(args.lookback) +
+                       ((tile * args.columns(place.stage) + column_) * kPairs + thread_pair())
                  : nullptr;
     };
-    Letter<Cell>* const in = letter(backward ? tile_ + 1 : tile_);
-    Letter<Cell>* const out = letter(backward ? tile_ : tile_ + 1);
+    LookbackSlot<Cell>* const in = slot(backward ? tile_ + 1 : tile_);
+    LookbackSlot<Cell>* const out = slot(backward ? tile_ : tile_ + 1);
     if (out != nullptr && Map::forgets(decay)) {
       out->post(gain);
     }
@@ -286,7 +287,7 @@ class Segment {
     if (in != nullptr) {
       while (!in->read(value)) {
       }
-      *in = {Letter<float>::kEmpty, Letter<float>::kEmpty};
+      *in = {LookbackSlot<float>::kEmpty, LookbackSlot<float>::kEmpty};
     }
     if (out != nullptr && !Map::forgets(decay)) {
       out->post(Map::apply(decay, gain, value));
@@ -310,29 +311,30 @@ class Segment {
   unsigned flags_;  ///< A byte for each step.
 };
 
-__device__ __forceinline__ void empty_letters(JobQueue& queue, const Args& args) {
-  queue.run(args.emptying_jobs(), [&](int job) {
-    const int end = min((job + 1) * kEmptiedWords, args.letter_words());
-    for (int word = job * kEmptiedWords + threadIdx.x; word < end; word += kThreads) {
-      args.letters[word] = Letter<float>::kEmpty;
+__device__ __forceinline__ void clear_lookback_slots(JobQueue& queue, const Args& args) {
+  queue.run(args.clearing_jobs(), [&](int job) {
+    const int end = min((job + 1) * kClearedWords, args.lookback_words());
+    for (int word = job * kClearedWords + threadIdx.x; word < end; word += kThreads) {
+      args.lookback[word] = LookbackSlot<float>::kEmpty;
     }
   });
   queue.barrier();
 }
 
 /// Lists a stage's scans in the queue, and calls `function(segment)` for this thread's segments.
-/// The tiles are in the order of the scan, so a job waits only for the letters of earlier ones.
+/// The tiles are in the order of the scan, so a job waits only for the look-back slots of earlier
+/// ones.
 template <typename T, typename R, bool Backward, typename Function>
 __device__ __forceinline__ void for_each_segment(JobQueue& queue, const Args& args, int level,
                                                  int stage, const Function& function) {
   const unsigned columns = args.columns(stage);
   const int tiles = args.tiling.tiles();
   queue.run_early(tiles * columns, [&](unsigned job) {
-    const int turn = job / columns;
+    const int position = job / columns;
     const int column = job % columns;
     const Place<T, R> place{args, level, column & args.directions - 1, stage,
-                            (column >> args.directions - 1) * kColumnUnits + 2 * own_pair()};
-    const Segment<T, R> segment(place, Backward ? tiles - 1 - turn : turn, column);
+                            (column >> args.directions - 1) * kColumnUnits + 2 * thread_pair()};
+    const Segment<T, R> segment(place, Backward ? tiles - 1 - position : position, column);
     queue.wait_for_earlier_phases();
     function(segment);
   });

@@ -6,10 +6,10 @@ namespace {
 
 constexpr int kWarps = kThreads / kWarp;
 
-/// Adds a lane's share of a source's products.
+/// Adds a lane's share of a source's dot products.
 template <typename T, typename R, int Rows>
-__device__ __forceinline__ void add_products(const Place<T, R>& place, int source, std::int64_t b,
-                                             Accumulator<T> (&sums)[Rows]) {
+__device__ __forceinline__ void add_dot_products(const Place<T, R>& place, int source,
+                                                 std::int64_t b, Accumulator<T> (&sums)[Rows]) {
   using Value = Accumulator<T>;
   const Args& args = place.args;
   const Source sizes = args.source(place.level, source);
@@ -54,7 +54,7 @@ template <typename T, typename R>
 __device__ __forceinline__ void step_cell(const Place<T, R>& place, int b) {
   using Value = Accumulator<T>;
   using Cell = typename Place<T, R>::Cell;
-  const Cell before = place.template load_state<Value>(place.own().first_cells, b);
+  const Cell before = place.template load_state<Value>(place.stage_args().first_cells, b);
   constexpr int kRows = R::kGates * R::kUnits;
   // Each of the first lanes reads one term of one bias.
   const int lane = threadIdx.x % kWarp;
@@ -62,7 +62,7 @@ __device__ __forceinline__ void step_cell(const Place<T, R>& place, int b) {
   Value sums[kRows] = {};
 #pragma unroll 1
   for (int source = 0; source <= place.stage; ++source) {
-    add_products(place, source, b, sums);
+    add_dot_products(place, source, b, sums);
   }
   Cell raw[R::kGates];
   Value bias = 0;

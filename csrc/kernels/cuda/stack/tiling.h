@@ -17,13 +17,13 @@ inline constexpr int kThreads = 256;
 inline constexpr int kTile = 64;
 inline constexpr int kColumnUnits = 32;
 
-/// How many letters' words one job empties, before the first scan.
-inline constexpr int kEmptiedWords = 16 * kThreads;
+/// How many look-back slots' words one job empties, before the first scan.
+inline constexpr int kClearedWords = 16 * kThreads;
 
 /// The registers allow this many blocks on a multiprocessor.
 inline constexpr int kResidentBlocks = 2;
 
-/// Shared memory: a ring of slabs for the products, and what the threads tell each other.
+/// Shared memory: a ring of slabs for the GEMMs, and what the threads tell each other.
 inline constexpr int kSlabBytes = 128;
 inline constexpr int kSlabs = 4;
 inline constexpr int kOperandBytes = kTile * (kSlabBytes + 16);
@@ -65,7 +65,7 @@ struct Source {
 
   TORCHQRNN_INLINE int depth() const { return taps * padded_features; }
 
-  /// Of the product's depth. Each is within one tap.
+  /// Of the GEMM's depth. Each is within one tap.
   TORCHQRNN_INLINE int slabs(int terms) const { return taps * parts(padded_features, terms); }
 
   /// Of the weight's gradient. Each is within one tap.

@@ -1,13 +1,13 @@
 // The gradients of a level's weights and biases, from those of its gates.
 #pragma once
 
+#include "kernels/cuda/stack/gemm.cuh"
 #include "kernels/cuda/stack/layer.cuh"
-#include "kernels/cuda/stack/product.cuh"
 #include "kernels/cuda/stack/token.cuh"
 
 namespace torchqrnn::kernels::cuda::stack {
 
-/// A layer's (rows, padded gate rows). Levels take turns with two places for them.
+/// A layer's (rows, padded gate rows). Levels alternate between two buffers.
 template <typename T>
 __device__ __forceinline__ T* gate_grads(const Args& args, const Grads& grads, int level,
                                          int direction) {
@@ -52,17 +52,17 @@ __device__ __forceinline__ void sum_split(const Args& args, const Grads& grads, 
   const int begin = job / tiling.tiles * tiling.split_tokens;
   const int end = min(begin + tiling.split_tokens, args.tiling.tokens);
   auto* const lines = reinterpret_cast<Lanes<const T*, 2>*>(ring() + kRingBytes);
-  Product<T, kTile, false, false> product(tile.has_bias());
+  BlockGemm<T, kTile, false, false> gemm(tile.has_bias());
 #pragma unroll 1
   for (int first = begin; first < end; first += kThreads) {
     const Token token = Token::at(args, first + threadIdx.x, false);
-    const T* own =
+    const T* grad_row =
         token.holds(token.time) ? gates + token.row(token.time) * args.padded_gate_rows : nullptr;
     const T* tap = token.tap<T>(level, layer, tile.source, tile.lag);
     __syncthreads();
-    lines[threadIdx.x] = {own, tap};
+    lines[threadIdx.x] = {grad_row, tap};
     const auto* slab = lines;
-    product.add(parts(min(end - first, kThreads), kSlabTerms<T>), [&](auto left, auto right) {
+    gemm.add(parts(min(end - first, kThreads), kSlabTerms<T>), [&](auto left, auto right) {
       const auto [rows, features] = slab[left.line()].of;
       left.fill(rows, rows != nullptr ? tile.sizes.gate_rows - tile.row : 0);
       right.fill(features + tile.feature,
@@ -70,7 +70,7 @@ __device__ __forceinline__ void sum_split(const Args& args, const Grads& grads, 
       slab += kSlabTerms<T>;
     });
   }
-  product.store(grads.partial_sums + job * WeightTiling::kTileSums, WeightTiling::kPitch);
+  gemm.store(grads.partial_sums + job * WeightTiling::kTileSums, WeightTiling::kPitch);
 }
 
 /// A padded row of a layer's gates among the caller's, or −1.
@@ -104,9 +104,9 @@ template <typename T>
 __device__ __forceinline__ void add_splits(const Args& args, const Grads& grads, int level,
                                            const WeightTiling& tiling, unsigned job) {
   constexpr int kAtOnce = 16;
-  const unsigned own = job * kThreads + threadIdx.x;
-  const int column = own % kRowVectors * 4;
-  const int line = own / kRowVectors;
+  const unsigned vector = job * kThreads + threadIdx.x;
+  const int column = vector % kRowVectors * 4;
+  const int line = vector / kRowVectors;
   const WeightTile tile(args, level, line / kTile);
   const Source& sizes = tile.sizes;
   const int row = unpadded_row(args, sizes.first_gate + tile.row + line % kTile);
@@ -133,12 +133,12 @@ __device__ __forceinline__ void add_splits(const Args& args, const Grads& grads,
   if (column == kTile) {
     return store_bias_grad<T>(args, layer, row, sums[0]);
   }
-  const int own_row = row - tile.source * 2 * args.stages[0].units;
+  const int token_row = row - tile.source * 2 * args.stages[0].units;
   const Mixed& target = layer.weight_grads[tile.source];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (feature + i < sizes.features && target.data != nullptr) {
-      write<T>(target, (own_row * sizes.taps + tile.lag) * sizes.features + feature + i, sums[i]);
+      write<T>(target, (token_row * sizes.taps + tile.lag) * sizes.features + feature + i, sums[i]);
     }
   }
 }

@@ -1,4 +1,8 @@
-// What a whole scan does to the value that passes through it, without the scan's results.
+// Reduces a whole scan to one affine map of the cell that enters it, and writes no outputs.
+// SequenceParallel gathers these maps to find the cell with which each rank starts.
+//
+// Each thread reduces one chunk of time, and a second kernel composes the chunks' maps. If two
+// chunks give c ↦ c/2 + 1 and c ↦ c/4 + 3, the scan is c ↦ c/8 + 3.25.
 #pragma once
 
 #include <cuda_runtime_api.h>

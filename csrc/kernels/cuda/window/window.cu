@@ -1,4 +1,8 @@
-// The window and its transpose. A row of threads moves one row of features.
+// The window, which is im2col over time, and its transpose for backward.
+//
+// With a width of 2, the steps [x0, x1, x2] become the rows [x0, h], [x1, x0] and [x2, x1], where h
+// is the history or zeros. Backward gathers rather than scatters, so it needs no atomics: the
+// gradient of x1 is tap 0 of row 1 plus tap 1 of row 2. A row of threads moves one row of features.
 #include <algorithm>
 
 #include "kernels/cuda/common/packed.cuh"

@@ -1,4 +1,4 @@
-// A block's product of 64 rows on the tensor cores, through a ring of slabs in shared memory.
+// A block's GEMM of 64 rows on the tensor cores, through a ring of slabs in shared memory.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -36,8 +36,8 @@ struct Fragment {
 
 /// 16 rows by 8 columns.
 template <typename T>
-__device__ __forceinline__ void add_product(float (&sums)[4], const Fragment& left,
-                                            std::uint32_t first, std::uint32_t second) {
+__device__ __forceinline__ void mma(float (&sums)[4], const Fragment& left, std::uint32_t first,
+                                    std::uint32_t second) {
   if constexpr (sizeof(T) == 4) {
     TORCHQRNN_MULTIPLY("m16n8k8", "tf32");
   } else if constexpr (std::is_same_v<T, __half>) {
@@ -66,19 +66,19 @@ struct Operand {
 
   __device__ __forceinline__ Fragment fragment(int across, int term) const {
     const unsigned lane = threadIdx.x % kWarp;
-    Fragment own;
+    Fragment loaded;
     if constexpr (AlongSum) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(own.of[0]), "=r"(own.of[1]), "=r"(own.of[2]), "=r"(own.of[3])
+                   : "=r"(loaded.of[0]), "=r"(loaded.of[1]), "=r"(loaded.of[2]), "=r"(loaded.of[3])
                    : "r"(address(across + lane % 16, term + lane / 16 * kChunk<T>)));
     } else if constexpr (sizeof(T) == 2) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(own.of[0]), "=r"(own.of[1]), "=r"(own.of[2]), "=r"(own.of[3])
+                   : "=r"(loaded.of[0]), "=r"(loaded.of[1]), "=r"(loaded.of[2]), "=r"(loaded.of[3])
                    : "r"(address(term + lane / 16 * 8 + lane % 8, across + (lane & 8))));
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        own.of[i] = __float_as_uint(
+        loaded.of[i] = __float_as_uint(
             data[(term + lane % 4 + i / 2 * 4) * kPitch + across + lane / 4 + i % 2 * 8]);
       }
     }
@@ -86,26 +86,26 @@ struct Operand {
     // instruction where the conversion takes three.
 #pragma unroll
     for (int i = 0; i < (sizeof(T) == 4 ? 4 : 0); ++i) {
-      own.of[i] = __float_as_uint(__uint_as_float(own.of[i]) * (1 + 0x1.7p-12F));
+      loaded.of[i] = __float_as_uint(__uint_as_float(loaded.of[i]) * (1 + 0x1.7p-12F));
     }
-    return own;
+    return loaded;
   }
 
   /// Starts to copy that line, with zeros after the chunk that holds its last element.
   __device__ __forceinline__ void fill(const T* source, int count) const {
 #pragma unroll
     for (int first = 0; first < kLength; first += kLineThreads * kChunk<T>) {
-      const int own = first + threadIdx.x % kLineThreads * kChunk<T>;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(line(), own)),
-                   "l"(source + own), "r"(own < count ? 16 : 0));
+      const int offset = first + threadIdx.x % kLineThreads * kChunk<T>;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(line(), offset)),
+                   "l"(source + offset), "r"(offset < count ? 16 : 0));
     }
   }
 
   __device__ __forceinline__ void fill_unaligned(const T* source, int count) const {
 #pragma unroll
     for (int first = 0; first < kLength; first += kLineThreads) {
-      const int own = first + threadIdx.x % kLineThreads;
-      data[line() * kPitch + own] = Packed<T, 1>::load(source + own, own < count)[0];
+      const int offset = first + threadIdx.x % kLineThreads;
+      data[line() * kPitch + offset] = Packed<T, 1>::load(source + offset, offset < count)[0];
     }
   }
 
@@ -116,13 +116,13 @@ struct Operand {
 
 /// Each warp has 16 rows and half of the columns.
 template <typename T, int Columns, bool LeftAlongSum, bool RightAlongSum>
-class Product {
+class BlockGemm {
  public:
   using Left = Operand<T, kTile, LeftAlongSum>;
   using Right = Operand<T, Columns, RightAlongSum>;
 
   /// It can also sum each of the left factor's rows.
-  __device__ __forceinline__ explicit Product(bool sums_rows = false)
+  __device__ __forceinline__ explicit BlockGemm(bool sums_rows = false)
       : sums_rows_(sums_rows && column() == 0) {}
 
   /// Calls `load(left, right)` for each slab in turn.
@@ -152,17 +152,17 @@ class Product {
     target += (row() + lane / 4) * pitch + lane % 4 * 2;
 #pragma unroll
     for (int part = 0; part <= kParts; ++part) {
-      if (float* own = target + (part < kParts ? column() + 8 * part : Columns);
+      if (float* row_start = target + (part < kParts ? column() + 8 * part : Columns);
           part < kParts || sums_rows_) {
-        *reinterpret_cast<float2*>(own) = {sums_[part][0], sums_[part][1]};
-        *reinterpret_cast<float2*>(own + 8 * pitch) = {sums_[part][2], sums_[part][3]};
+        *reinterpret_cast<float2*>(row_start) = {sums_[part][0], sums_[part][1]};
+        *reinterpret_cast<float2*>(row_start + 8 * pitch) = {sums_[part][2], sums_[part][3]};
       }
     }
   }
 
   static constexpr int kPitch = Columns + 8;
 
-  /// For every thread to read, until the next product.
+  /// For every thread to read, until the next GEMM.
   __device__ __forceinline__ const float* shared() const {
     auto* results = reinterpret_cast<float*>(ring());
     __syncthreads();
@@ -188,13 +188,13 @@ class Product {
 #pragma unroll
       for (int part = 0; part < kParts; part += 2) {
         const Fragment columns = right.fragment(column() + 8 * part, term);
-        add_product<T>(sums_[part], rows, columns.of[0], columns.of[2]);
-        add_product<T>(sums_[part + 1], rows, columns.of[1], columns.of[3]);
+        mma<T>(sums_[part], rows, columns.of[0], columns.of[2]);
+        mma<T>(sums_[part + 1], rows, columns.of[1], columns.of[3]);
       }
       if (sums_rows_) {
         const auto one = std::bit_cast<std::uint32_t>(Packed<T, 1>::round({1}).words[0]);
         const std::uint32_t ones = sizeof(T) == 2 ? one * 0x10001 : one;
-        add_product<T>(sums_[kParts], rows, ones, ones);
+        mma<T>(sums_[kParts], rows, ones, ones);
       }
     }
   }

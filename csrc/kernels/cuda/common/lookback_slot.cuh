@@ -9,10 +9,10 @@
 
 namespace torchqrnn::kernels::cuda {
 
-/// A word of the mailbox through which blocks hand values on. It starts as all ones, so the value
-/// is its own flag and needs no fence.
+/// A word of global memory through which one block passes a value to a later one. It starts as all
+/// ones, which no posted value is. So the value is its own flag, and needs no fence.
 template <typename Value>
-struct Letter {
+struct LookbackSlot {
   using Word = std::conditional_t<sizeof(Value) == 8, unsigned long long, unsigned>;
   using Atomic = ::cuda::atomic_ref<Word, ::cuda::thread_scope_device>;
   static constexpr Word kEmpty = ~Word{0};
@@ -39,17 +39,17 @@ struct Letter {
 };
 
 template <typename Value, bool IsComplex>
-struct Letter<Pair<Value, IsComplex>> {
+struct LookbackSlot<Pair<Value, IsComplex>> {
   using Cell = Pair<Value, IsComplex>;
 
-  Letter<Value> of[2];
+  LookbackSlot<Value> of[2];
 
   __device__ __forceinline__ void post(Cell cell) {
     of[0].post(cell.of[0]);
     of[1].post(cell.of[1]);
   }
   static __device__ __forceinline__ bool is_empty(Cell cell) {
-    return Letter<Value>::is_empty(cell.of[0]) || Letter<Value>::is_empty(cell.of[1]);
+    return LookbackSlot<Value>::is_empty(cell.of[0]) || LookbackSlot<Value>::is_empty(cell.of[1]);
   }
   __device__ __forceinline__ bool read(Cell& cell) {
     return of[0].read(cell.of[0]) & of[1].read(cell.of[1]);
