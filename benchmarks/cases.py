@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ KINDS: dict[str, Callable[..., exact.Stack]] = {
     "QuasiLSTM": QuasiLSTM,
     "QuasiGRU": QuasiGRU,
     "one stage": DropInLSTM,
-    "two stages": partial(DropInLSTM, stages=2),
 }
 
 

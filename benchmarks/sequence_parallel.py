@@ -15,12 +15,12 @@ from torch.profiler import ProfilerActivity, profile
 
 from reporting import hardware_name, markdown_table
 from timing import Call, require_close, time_eagerly
-from torchqrnn_cpp import QRNN, DropInLSTM, parallel
+from torchqrnn_cpp import QRNN, QuasiLSTM, parallel
 
 UNITS = 1024
-MODELS: dict[str, Callable[[], QRNN | DropInLSTM]] = {
+MODELS: dict[str, Callable[[], QRNN | QuasiLSTM]] = {
     "QRNN": lambda: QRNN(UNITS, UNITS, 4),
-    "stages=2, window=2": lambda: DropInLSTM(UNITS, UNITS, 4, stages=2, window=2),
+    "QuasiLSTM, window=2": lambda: QuasiLSTM(UNITS, UNITS, 4, window=2),
 }
 
 
@@ -70,7 +70,7 @@ def peak_bytes(step: Call) -> int:
     return torch.cuda.max_memory_allocated()
 
 
-def measure(bare: QRNN | DropInLSTM, x: Tensor, dtype: torch.dtype, ranks: int) -> list[str]:
+def measure(bare: QRNN | QuasiLSTM, x: Tensor, dtype: torch.dtype, ranks: int) -> list[str]:
     with torch.no_grad(), torch.autocast("cuda", dtype, dtype != torch.float32):
         first_piece = parallel.SequenceParallel(bare, Mirror(0, ranks))(x)[0]
         require_close(first_piece, bare(x)[0], 1e-2, "SequenceParallel")

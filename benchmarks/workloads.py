@@ -94,23 +94,6 @@ def another_kind(kind: str, device: torch.device) -> Iterator[Row]:
         yield from measure(case, device, f"{device.type} {kind}")
 
 
-def over_two_stages(device: torch.device) -> Iterator[Row]:
-    """`DropInLSTM(stages=2)` does the same products, so this is what the cell itself costs."""
-    table = f"{device.type} QuasiLSTM over two stages"
-    for case in workloads_for(device):
-        batch = case.input(device)
-        modules = [replace(case, kind="two stages").module(device), case.module(device)]
-        for precision, autocast in precisions(device).items():
-            for module in modules:
-                check(module, batch, autocast)
-            for mode in MODES:
-                series = f"{precision} {mode}"
-                two, ours = (make_call(module, batch, mode, autocast) for module in modules)
-                times = time_eagerly({"two": two, "ours": ours}, device, 5, SAMPLE_SECONDS)
-                yield compare(f"{table}: time", case.name, *times.values(), series=series)
-                yield compare_peaks(f"{table}: peak memory", case.name, two, ours, device, series)
-
-
 def streamed_steps(device: torch.device) -> Iterator[Row]:
     """One step with a state."""
     x = torch.randn(2, 1, STEP.features, device=device)

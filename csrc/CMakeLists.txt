@@ -17,29 +17,20 @@ endfunction()
 
 add_source_group(sequence
   ops/common/checks.cpp ops/common/modes.cpp ops/schemas.cpp ops/sequence/arrangement.cpp
-  ops/sequence/history.cpp ops/sequence/layout.cpp ops/sequence/lengths.cpp
-  ops/sequence/packing.cpp ops/sequence/steps.cpp ops/sequence/tokens.cpp)
-add_source_group(layers
-  ops/kinds/kind.cpp ops/layers/decoder.cpp ops/layers/layer.cpp ops/layers/loop.cpp
-  ops/layers/pipeline.cpp ops/layers/pool.cpp ops/layers/quantized_stack.cpp ops/layers/stack.cpp
-  ops/layers/stack_checks.cpp ops/released.cpp)
+  ops/sequence/layout.cpp ops/sequence/lengths.cpp ops/sequence/packing.cpp ops/sequence/window.cpp
+  ops/backend/cpu.cpp kernels/cpu/instruction_set.cpp kernels/cpu/window.cpp)
+add_source_group(scan
+  ops/linear.cpp ops/scan/decomposed.cpp ops/scan/forget_mult.cpp ops/scan/recurrence.cpp
+  ops/scan/scan.cpp)
 add_source_group(levels
-  ops/levels/autograd.cpp ops/levels/call.cpp ops/levels/checks.cpp ops/levels/composed.cpp
-  ops/levels/cpu.cpp ops/levels/kernels.cpp ops/levels/level.cpp ops/levels/operands.cpp
-  ops/levels/pieces.cpp ops/levels/portable.cpp ops/levels/products.cpp ops/levels/scans.cpp)
-add_source_group(parts
-  ops/linear/linear.cpp ops/scan/backend.cpp ops/scan/decomposed.cpp ops/scan/forget_mult.cpp
-  ops/scan/recurrence.cpp ops/scan/scan.cpp ops/window/decomposed.cpp ops/window/window.cpp)
-add_source_group(autograd
-  ops/layers/attention.cpp ops/linear/autograd.cpp ops/scan/autograd.cpp
-  ops/scan/recurrence_autograd.cpp ops/window/autograd.cpp)
-add_source_group(cpu kernels/cpu/instruction_set.cpp kernels/cpu/window.cpp ops/linear/cpu.cpp)
-add_source_group(nn
-  nn/arguments.cpp nn/decoder.cpp nn/forget_mult.cpp nn/module.cpp nn/qrnn.cpp
-  nn/qrnn_layer.cpp nn/rnn_base.cpp)
+  ops/levels/autograd.cpp ops/levels/call.cpp ops/levels/composed.cpp ops/levels/execute.cpp
+  ops/levels/gemms.cpp ops/levels/operands.cpp ops/levels/plan.cpp ops/levels/portable.cpp)
+add_source_group(stack
+  ops/kind.cpp ops/legacy.cpp ops/plain.cpp ops/stack/loop.cpp
+  ops/stack/operators.cpp ops/stack/pipeline.cpp ops/stack/stack.cpp)
+add_source_group(nn nn/decoder.cpp nn/module.cpp nn/qrnn.cpp nn/rnn.cpp)
 add_source_group(parallel
-  parallel/data_parallel.cpp parallel/exchange.cpp parallel/pieces.cpp parallel/pipeline.cpp
-  parallel/sequence_parallel.cpp parallel/time_split.cpp)
+  parallel/data_parallel.cpp parallel/pieces.cpp parallel/pipeline.cpp parallel/sequence_parallel.cpp)
 add_source_group(io io/checkpoint.cpp io/pickle.cpp io/state_dict_reader.cpp io/tensor_archive.cpp)
 target_sources(torchqrnn PRIVATE kernels/cuda/path.cpp kernels/cuda/scan/launch_plan.cpp build_info.cpp)
 
@@ -90,13 +81,11 @@ if(TORCHQRNN_WITH_CUDA)
     target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_SM90)
   endif()
   add_source_group(cuda
-    ops/levels/cuda.cpp ops/levels/fused.cpp ops/levels/one_launch.cpp ops/linear/cuda.cpp
-    ops/scan/cuda.cpp ops/window/cuda.cpp)
+    ops/backend/cublas.cpp ops/backend/cuda.cpp ops/levels/fused.cpp ops/levels/gpu_plan.cpp
+    ops/levels/one_launch.cpp)
   target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_CUDA)
   target_link_libraries(torchqrnn PRIVATE CUDA::cudart CUDA::cublasLt
     "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_cuda.so" "${TORCHQRNN_TORCH_ROOT}/lib/libc10_cuda.so")
-else()
-  target_sources(torchqrnn PRIVATE ops/common/no_cuda.cpp)
 endif()
 
 add_subdirectory(distributed)

@@ -1,11 +1,13 @@
 """Quasi-Recurrent Neural Networks on C++ and CUDA kernels."""
 
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
-from . import _vmap, onnx, parallel  # noqa: F401
+from . import onnx, parallel
+from ._core import vmap as _vmap  # noqa: F401
+from ._core.native import build_info
 from ._exporting.aten import decompositions
-from ._native import build_info
 from .converting import convert
 from .decoder import QRNNDecoder
 from .functional import ForgetMult, forget_mult
@@ -17,14 +19,9 @@ from .quasi import QuasiGRU, QuasiLSTM
 from .state import QRNNState
 
 # Each of these plugs into a part of torch that is private or being retired.
-with suppress(ImportError):
-    from . import _flops  # noqa: F401
-with suppress(ImportError):
-    from ._exporting import onnx_dynamo as _onnx_dynamo  # noqa: F401
-with suppress(ImportError):
-    from ._exporting import onnx_torchscript as _onnx_torchscript  # noqa: F401
-with suppress(ImportError):
-    from . import quantized  # noqa: F401
+for _name in ("_core.flops", "_exporting.onnx_dynamo", "_exporting.onnx_torchscript", "quantized"):
+    with suppress(ImportError):
+        import_module(f".{_name}", __name__)
 
 __version__: str = build_info()["version"]
 

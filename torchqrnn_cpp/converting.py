@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ._adapters import adapted
-from ._derived import holds_tensors, settle_spectral_norms, sources_for, weight_hooks
-from ._rnn_base import RNNBase
-from ._warning import warn
+from ._core.arguments import warn
+from ._rnn.base import RNNBase, settle_spectral_norms, sources_for, weight_hooks
 from .quasi import QuasiGRU, QuasiLSTM
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -167,9 +166,10 @@ def _remove_misfits(module: Any, fresh: RNNBase) -> Iterator[str]:
         del module._forward_pre_hooks[key]
         yield f"the hook {type(hook).__name__} on {name}"
     for name, steps in list(getattr(module, "parametrizations", {}).items()):
+        # A parametrization that has tensors of its own fits one shape only.
+        has_tensors = any([*step.parameters(), *step.buffers()] for step in steps)
         if not hasattr(fresh, name) or (
-            any(map(holds_tensors, steps))
-            and getattr(module, name).shape != getattr(fresh, name).shape
+            has_tensors and getattr(module, name).shape != getattr(fresh, name).shape
         ):
             parametrize.remove_parametrizations(
                 module, name, leave_parametrized=not steps.is_tensor

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ._native import ops
+from ._core.native import ops
 
 
 def forget_mult(

@@ -1,41 +1,27 @@
 """One QRNN layer."""
 
-from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.jit import is_scripting  # type: ignore[attr-defined]
-from torch.nn.utils.rnn import PackedSequence
 
-from . import _now
-from ._arguments import (
-    Lengths,
-    batch_size,
-    check_is_cell,
-    check_is_tensor,
-    check_probabilities,
-    check_sizes,
-    warn_unless_flags,
-)
-from ._fx import record_forward
-from ._native import ops
-from ._packing import data_of, like
-from ._plain import are_products, call_linear, names_of, parameters_of
-from ._scripting.layer import ScriptableLayer
-from ._stack import Layout, StackCall, as_sequences, call_stack
-from ._tools import is_static_int8, per_example_batch_dim, refuse_static_int8
-from .state import QRNNState, check_state_types, layer_history, named_again
+from ._core import arguments, hooks, now
+from ._core.arguments import Lengths
+from ._core.module import Resets, Scriptable, ScriptLengths, as_tensor, record_in_fx
+from ._core.native import ops
+from ._core.stack import Layout, StackCall, call_stack
+from .state import QRNNState, check_hidden_type, check_state, layer_history, named_again
 
 _NO_BACKWARD = -1
 
 
 def _running_backward() -> int:
-    """The number of the backward pass inside which this call runs, as a recomputation does."""
+    """Return the number of the backward pass that this call is in, as a recomputation is."""
     if torch.compiler.is_compiling():
         # Compiled code gives all passes one number, or it would be compiled again for each.
-        return 0 if _now.is_in_backward else _NO_BACKWARD
+        return 0 if now.is_in_backward else _NO_BACKWARD
     return torch._C._current_graph_task_id()
 
 
@@ -45,7 +31,7 @@ def _is_autocast(input: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu")
 
 
-class QRNNLayer(ScriptableLayer):
+class QRNNLayer(Scriptable):
     """A window over time, one linear map, and pooling.
 
     Args:
@@ -59,6 +45,12 @@ class QRNNLayer(ScriptableLayer):
         input_gate: ifo-pooling.
         reverse: Run each sequence from its end to its start.
     """
+
+    __constants__ = ["_is_fused", "_pooling", "history_size", "batch_first", "reverse"]  # noqa: RUF012
+    __jit_unused_properties__ = [*__constants__[:3], "gate_count"]  # noqa: RUF012
+
+    # It is no buffer, since DistributedDataParallel would overwrite it with rank 0's.
+    prevX: Tensor | None
 
     # Modules pickled by pytorch-qrnn lack these.
     input_gate = False
@@ -87,9 +79,9 @@ class QRNNLayer(ScriptableLayer):
     ) -> None:
         super().__init__()
         hidden_size = input_size if hidden_size is None else hidden_size
-        check_sizes(input_size=input_size, hidden_size=hidden_size, window=window)
-        check_probabilities(zoneout=zoneout)
-        warn_unless_flags(save_prev_x=save_prev_x, output_gate=output_gate)
+        arguments.check_sizes(input_size=input_size, hidden_size=hidden_size, window=window)
+        arguments.check_probabilities(zoneout=zoneout)
+        arguments.warn_unless_flags(save_prev_x=save_prev_x, output_gate=output_gate)
         if input_gate and not output_gate:
             raise ValueError("input_gate=True (ifo-pooling) needs output_gate=True, got False")
         self.input_size = int(input_size)
@@ -103,7 +95,7 @@ class QRNNLayer(ScriptableLayer):
         self.batch_first = batch_first
         self.reverse = reverse
         self.prevX = None
-        self.linear: nn.Module = nn.Linear(
+        self.linear: Any = nn.Linear(
             self.window * self.input_size, self.gate_count * self.hidden_size, bias, device, dtype
         )
 
@@ -122,6 +114,8 @@ class QRNNLayer(ScriptableLayer):
     def reset(self) -> None:
         """Forget the saved history, as at the start of a new sequence."""
         self.prevX = None
+        if is_scripting():
+            self._calls = self._calls_with_replicas[0]
 
     def reset_parameters(self) -> None:
         for module in self.linear.modules():
@@ -133,26 +127,6 @@ class QRNNLayer(ScriptableLayer):
         flags = dict.fromkeys(("zoneout", "save_prev_x", "batch_first", "reverse"), False)
         chosen = self._chosen_options(flags)
         return f"{self.input_size}, {self.hidden_size}, window={self.window}, {pooling=!s}{chosen}"
-
-    @overload
-    def forward(
-        self,
-        X: Tensor,
-        hidden: Tensor | None = None,
-        *,
-        lengths: Lengths | None = None,
-        resets: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]: ...
-
-    @overload
-    def forward(
-        self,
-        X: Tensor,
-        hidden: QRNNState,
-        *,
-        lengths: Lengths | None = None,
-        resets: Tensor | None = None,
-    ) -> tuple[Tensor, QRNNState]: ...
 
     def forward(
         self,
@@ -168,12 +142,13 @@ class QRNNLayer(ScriptableLayer):
         and leaves `prevX` alone. `resets` is a bool per step, true where a new sequence starts.
         """
         if isinstance(X, Proxy):
-            return record_forward(self, X, hidden, lengths=lengths, resets=resets)
-        check_is_tensor("input", X)
-        return run_together(
-            [self], X, named_again(hidden), lengths, resets, "layer", self.batch_first,
-            calls_linear=not are_products([self.linear]),
-        )  # fmt: skip
+            return record_in_fx("forward", self, X, hidden, lengths=lengths, resets=resets)
+        arguments.check_is_tensor("input", X)
+        check_hidden_type(hidden := named_again(hidden))
+        _, lengths, resets, _ = arguments.as_sequences(X, lengths, resets)
+        if isinstance(hidden, QRNNState):
+            return self._forward_with_state(X, hidden, lengths, resets)
+        return self._forward(X, hidden, lengths, resets)
 
     def check_saved_history(self, batch: int) -> None:
         """Raise unless a call with this many sequences can use and keep `prevX`."""
@@ -193,9 +168,9 @@ class QRNNLayer(ScriptableLayer):
     def _why_history_is_lost(self) -> str | None:
         if getattr(self, "_is_replica", False):
             return "a DataParallel replica would lose prevX after each call"
-        if _now.is_recording:
+        if now.is_recording:
             return "an exported or traced layer would lose prevX after each call"
-        if _now.is_capturing:
+        if now.is_capturing:
             return "a CUDA graph would lose prevX after each replay"
         if _running_backward() not in (_NO_BACKWARD, self._history_set_in):
             return "activation checkpointing would run this layer again from a later prevX"
@@ -207,21 +182,103 @@ class QRNNLayer(ScriptableLayer):
             self._history_set_in = _running_backward()
         super().__setattr__(name, value)
 
-    def _call_linear(self, call: StackCall) -> list[Tensor]:
-        """Stand in for the operator, around a replaced or hooked `linear`. It is TorchScript."""
+    # TorchScript compiles the methods from here on, and eager calls share them.
+
+    def _overloads(self) -> dict[str, list[str]]:
+        return {"forward": ["_forward", "_forward_with_state"]}
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        vars(self).update(_calls=0, _calls_with_replicas=[0])
+        return super().__prepare_scriptable__()
+
+    @property
+    def _compiles_overloads(self) -> None:
+        self._forward  # noqa: B018
+        self._forward_with_state  # noqa: B018
+
+    @property
+    def _is_fused(self) -> bool:
+        return hooks.is_fused(self.linear)
+
+    def _forward(
+        self,
+        X: Tensor,
+        hidden: Tensor | None = None,
+        lengths: ScriptLengths = None,
+        resets: Resets = None,
+    ) -> tuple[Tensor, Tensor]:
+        keeps = bool(self.save_prev_x) and self.window > 1
+        saved: list[Tensor] | None = None
+        if keeps or (self.window > 1 and self.prevX is not None):
+            ops._check_sequence("input", X, self.input_size)
+            saved = [self._saved_history(X, X.size(0 if self.batch_first else 1))]
+        results = self._run(X, QRNNState(hidden), False, saved, as_tensor(lengths), resets)
+        if keeps:
+            self.prevX = results[2].detach()
+            if is_scripting():
+                self._calls += 1
+                self._calls_with_replicas[0] += 1
+        return results[0], results[1]
+
+    def _forward_with_state(
+        self, X: Tensor, hidden: QRNNState, lengths: ScriptLengths = None, resets: Resets = None
+    ) -> tuple[Tensor, QRNNState]:
+        output, cell, history = self._run(X, hidden, True, None, as_tensor(lengths), resets)
+        return output, QRNNState(cell, history)
+
+    def _saved_history(self, input: Tensor, batch: int) -> Tensor:
+        """Return `prevX`, or zeros in its place. Raise unless this call can use and keep it."""
+        shape = [self.window - 1, batch, self.input_size]
+        history = self.prevX
+        history = input.new_zeros(shape) if history is None else history
+        if not is_scripting():
+            self.check_saved_history(batch)
+        elif self.save_prev_x:
+            ops._check_state("prevX", history, shape, input)
+            # Nothing marks a scripted replica. But it shares the list, and only copies the number.
+            if self._calls != self._calls_with_replicas[0]:
+                raise RuntimeError(
+                    "With save_prev_x=True, a DataParallel replica has lost prevX. Pass a "
+                    "QRNNState as hidden, as stream() does, or call reset() to start anew."
+                )
+        return history
+
+    def _run(
+        self,
+        input: Tensor,
+        state: QRNNState,
+        streams: bool,
+        saved: list[Tensor] | None,
+        lengths: Tensor | None,
+        resets: Resets,
+    ) -> list[Tensor]:
+        """Return the output, the last cell, and the next history if one is streamed or saved."""
+        parameters: list[Tensor] = []
+        if self._is_fused:
+            weight, bias = self.linear.weight, self.linear.bias
+            parameters = [weight] if bias is None else [weight, bias]
+        names = "weight_ih bias_ih" if len(parameters) > 1 else "weight_ih"
+        call = StackCall(
+            input, lengths, resets, None, parameters, names, self._pooling, [self.window],
+            [int(bool(self.reverse))], [float(self.zoneout)], self.training, bool(self.batch_first),
+            "with_history" if streams else "layer", state.cell, None, state.history, saved,
+        )  # fmt: skip
+        return call_stack(call) if self._is_fused else self._run_plain(call)
+
+    def _run_plain(self, call: StackCall) -> list[Tensor]:
+        """The plain route: a window, a call of the replaced or hooked `linear`, and a pooling."""
         input, cell, history, saved = call.input, call.cell, call.history, call.saved_inputs
         lengths, resets, streams = call.lengths, call.resets, call.form == "with_history"
         batch_first, reverse = bool(self.batch_first), bool(self.reverse)
         if not is_scripting():  # noqa: SIM102
-            if is_static_int8(self.linear):
-                refuse_static_int8("A QRNN")
+            if hooks.is_static_int8(self.linear):
+                hooks.refuse_static_int8("A QRNN")
         ops._check_sequence("input", input, self.input_size)
         batch = input.size(0 if batch_first else 1)
-        if cell is not None:
-            shape = [1, batch, self.hidden_size][int(cell.dim() == 2 and not streams) :]
-            ops._check_state("state.cell" if streams else "hidden", cell, shape, input)
-        if history is not None:
-            ops._check_state("state.history", history, [1, batch, self.history_size], input)
+        shape = [1, batch, self.hidden_size]
+        if cell is not None and cell.dim() == 2 and not streams:
+            shape = shape[1:]
+        check_state(QRNNState(cell, history), streams, shape, self.history_size, input)
         if saved is None:
             history = layer_history(history, 0, self.window, self.input_size)
         else:
@@ -245,15 +302,15 @@ class QRNNLayer(ScriptableLayer):
             gets_batch_first = False
             gates = self.linear(windows)
         else:
-            gets_batch_first = per_example_batch_dim(self.linear) == 0
-            gates = call_linear(
+            gets_batch_first = hooks.per_example_batch_dim(self.linear) == 0
+            gates = hooks.call_linear(
                 self.linear, windows.transpose(0, 1) if gets_batch_first else windows
             )
         gates = gates.transpose(0, 1) if batch_first != gets_batch_first else gates
         output, last_cell = ops._sequence_pool(
             gates, cell, self._pooling, float(self.zoneout), self.training, *layout
         )
-        # The rule is that of `returns_half_cells` in csrc/ops/layers/stack.cpp.
+        # The rule is that of `returns_half_cells` in csrc/ops/stack/stack.cpp.
         stays_precise = streams or _is_autocast(input)
         if cell is not None:
             stays_precise = stays_precise or cell.dtype == torch.float32
@@ -263,62 +320,16 @@ class QRNNLayer(ScriptableLayer):
             results.append(ops._flatten_history(latest) if streams else latest.to(input.dtype))
         return results
 
-
-def run_together(
-    layers: Sequence[QRNNLayer],
-    input: Tensor | PackedSequence,
-    hidden: Tensor | QRNNState | None,
-    lengths: Lengths | None,
-    resets: Tensor | None,
-    form: str,
-    batch_first: bool,
-    calls_linear: bool = False,
-    **options: Any,
-) -> tuple[Any, Tensor | QRNNState]:
-    """Run layers in one call. `form` is the operator's name for a `hidden` of cells."""
-    sequences = as_sequences(input, lengths, resets)
-    wide = [layer for layer in layers if layer.window > 1]
-    if isinstance(hidden, QRNNState):
-        check_state_types(hidden)
-        form, (cell, history), saved = "with_history", hidden, None
-    else:
-        if hidden is not None:
-            check_is_cell(hidden)
-        cell, history = hidden, None
-        saved = _saved_inputs(wide, input, batch_first, layers[0].input_size) if wide else None
-    parameters, kinds, windows, zoneouts, directions = [], [], [], [], []
-    for layer in layers:
-        parameters += [] if calls_linear else parameters_of(layer.linear)
-        kinds.append(layer._pooling)
-        windows.append(layer.window)
-        zoneouts.append(layer.zoneout)
-        directions.append(1 if layer.reverse else 0)
-    call = StackCall(
-        *sequences, parameters, names_of(parameters, len(layers)), " ".join(kinds), windows,
-        directions, zoneouts, layers[0].training, batch_first, form, cell, None, history, saved,
-        **options,
-    )  # fmt: skip
-    output, last_cell, *rest = layers[0]._call_linear(call) if calls_linear else call_stack(call)
-    if isinstance(hidden, QRNNState):
-        return like(input, output), QRNNState(last_cell, *rest)
-    for layer, inputs in zip(wide, rest, strict=False):
-        if layer.save_prev_x:
-            layer.prevX = inputs.detach()
-    return like(input, output), last_cell
-
-
-def _saved_inputs(
-    layers: list[QRNNLayer], input: Tensor | PackedSequence, batch_first: bool, features: int
-) -> list[Tensor] | None:
-    """Each layer's `prevX` or zeros, unless no layer has or keeps one."""
-    if not any(layer.save_prev_x or layer.prevX is not None for layer in layers):
-        return None
-    batch = batch_size(input, batch_first, features)
-    for layer in layers:
-        layer.check_saved_history(batch)
-    return [
-        data_of(input).new_zeros(layer.window - 1, batch, layer.input_size)
-        if layer.prevX is None
-        else layer.prevX
-        for layer in layers
-    ]
+    def _call_in_stack(
+        self, input: Tensor, state: QRNNState, streams: bool, lengths: Tensor | None, resets: Resets
+    ) -> tuple[Tensor, QRNNState]:
+        """A scripted QRNN calls this, since TorchScript cannot pass a module to a function."""
+        cell, history = state
+        if streams:
+            history = None if history is None else history[:, :, : self.history_size]
+            output, state = self(input, QRNNState(cell, history), lengths=lengths, resets=resets)
+            return output, state
+        output, last = self(
+            input, None if cell is None else cell[0], lengths=lengths, resets=resets
+        )
+        return output, QRNNState(last)

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._arguments import check_sizes
-from ._rnn_base import RNNBase
-from ._rnn_interface import LSTMInterface
+from ._core.arguments import check_sizes
+from ._rnn.base import RNNBase
+from ._rnn.interface import LSTMInterface
 
 _RECURRENT_PREFIXES = ("weight_hh_l", "bias_hh_l")
 
 
 def _no_recurrent_weights(name: str) -> str:
     return (
-        f"DropInLSTM has no '{name}' with stages=1, which has no hidden-to-hidden product. Set "
-        f"stages=2, or apply this to '{name.replace('_hh_', '_ih_')}', whose rows are Z, F and O."
+        f"DropInLSTM has no '{name}' with stages=1, which has no hidden-to-hidden product. Use "
+        f"QuasiLSTM, or apply this to '{name.replace('_hh_', '_ih_')}', whose rows are Z, F and O."
     )
 
 
@@ -39,14 +39,13 @@ class DropInInterface(LSTMInterface):
 
 
 class DropInLSTM(RNNBase, DropInInterface):
-    """Takes and returns what `nn.LSTM` does, and computes a QRNN.
+    """The paper's layer behind the interface of `nn.LSTM`. It is fast, but learns far less.
 
-    With one stage, the rows of `weight_ih_l0` are the gates Z, F and O of fo-pooling. With two,
-    they are Z1, F1, Z2 and F2 of two f-poolings, whose cells are c and h, and `weight_hh_l0` adds c
-    at this step and the last to Z2 and F2. F has the LSTM's sign: its sigmoid is the share kept.
+    The rows of `weight_ih_l0` are the gates Z, F and O of fo-pooling. F has the LSTM's sign: its
+    sigmoid is the share of the cell that is kept.
 
     Args:
-        stages: 1 is the fastest; 2 learns nearly as well as an LSTM.
+        stages: 2 is only for opening stored weights. docs/python.md describes that layer.
         window: How many steps each layer's linear map sees.
         zoneout: The chance that a unit keeps its state for a step in training.
         forget_bias: Added to the bias of F or F1 by `reset_parameters`.
@@ -76,7 +75,6 @@ class DropInLSTM(RNNBase, DropInInterface):
         forget_bias: float = 0.0,
         carry_history: bool | None = None,
     ) -> None:
-        super().__init__()
         check_sizes(stages=stages)
         if stages > 2:
             raise ValueError(f"stages must be 1 or 2, got {stages}")
@@ -84,9 +82,9 @@ class DropInLSTM(RNNBase, DropInInterface):
             raise ValueError(f"forget_bias={forget_bias} needs bias=True, got False")
         self.stages = int(stages)
         self.forget_bias = forget_bias
-        self._build(
+        super().__init__(
             input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional,
-            proj_size, device, dtype, window, zoneout, carry_history,
+            proj_size, device, dtype, window=window, zoneout=zoneout, carry_history=carry_history,
         )  # fmt: skip
 
     def _shift_initial_values(self, name: str, values: Tensor) -> None:
@@ -94,7 +92,7 @@ class DropInLSTM(RNNBase, DropInInterface):
             return
         units, device = self.hidden_size, values.device
         if self.stages == 2:
-            # So that some cells copy the input and others remember.
+            # This spread lets some cells copy the input and others remember.
             _add_to_rows(values, units, torch.linspace(-3, 3, units, device=device))
         if self.forget_bias:
             shift = torch.full((units,), self.forget_bias, device=device, dtype=values.dtype)

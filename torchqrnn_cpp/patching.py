@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from torch import nn
 
-from ._warning import warn
+from ._core.arguments import warn
 from .converting import check_option_names, convert
 
 Function = TypeVar("Function", bound=Callable[..., Any])

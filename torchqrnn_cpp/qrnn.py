@@ -1,45 +1,65 @@
-"""A stack of QRNN layers."""
+"""A stack of QRNN layers, and its two routes.
+
+Plain layers go to the engine in one call. If a user has replaced or hooked any, and always in
+TorchScript, the plain route calls the layers one by one.
+"""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, overload
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.jit import is_scripting  # type: ignore[attr-defined]
+from torch.nn.utils.rnn import PackedSequence
 
-from ._arguments import (
-    Lengths,
-    check_is_cell,
-    check_probabilities,
-    check_sizes,
-    warn_unless_flags,
-    windows_per_layer,
-)
-from ._fx import record_forward, record_method
-from ._loop import State, run_layers
-from ._packing import Batch
-from ._scripting.qrnn import ScriptableQRNN
-from ._warning import warn
+from ._core import arguments, hooks
+from ._core.arguments import Batch, Lengths, with_data
+from ._core.module import Resets, Scriptable, ScriptLengths, as_tensor, record_in_fx
+from ._core.native import ops
+from ._core.stack import StackCall, call_stack, chunks_of, dropped, pipeline
 from .layer import QRNNLayer
-from .state import QRNNState, join_cells, named_again
-
-Cells = Tensor | list[Tensor] | None
-Hidden = Cells | QRNNState
+from .state import QRNNState, check_hidden_type, check_state, join_states, named_again
 
 
-def _is_one_cell_per_layer(cells: list[Tensor], layers: int) -> bool:
-    """pytorch-qrnn only ever indexed its state, so its programs may pass such a list."""
-    return len(cells) == layers and all(cell.dim() == 2 or len(cell) == 1 for cell in cells)
+def _swapped(tensor: Tensor, swaps: bool) -> Tensor:
+    return tensor.transpose(0, 1) if swaps else tensor
 
 
-def _warn_of_idle_options(layer_options: dict[str, Any], bias: bool, miscounted: bool) -> None:
-    idle = [*layer_options, *(["bias"] * (not bias)), *(["num_layers"] * miscounted)]
-    if idle:
-        warn(
-            f"QRNN ignores {', '.join(idle)} when it is given layers, which keep their own options"
-        )
+def _state_of_layer(state: QRNNState, row: int) -> QRNNState:
+    cell, history = state
+    return QRNNState(
+        None if cell is None else cell[row : row + 1],
+        None if history is None else history[row : row + 1],
+    )
 
 
-class QRNN(ScriptableQRNN):
+def _call_layer(
+    layer: Any,
+    input: Tensor,
+    state: QRNNState,
+    streams: bool,
+    lengths: Tensor | None,
+    resets: Resets,
+) -> tuple[Tensor, QRNNState]:
+    """It is `QRNNLayer._call_in_stack` for an eager call, in which the layer may be a user's."""
+    # A user's layer gets only the keywords that were given, and finds them on the input's device.
+    given: dict[str, Any] = {} if resets is None else {"resets": resets.to(input.device)}
+    if lengths is not None and type(layer).forward is QRNNLayer.forward:
+        given["lengths"] = lengths
+    elif lengths is not None:
+        batch_first = bool(getattr(layer, "batch_first", False))
+        given["lengths"] = ops._checked_lengths(lengths, input, batch_first, "lengths")
+    cell, history = state
+    if streams:
+        history = None if history is None else history[:, :, : layer.history_size]
+        output, state = layer(input, QRNNState(cell, history), **given)
+        return output, state
+    output, cell = layer(input, None if cell is None else cell[0], **given)
+    return output, QRNNState(cell)
+
+
+class QRNN(Scriptable):
     """A stack of `QRNNLayer`.
 
     Args:
@@ -49,6 +69,9 @@ class QRNN(ScriptableQRNN):
         dense: Feed each layer the input and the outputs of all earlier layers.
         layer_options: Passed to each `QRNNLayer`. `window` may also be one size per layer.
     """
+
+    __jit_unused_properties__ = ["_state_sizes"]  # noqa: RUF012
+    __constants__ = ["bidirectional", "dense", *__jit_unused_properties__]  # noqa: RUF012
 
     # Modules pickled by pytorch-qrnn lack this.
     dense = False
@@ -68,9 +91,9 @@ class QRNN(ScriptableQRNN):
         **layer_options: Any,
     ) -> None:
         super().__init__()
-        check_sizes(input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
-        check_probabilities(dropout=dropout)
-        warn_unless_flags(bias=bias, batch_first=batch_first, bidirectional=bidirectional)
+        arguments.check_sizes(input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
+        arguments.check_probabilities(dropout=dropout)
+        arguments.warn_unless_flags(bias=bias, batch_first=batch_first, bidirectional=bidirectional)
         custom = [] if layers is None else list(layers)
         if bidirectional and (custom or layer_options.get("reverse")):
             raise ValueError(
@@ -79,8 +102,13 @@ class QRNN(ScriptableQRNN):
         sizes = sorted({layer.hidden_size for layer in custom if isinstance(layer, QRNNLayer)})
         if len(sizes) > 1:
             raise ValueError(f"layers must share one hidden_size, as c_n stacks them, got {sizes}")
-        if custom:
-            _warn_of_idle_options(layer_options, bias, num_layers not in (1, len(custom)))
+        is_miscounted = num_layers not in (1, len(custom))
+        idle = [*layer_options, *(["bias"] * (not bias)), *(["num_layers"] * is_miscounted)]
+        if custom and idle:
+            arguments.warn(
+                f"QRNN ignores {', '.join(idle)} when it is given layers, which keep their "
+                "own options"
+            )
         self.input_size = int(input_size)
         self.hidden_size = int(hidden_size)
         self.num_layers = len(custom) or int(num_layers)
@@ -89,17 +117,17 @@ class QRNN(ScriptableQRNN):
         self.dropout = float(dropout)
         self.bidirectional = bidirectional
         self.dense = dense
-        self.layers = nn.ModuleList(custom or self._new_layers(**layer_options))
+        self.layers: Any = nn.ModuleList(custom or self._new_layers(**layer_options))
         if bidirectional:
             # The previous call's inputs do not come before a reversed layer's first step.
             layer_options.update(reverse=True, save_prev_x=False)
-            self.reverse_layers = nn.ModuleList(self._new_layers(**layer_options))
+            self.reverse_layers: Any = nn.ModuleList(self._new_layers(**layer_options))
 
     def _new_layers(self, window: int | Sequence[int] = 1, **options: Any) -> list[nn.Module]:
         options.update(bias=bool(self.bias), batch_first=bool(self.batch_first))
         layers: list[nn.Module] = []
         features = self.input_size
-        for width in windows_per_layer(window, self.num_layers):
+        for width in arguments.windows_per_layer(window, self.num_layers):
             layers.append(QRNNLayer(features, self.hidden_size, window=width, **options))
             features = self.hidden_size * (1 + self.bidirectional) + features * self.dense
         return layers
@@ -129,30 +157,10 @@ class QRNN(ScriptableQRNN):
         defaults = {"batch_first": False, "dropout": 0, "bidirectional": False, "dense": False}
         return f"{self.input_size}, {self.hidden_size}{self._chosen_options(defaults)}"
 
-    @overload
     def forward(
         self,
         input: Batch,
-        hidden: Cells = None,
-        *,
-        lengths: Lengths | None = None,
-        resets: Tensor | None = None,
-    ) -> tuple[Batch, Tensor]: ...
-
-    @overload
-    def forward(
-        self,
-        input: Batch,
-        hidden: QRNNState,
-        *,
-        lengths: Lengths | None = None,
-        resets: Tensor | None = None,
-    ) -> tuple[Batch, QRNNState]: ...
-
-    def forward(
-        self,
-        input: Batch,
-        hidden: Hidden = None,
+        hidden: Tensor | list[Tensor] | QRNNState | None = None,
         *,
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
@@ -163,8 +171,30 @@ class QRNN(ScriptableQRNN):
         a bool per step, true where a new sequence starts.
         """
         if isinstance(input, Proxy):
-            return record_forward(self, input, hidden, lengths=lengths, resets=resets)
-        return run_layers(self, input, self._as_state(hidden), lengths, resets)
+            return record_in_fx("forward", self, input, hidden, lengths=lengths, resets=resets)
+        layers: list[Any] = self.all_layers()
+        given: Any = named_again(hidden)
+        # pytorch-qrnn only ever indexed its state, so its programs may pass a list of cells.
+        is_listed = isinstance(given, list) and len(given) == len(layers)
+        if is_listed and all(cell.dim() == 2 or len(cell) == 1 for cell in given):
+            given = join_states([QRNNState(cell) for cell in given]).cell
+        check_hidden_type(given)
+        streams = isinstance(given, QRNNState)
+        self._check_can_stream(streams)
+        state: Any = given if streams else QRNNState(given)
+        sequences = arguments.as_sequences(input, lengths, resets)
+        if self.runs_in_engine(layers):
+            output, state = self._run_in_engine(layers, sequences, state, streams)
+            return arguments.like(input, output), state if streams else state.cell
+        if not isinstance(input, PackedSequence):
+            result, state = self._run_plain(input, state, streams, *sequences[1:3])
+        elif lengths is None and resets is None:
+            result, state = self._run_plain_packed(input, state, streams)
+        else:
+            raise ValueError(
+                f"{'resets' if lengths is None else 'lengths'} must be None with a PackedSequence"
+            )
+        return result, state if streams else state.cell
 
     def stream(
         self,
@@ -176,7 +206,7 @@ class QRNN(ScriptableQRNN):
     ) -> tuple[Batch, QRNNState]:
         """Run one piece of a sequence, and return the state that the next piece needs."""
         if isinstance(input, Proxy):
-            return record_method(self, "stream", input, state, lengths=lengths, resets=resets)
+            return record_in_fx("stream", self, input, state, lengths=lengths, resets=resets)
         state = named_again(state)
         if state is not None and not isinstance(state, QRNNState):
             raise TypeError(f"state must be a QRNNState, got {type(state).__name__}")
@@ -187,12 +217,202 @@ class QRNN(ScriptableQRNN):
         )
         return output, state
 
-    def _as_state(self, hidden: Hidden) -> State:
-        hidden = named_again(hidden)
-        if isinstance(hidden, QRNNState) and self.bidirectional:
+    def _check_can_stream(self, streams: bool) -> None:
+        if streams and self.bidirectional:
             raise ValueError("A bidirectional stack takes no QRNNState: it needs whole sequences")
-        if not isinstance(hidden, list):
-            return hidden
-        if not _is_one_cell_per_layer(hidden, len(self.all_layers())):
-            check_is_cell(hidden)
-        return join_cells(hidden)
+
+    def runs_in_engine(self, layers: list[Any]) -> bool:
+        """Whether one call of the engine would do all that calling these layers does."""
+        for layer in layers:
+            is_plain = hooks.is_plain(layer, QRNNLayer) and hooks.is_fused(layer.linear)
+            if not is_plain or layer.training != self.training:
+                return False
+        # The operator takes a bias for each layer, or for none.
+        return len({layer.linear._parameters.get("bias", True) is None for layer in layers}) == 1
+
+    def _run_in_engine(
+        self,
+        layers: list[QRNNLayer],
+        sequences: arguments.Sequences,
+        state: QRNNState,
+        streams: bool,
+    ) -> tuple[Tensor, QRNNState]:
+        wide = [] if streams else [layer for layer in layers if layer.window > 1]
+        saved = None
+        if any(layer.save_prev_x or layer.prevX is not None for layer in wide):
+            data, packing = sequences[0], sequences[3]
+            ops._check_sequence(
+                "input", data.unsqueeze(1) if packing else data, layers[0].input_size
+            )
+            batch = int(packing[0][0]) if packing else data.size(0 if self.batch_first else 1)
+            saved = [layer._saved_history(data, batch) for layer in wide]
+        parameters, kinds, windows, directions, zoneouts = [], [], [], [], []
+        for layer in layers:
+            linear = layer.linear
+            weight, bias = hooks.parameter_of(linear, "weight"), hooks.parameter_of(linear, "bias")
+            parameters += [weight] if bias is None else [weight, bias]
+            kinds.append(layer._pooling)
+            windows.append(layer.window)
+            directions.append(1 if layer.reverse else 0)
+            zoneouts.append(layer.zoneout)
+        call = StackCall(
+            *sequences, parameters, "weight_ih" if bias is None else "weight_ih bias_ih",
+            " ".join(kinds), windows, directions, zoneouts, self.training, self.batch_first,
+            "with_history" if streams else "cells", state.cell, None, state.history, saved,
+            self.bidirectional, self.dense, self.dropout, chunks=chunks_of(self),
+        )  # fmt: skip
+        output, cells, *histories = call_stack(call)
+        for layer, latest in zip(wide, histories, strict=False):
+            if layer.save_prev_x:
+                layer.prevX = latest.detach()
+        return output, QRNNState(cells, histories[0] if streams else None)
+
+    def _check_eager_call(
+        self, input: Tensor, streams: bool, lengths: Tensor | None
+    ) -> Tensor | None:
+        """Check what only a later layer would refuse. Return the lengths for the layers."""
+        layers = self.all_layers()
+        if streams and not all(hasattr(layer, "history_size") for layer in layers):
+            raise TypeError("A QRNNState needs every one of layers to be a QRNNLayer")
+        for layer in layers:
+            if isinstance(layer, QRNNLayer) and not streams and input.dim() == 3:
+                layer.check_saved_history(input.size(0 if self.batch_first else 1))
+        # This waits for the GPU once, rather than in each layer. A graph or a compiler cannot.
+        if lengths is not None and lengths.is_cuda and not torch.compiler.is_compiling():
+            with torch.cuda.device(lengths.device):
+                return lengths if torch.cuda.is_current_stream_capturing() else lengths.cpu()
+        return lengths
+
+    # TorchScript compiles the methods from here on, and eager calls share the plain route.
+
+    @property
+    def _state_sizes(self) -> tuple[int, int, int]:
+        """The layers, the units of a cell, and the features of the widest history."""
+        layers = self.all_layers()
+        widest = max([getattr(layer, "history_size", 0) for layer in layers])
+        return len(layers), getattr(layers[-1], "hidden_size", self.hidden_size), widest
+
+    def _run_plain(
+        self, input: Tensor, state: QRNNState, streams: bool, lengths: Tensor | None, resets: Resets
+    ) -> tuple[Tensor, QRNNState]:
+        if state.cell is not None or state.history is not None:
+            ops._check_sequence("input", input, input.size(-1))
+            rows, units, widest = self._state_sizes
+            check_state(
+                state,
+                streams,
+                [rows, input.size(0 if self.batch_first else 1), units],
+                widest,
+                input,
+            )
+        resets = None if resets is None else ops._checked_resets(resets, input)
+        if not is_scripting():
+            lengths = self._check_eager_call(input, streams, lengths)
+        output = input
+        lasts: list[QRNNState] = []
+        for depth, layer in enumerate(self.layers):
+            if depth > 0:
+                output = dropped(output, float(self.dropout), self.training)
+                input = torch.cat([input, output], 2) if self.dense else output
+            if not is_scripting():  # noqa: SIM102
+                if pipeline.module is self:
+                    moving = (input, state, lasts)
+                    input, state, lasts = arguments.moved(moving, pipeline.layer_devices[depth])
+            swaps = bool(getattr(layer, "batch_first", False)) != bool(self.batch_first)
+            flags = None if resets is None else _swapped(resets, swaps)
+            call = (
+                _swapped(input, swaps),
+                _state_of_layer(state, len(lasts)),
+                streams,
+                lengths,
+                flags,
+            )
+            output, last = (
+                layer._call_in_stack(*call) if is_scripting() else _call_layer(layer, *call)
+            )
+            output = _swapped(output, swaps)
+            lasts.append(last)
+            if self.bidirectional:
+                # TorchScript can index a ModuleList only by a literal.
+                for index, back in enumerate(self.reverse_layers):
+                    if index == depth:
+                        call = (
+                            call[0],
+                            _state_of_layer(state, len(lasts)),
+                            streams,
+                            lengths,
+                            flags,
+                        )
+                        other, last = (
+                            back._call_in_stack(*call)
+                            if is_scripting()
+                            else _call_layer(back, *call)
+                        )
+                        output = torch.cat([output, _swapped(other, swaps)], 2)
+                        lasts.append(last)
+        return output, join_states(lasts)
+
+    def _run_plain_packed(
+        self, input: PackedSequence, state: QRNNState, streams: bool
+    ) -> tuple[PackedSequence, QRNNState]:
+        """The padded batch has the original order, so the state needs no permuting."""
+        padded, lengths, rows = ops._unpack(
+            input.data, input.batch_sizes, input.sorted_indices, bool(self.batch_first)
+        )
+        output, state = self._run_plain(padded, state, streams, lengths, None)
+        return with_data(input, output.flatten(0, 1).index_select(0, rows.to(output.device))), state
+
+    def _overloads(self) -> dict[str, list[str]]:
+        return {
+            "forward": ["_forward", "_forward_packed", "_forward_with_state"],
+            "stream": ["_stream"],
+            "reset": ["_reset"],
+        }
+
+    @property
+    def _compiles_overloads(self) -> None:
+        self._forward  # noqa: B018
+        self._forward_packed  # noqa: B018
+        self._forward_with_state  # noqa: B018
+        self._stream  # noqa: B018
+        self._reset  # noqa: B018
+
+    def _forward(
+        self,
+        input: Tensor,
+        hidden: Tensor | None = None,
+        lengths: ScriptLengths = None,
+        resets: Resets = None,
+    ) -> tuple[Tensor, Tensor]:
+        output, (cells, _) = self._run_plain(
+            input, QRNNState(hidden), False, as_tensor(lengths), resets
+        )
+        assert cells is not None
+        return output, cells
+
+    def _forward_packed(
+        self, input: PackedSequence, hidden: Tensor | None = None
+    ) -> tuple[PackedSequence, Tensor]:
+        output, (cells, _) = self._run_plain_packed(input, QRNNState(hidden), False)
+        assert cells is not None
+        return output, cells
+
+    def _forward_with_state(
+        self, input: Tensor, hidden: QRNNState, lengths: ScriptLengths = None, resets: Resets = None
+    ) -> tuple[Tensor, QRNNState]:
+        self._check_can_stream(True)
+        return self._run_plain(input, hidden, True, as_tensor(lengths), resets)
+
+    def _stream(
+        self,
+        input: Tensor,
+        state: QRNNState | None = None,
+        lengths: ScriptLengths = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, QRNNState]:
+        given = QRNNState() if state is None else state
+        return self._forward_with_state(input, given, lengths, resets)
+
+    def _reset(self) -> None:
+        for layer in self.layers:
+            layer.reset()

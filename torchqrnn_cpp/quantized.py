@@ -11,12 +11,11 @@ from torch.ao.nn.quantized import dynamic
 from torch.ao.quantization.quantization_mappings import DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS
 
 from ._adapters import QuasiGRUAdapter, QuasiLSTMAdapter
-from ._checkpoints import QUASI_VERSION
-from ._native import extension, ops
-from ._rnn_base import RNNBase
-from ._rnn_interface import GRUInterface, LSTMInterface, RNNInterface
-from ._scripting.rnn import StackState
-from ._stack import Sequences
+from ._core.arguments import Sequences
+from ._core.native import extension, ops
+from ._rnn.base import RNNBase
+from ._rnn.checkpoints import QUASI_VERSION
+from ._rnn.interface import GRUInterface, LSTMInterface, RNNInterface, StackState
 from .lstm import DropInInterface, DropInLSTM
 from .quasi import QuasiGRU, QuasiLSTM
 

@@ -2,13 +2,13 @@
 
 import torch
 
-from ._checkpoints import QUASI_VERSION
-from ._rnn_base import RNNBase
-from ._rnn_interface import GRUInterface, LSTMInterface
+from ._rnn.base import RNNBase
+from ._rnn.checkpoints import QUASI_VERSION
+from ._rnn.interface import GRUInterface, LSTMInterface
 
 
 class QuasiLSTM(RNNBase, LSTMInterface):
-    """Takes and returns what `nn.LSTM` does. docs/python.md states its cell.
+    """Takes and returns what `nn.LSTM` does. `torchqrnn_cpp.reference` states its cell.
 
     Args:
         window: How many steps each layer's linear map sees.
@@ -20,29 +20,6 @@ class QuasiLSTM(RNNBase, LSTMInterface):
 
     _kind = "quasi_lstm"
     _version = QUASI_VERSION
-
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        proj_size: int = 0,
-        device: torch.device | str | int | None = None,
-        dtype: torch.dtype | None = None,
-        *,
-        window: int = 1,
-        zoneout: float = 0.0,
-        carry_history: bool | None = None,
-    ) -> None:
-        super().__init__()
-        self._build(
-            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional,
-            proj_size, device, dtype, window, zoneout, carry_history,
-        )  # fmt: skip
 
 
 class QuasiGRU(RNNBase, GRUInterface):
@@ -75,8 +52,7 @@ class QuasiGRU(RNNBase, GRUInterface):
         zoneout: float = 0.0,
         carry_history: bool | None = None,
     ) -> None:
-        super().__init__()
-        self._build(
+        super().__init__(
             input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, 0,
-            device, dtype, window, zoneout, carry_history,
+            device, dtype, window=window, zoneout=zoneout, carry_history=carry_history,
         )  # fmt: skip

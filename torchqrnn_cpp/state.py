@@ -1,14 +1,14 @@
 """The explicit state of a stream."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from ._arguments import check_is_tensor
-from ._native import ops
+from ._core.arguments import check_is_tensor
+from ._core.native import ops
 
 _Given = TypeVar("_Given")
 
@@ -45,31 +45,31 @@ def named_again(state: _Given) -> "_Given | QRNNState":
     return state
 
 
-def state_of_rows(state: QRNNState, begin: int, end: int, history_size: int) -> QRNNState:
-    """Return the state of some layers, the widest of which has this `history_size`."""
-    cell, history = state
-    return QRNNState(
-        None if cell is None else cell[begin:end],
-        None if history is None or history_size == 0 else history[begin:end, :, :history_size],
-    )
+def check_hidden_type(hidden: object) -> None:
+    if isinstance(hidden, QRNNState):
+        for name, part in (("state.cell", hidden.cell), ("state.history", hidden.history)):
+            if part is not None:
+                check_is_tensor(name, part)
+    elif isinstance(hidden, (tuple, list)):
+        raise TypeError(
+            f"hidden must be one tensor or a QRNNState, got a {type(hidden).__name__} of "
+            f"{len(hidden)}. A QRNN has no (h, c) pair: pass c alone, or use QuasiLSTM."
+        )
+    elif hidden is not None:
+        check_is_tensor("hidden", hidden)
 
 
-def check_state_types(state: QRNNState) -> None:
-    if state.cell is not None:
-        check_is_tensor("state.cell", state.cell)
-    if state.history is not None:
-        check_is_tensor("state.history", state.history)
-
-
-def check_stack_state(
-    state: QRNNState, layers: int, units: int, history_size: int, input: Tensor, batch: int
+def check_state(
+    state: QRNNState, streams: bool, cell_shape: list[int], history_size: int, input: Tensor
 ) -> None:
-    check_state_types(state)
-    if state.cell is not None:
-        ops._check_state.default("state.cell", state.cell, (layers, batch, units), input)
-    if state.history is not None:
-        shape = (layers, batch, history_size)
-        ops._check_state.default("state.history", state.history, shape, input)
+    """Check a state for the plain route. Unless the call `streams`, its cell was `hidden`."""
+    cell, history = state
+    if cell is not None:
+        ops._check_state("state.cell" if streams else "hidden", cell, cell_shape, input)
+    if history is not None:
+        ops._check_state(
+            "state.history", history, [cell_shape[0], cell_shape[1], history_size], input
+        )
 
 
 def layer_history(history: Tensor | None, layer: int, window: int, features: int) -> Tensor | None:
@@ -82,15 +82,13 @@ def layer_history(history: Tensor | None, layer: int, window: int, features: int
     return steps.transpose(0, 1)
 
 
-def join_cells(cells: Sequence[Tensor]) -> Tensor:
-    rows = [cell if cell.dim() == 3 else cell.unsqueeze(0) for cell in cells]
-    return rows[0] if len(rows) == 1 else torch.cat(rows)
-
-
-def join_states(states: Sequence[QRNNState]) -> QRNNState:
-    """Join the states that a stack's layers returned."""
-    if len(states) == 1:
-        return states[0]
-    cells = [state.cell for state in states if state.cell is not None]
-    histories = [state.history for state in states if state.history is not None]
-    return QRNNState(join_cells(cells), ops._join_histories.default(histories))
+def join_states(states: list[QRNNState]) -> QRNNState:
+    """Join the states of single layers. A cell may lack its leading dimension."""
+    cells: list[Tensor] = []
+    histories: list[Tensor] = []
+    for cell, history in states:
+        if cell is not None:
+            cells.append(cell if cell.dim() == 3 else cell.unsqueeze(0))
+        if history is not None:
+            histories.append(history)
+    return QRNNState(torch.cat(cells), ops._join_histories(histories) if histories else None)

@@ -1,12 +1,12 @@
 # Process groups and gradient averaging. It needs nothing of the layers.
 add_library(torchqrnn_distributed SHARED
-  collectives.cpp distributed.cpp gloo_backend.cpp process_group.cpp trained_parameters.cpp)
+  collectives.cpp distributed.cpp gloo_backend.cpp process_group.cpp)
 set_target_properties(torchqrnn_distributed PROPERTIES UNITY_BUILD ON EXPORT_NAME distributed)
 target_include_directories(torchqrnn_distributed PRIVATE ..
   PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/../include>" "$<INSTALL_INTERFACE:include>")
 target_link_libraries(torchqrnn_distributed PUBLIC torchqrnn::torch)
 
-# See gloo_declarations.h.
+# See gloo_backend.cpp.
 foreach(header algorithm common/error context rendezvous/store transport/device)
   file(CONFIGURE OUTPUT "empty/gloo/${header}.h" CONTENT "\n")
 endforeach()

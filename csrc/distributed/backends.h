@@ -1,7 +1,6 @@
 // Each back end has a file of its own, which confines its headers. NCCL's is optional.
 #pragma once
 
-#include <chrono>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 

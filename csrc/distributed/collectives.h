@@ -1,11 +1,7 @@
 // What the wrappers say to the other ranks. Ranks count within the group.
 #pragma once
 
-#include <torchqrnn/parallel/process_group.h>
-
-#include <string>
-#include <utility>
-#include <vector>
+#include <torchqrnn/parallel/distributed.h>
 
 namespace torchqrnn::parallel::detail {
 
@@ -26,13 +22,13 @@ struct WeakGroup : torch::CustomClassHolder {
   c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
 };
 
-/// Each rank's tensor, stacked.
+/// Returns each rank's tensor, stacked.
 at::Tensor gather(const ProcessGroup& group, const at::Tensor& own);
 
 std::vector<std::string> gather_text(const ProcessGroup& group, std::string text,
                                      at::Device device);
 
-/// In place, and only under way when it returns.
+/// Starts to sum the tensor over the ranks, in place.
 c10::intrusive_ptr<c10d::Work> start_sum(const ProcessGroup& group, const at::Tensor& tensor);
 
 std::int64_t largest(const ProcessGroup& group, std::int64_t own, at::Device device);
@@ -45,5 +41,14 @@ void require_same(const std::vector<std::string>& texts, std::string_view wrappe
 
 /// Checks that the ranks' models agree, and gives all of them the first rank's values.
 void start_alike(const ProcessGroup& group, const NamedTensors& tensors, std::string_view wrapper);
+
+// Autograd passes through the next two. Every rank must run their backward.
+
+/// Returns the sums, and then `attached` as it is: a gradient of any result reaches all the inputs.
+std::vector<at::Tensor> sum_over_ranks(const ProcessGroup& group, std::vector<at::Tensor> tensors,
+                                       const at::Tensor& attached = {});
+
+/// Returns the same values, whose gradients will be summed over the ranks.
+std::vector<at::Tensor> with_summed_grads(const ProcessGroup& group, at::TensorList tensors);
 
 }  // namespace torchqrnn::parallel::detail

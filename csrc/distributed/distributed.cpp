@@ -1,11 +1,9 @@
 // It makes the collectives of torch's Python DistributedDataParallel and Join, in their order.
 #include <torch/csrc/autograd/custom_function.h>
-#include <torchqrnn/parallel/distributed.h>
 
 #include <torch/csrc/distributed/c10d/logger.hpp>
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 
-#include "distributed/collectives.h"
 #include "distributed/trained_parameters.h"
 
 namespace torchqrnn::parallel::detail {

@@ -1,14 +1,9 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/env.h>
-#include <torchqrnn/parallel/process_group.h>
+#include <torchqrnn/parallel/distributed.h>
 
 #include <charconv>
-#include <map>
-#include <mutex>
-#include <numeric>
 #include <random>
-#include <set>
-#include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 

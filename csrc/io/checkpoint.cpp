@@ -1,19 +1,13 @@
-#include <caffe2/serialize/inline_container.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <torch/csrc/jit/serialization/pickler.h>
-#include <torch/utils.h>
-#include <torchqrnn/nn/checkpoint.h>
-#include <torchqrnn/nn/drop_in_lstm.h>
-#include <torchqrnn/nn/quasi.h>
+#include <torchqrnn/nn/rnn.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <fstream>
 #include <random>
-#include <system_error>
 
-#include "io/state_dict_reader.h"
+#include "io/reader.h"
 
 namespace torchqrnn {
 namespace {
@@ -113,7 +107,7 @@ const char* advice(const std::string& key, const at::Tensor& tensor, bool is_exp
 
 /// A DropInLSTM with two stages has a QuasiLSTM's names and shapes. Refuses the one's weights for
 /// the other, in `module` and below, and drops the markers that are read on the way. The rules are
-/// those of torchqrnn_cpp/_checkpoints.py.
+/// those of torchqrnn_cpp/_rnn/checkpoints.py.
 void check_kinds(const torch::nn::Module& module, const std::string& prefix,
                  StoredStateDict& stored, const std::string& source) {
   constexpr std::int64_t kQuasiVersion = 2;
@@ -187,7 +181,7 @@ IncompatibleKeys load_checked(torch::nn::Module& module, StoredStateDict stored,
   const StateDict& tensors = stored.tensors;
   const StateDict targets = state_dict(module);
   IncompatibleKeys keys = check_fit(targets, tensors, strict, source);
-  const torch::NoGradGuard no_grad;
+  const at::NoGradGuard no_grad;
   for (const auto& target : targets) {
     if (const at::Tensor* values = tensors.find(target.key())) {
       target->copy_(*values);
@@ -273,7 +267,7 @@ StateDict load_tensors(const std::filesystem::path& path, const LoadOptions& opt
 void save_tensors(const StateDict& tensors, const std::filesystem::path& path) {
   c10::Dict<std::string, at::Tensor> entries;
   for (const auto& entry : tensors) {
-    TORCH_CHECK(entry->is_quantized() || !detail::storage_name(entry->scalar_type()).empty(),
+    TORCH_CHECK(entry->is_quantized() || detail::has_storage_class(entry->scalar_type()),
                 "cannot write '", entry.key(), "' to ", path.string(), ": its dtype ",
                 entry->scalar_type(), " has no storage class in torch. Convert it, or view it as ",
                 "integers of its size");

@@ -1,66 +1,14 @@
-#include "io/pickle.h"
+#include <torch/csrc/jit/serialization/pickler.h>
 
-#include <c10/util/Exception.h>
-
-#include <algorithm>
+#include "io/reader.h"
 
 namespace torchqrnn::detail {
 namespace {
 
-/// Those that Python 3 writes with protocols 2 to 5.
-enum class Opcode : std::uint8_t {
-  Mark = '(',
-  EmptyTuple = ')',
-  Stop = '.',
-  Pop = '0',
-  PopToMark = '1',
-  Bytes4 = 'B',
-  Bytes1 = 'C',
-  Float = 'G',
-  Int4 = 'J',
-  Int1 = 'K',
-  Int2 = 'M',
-  None = 'N',
-  PersistentId = 'Q',
-  Reduce = 'R',
-  String4 = 'X',
-  EmptyList = ']',
-  Append = 'a',
-  Build = 'b',
-  Global = 'c',
-  Appends = 'e',
-  Get1 = 'h',
-  Get4 = 'j',
-  Put1 = 'q',
-  Put4 = 'r',
-  SetItem = 's',
-  Tuple = 't',
-  SetItems = 'u',
-  EmptyDict = '}',
-  Protocol = 0x80,
-  NewObject = 0x81,
-  Tuple1 = 0x85,
-  Tuple2 = 0x86,
-  Tuple3 = 0x87,
-  True = 0x88,
-  False = 0x89,
-  Long1 = 0x8A,
-  Long4 = 0x8B,
-  String1 = 0x8C,
-  String8 = 0x8D,
-  Bytes8 = 0x8E,
-  EmptySet = 0x8F,
-  AddToSet = 0x90,
-  FrozenSet = 0x91,
-  NewObjectWithKeywords = 0x92,
-  StackGlobal = 0x93,
-  Memoize = 0x94,
-  Frame = 0x95,
-  ByteArray8 = 0x96,
-};
-
+using Opcode = torch::jit::PickleOpCode;
 using Items = std::vector<Pickled*>;
 
+/// Runs the opcodes that Python 3 writes with protocols 2 to 5.
 class PickleMachine {
  public:
   PickleMachine(std::string_view program, std::deque<Pickled>& objects)
@@ -70,10 +18,11 @@ class PickleMachine {
     for (std::size_t count = 0; std::max(count, objects_.size()) < Pickle::kMostInstructions;
          ++count) {
       const auto opcode = static_cast<Opcode>(read_number(1));
-      if (opcode == Opcode::Stop) {
+      if (opcode == Opcode::STOP) {
         return &top();
       }
-      step(opcode);
+      // Torch's list ends with protocol 4. Protocol 5 adds BYTEARRAY8, which reads as bytes do.
+      step(opcode == static_cast<Opcode>('\x96') ? Opcode::BINBYTES8 : opcode);
     }
     TORCH_CHECK(false, "its pickle has more than ", Pickle::kMostInstructions, " instructions");
   }
@@ -81,103 +30,103 @@ class PickleMachine {
  private:
   void step(Opcode opcode) {
     switch (opcode) {
-      case Opcode::Protocol:
+      case Opcode::PROTO:
         read(1);
         return;
-      case Opcode::Frame:
+      case Opcode::FRAME:
         read(8);
         return;
-      case Opcode::Mark:
+      case Opcode::MARK:
         return marks_.push_back(stack_.size());
-      case Opcode::None:
-      case Opcode::True:
-      case Opcode::False:
-      case Opcode::EmptySet:
+      case Opcode::NONE:
+      case Opcode::NEWTRUE:
+      case Opcode::NEWFALSE:
+      case Opcode::EMPTY_SET:
         return push({});
-      case Opcode::Float:
+      case Opcode::BINFLOAT:
         return push_other(8);
-      case Opcode::Bytes1:
+      case Opcode::SHORT_BINBYTES:
         return push_other(read_number(1));
-      case Opcode::Bytes4:
-      case Opcode::Long4:
+      case Opcode::BINBYTES:
+      case Opcode::LONG4:
         return push_other(read_number(4));
-      case Opcode::Bytes8:
-      case Opcode::ByteArray8:
+      case Opcode::BINBYTES8:
         return push_other(read_number(8));
-      case Opcode::Int1:
+      case Opcode::BININT1:
         return push({Pickled::kInteger, read_number(1)});
-      case Opcode::Int2:
+      case Opcode::BININT2:
         return push({Pickled::kInteger, read_number(2)});
-      case Opcode::Int4:
+      case Opcode::BININT:
         return push_signed(4);
-      case Opcode::Long1:
+      case Opcode::LONG1:
         return push_signed(read_number(1));
-      case Opcode::String1:
+      case Opcode::SHORT_BINUNICODE:
         return push_string(read_number(1));
-      case Opcode::String4:
+      case Opcode::BINUNICODE:
         return push_string(read_number(4));
-      case Opcode::String8:
+      case Opcode::BINUNICODE8:
         return push_string(read_number(8));
-      case Opcode::EmptyDict:
+      case Opcode::EMPTY_DICT:
         return push({Pickled::kDict});
-      case Opcode::EmptyList:
-      case Opcode::EmptyTuple:
+      case Opcode::EMPTY_LIST:
+      case Opcode::EMPTY_TUPLE:
         return push_holder(Pickled::kSequence, {});
-      case Opcode::Tuple1:
+      case Opcode::TUPLE1:
         return push_holder(Pickled::kSequence, pop(1));
-      case Opcode::Tuple2:
+      case Opcode::TUPLE2:
         return push_holder(Pickled::kSequence, pop(2));
-      case Opcode::Tuple3:
+      case Opcode::TUPLE3:
         return push_holder(Pickled::kSequence, pop(3));
-      case Opcode::Tuple:
-      case Opcode::FrozenSet:
+      case Opcode::TUPLE:
+      case Opcode::FROZENSET:
         return push_holder(Pickled::kSequence, pop_to_mark());
-      case Opcode::Append:
+      case Opcode::APPEND:
         return append(pop(1));
-      case Opcode::Appends:
-      case Opcode::AddToSet:
+      case Opcode::APPENDS:
+      case Opcode::ADDITEMS:
         return append(pop_to_mark());
-      case Opcode::SetItem:
+      case Opcode::SETITEM:
         return set_items(pop(2));
-      case Opcode::SetItems:
+      case Opcode::SETITEMS:
         return set_items(pop_to_mark());
-      case Opcode::Put1:
+      case Opcode::BINPUT:
         return remember(read_number(1));
-      case Opcode::Put4:
+      case Opcode::LONG_BINPUT:
         return remember(read_number(4));
-      case Opcode::Memoize:
+      case Opcode::MEMOIZE:
         return remember(std::ssize(memo_));
-      case Opcode::Get1:
+      case Opcode::BINGET:
         return recall(read_number(1));
-      case Opcode::Get4:
+      case Opcode::LONG_BINGET:
         return recall(read_number(4));
       // An object's attributes are dropped: no tensor or dict needs them.
-      case Opcode::Build: {
+      case Opcode::BUILD: {
         const Pickled* state = pop(1)[0];
         top().state = state;
         return;
       }
-      case Opcode::Pop:
+      case Opcode::POP:
         pop(1);
         return;
-      case Opcode::PopToMark:
+      case Opcode::POP_MARK:
         pop_to_mark();
         return;
-      case Opcode::Global:
+      case Opcode::GLOBAL:
         push_line();
         push_line();
         [[fallthrough]];
-      case Opcode::StackGlobal:
+      case Opcode::STACK_GLOBAL:
         return push_holder(Pickled::kGlobal, pop(2));
-      case Opcode::PersistentId:
+      case Opcode::BINPERSID:
         return push_holder(Pickled::kPersistent, pop(1));
-      case Opcode::Reduce:
-      case Opcode::NewObject:
+      case Opcode::REDUCE:
+      case Opcode::NEWOBJ:
         return push_holder(Pickled::kCall, pop(2));
-      case Opcode::NewObjectWithKeywords:
+      case Opcode::NEWOBJ_EX:
         return push_holder(Pickled::kCall, pop(3));
       default:
-        TORCH_CHECK(false, "its pickle uses the unsupported opcode ", static_cast<int>(opcode));
+        TORCH_CHECK(false, "its pickle uses the unsupported opcode ",
+                    static_cast<int>(static_cast<std::uint8_t>(opcode)));
     }
   }
 

@@ -1,33 +1,14 @@
 // Finds a state dict among a pickle's objects, and builds its tensors alone.
-#include "io/state_dict_reader.h"
-
-#include <algorithm>
-#include <array>
-#include <map>
-
-#include "io/pickle.h"
-#include "io/tensor_archive.h"
+#include "io/reader.h"
 
 namespace torchqrnn::detail {
 namespace {
 
-struct StorageType {
-  std::string_view name;
-  at::ScalarType dtype;
-};
+/// Each of these has a storage class in torch that is named after it, such as FloatStorage.
+constexpr std::array kStorageTypes{at::kFloat,        at::kDouble,        at::kHalf, at::kBFloat16,
+                                   at::kComplexFloat, at::kComplexDouble, at::kLong, at::kInt,
+                                   at::kShort,        at::kChar,          at::kByte, at::kBool};
 
-constexpr std::array<StorageType, 12> kStorageTypes{{{"FloatStorage", at::kFloat},
-                                                     {"DoubleStorage", at::kDouble},
-                                                     {"HalfStorage", at::kHalf},
-                                                     {"BFloat16Storage", at::kBFloat16},
-                                                     {"ComplexFloatStorage", at::kComplexFloat},
-                                                     {"ComplexDoubleStorage", at::kComplexDouble},
-                                                     {"LongStorage", at::kLong},
-                                                     {"IntStorage", at::kInt},
-                                                     {"ShortStorage", at::kShort},
-                                                     {"CharStorage", at::kChar},
-                                                     {"ByteStorage", at::kByte},
-                                                     {"BoolStorage", at::kBool}}};
 constexpr std::size_t kMostDimensions = 64;
 constexpr std::size_t kMostTensors = 1 << 18;
 
@@ -166,19 +147,20 @@ class TensorBuilder {
   /// The id is ("storage", type, record, device, size).
   const at::Tensor& storage(const Pickled& id) {
     const Pickled& named = id.item(1, Pickled::kGlobal);
-    const auto* type = std::ranges::find_if(
-        kStorageTypes, [&](const StorageType& known) { return named.names("torch", known.name); });
+    const auto* type = std::ranges::find_if(kStorageTypes, [&](at::ScalarType known) {
+      return named.names("torch", c10::str(known, "Storage"));
+    });
     TORCH_CHECK(type != kStorageTypes.end(), "its pickle holds a storage of no known type");
     const std::string_view key = id.item(2, Pickled::kString).text;
     TORCH_CHECK(key.size() <= 64, "its pickle names a storage that torch.save would not");
-    at::Tensor& storage = storages_[{key, type->dtype}];
+    at::Tensor& storage = storages_[{key, *type}];
     if (!storage.defined()) {
       const std::string_view record = archive_.record(c10::str("data/", key));
       const at::Tensor bytes = at::empty({std::ssize(record)}, at::kByte);
       record.copy(static_cast<char*>(bytes.data_ptr()), record.size());
-      storage = record.empty()             ? at::empty({0}, type->dtype)
-                : type->dtype == at::kBool ? bytes.ne(0)
-                                           : bytes.view(type->dtype);
+      storage = record.empty()       ? at::empty({0}, *type)
+                : *type == at::kBool ? bytes.ne(0)
+                                     : bytes.view(*type);
     }
     return storage;
   }
@@ -189,9 +171,8 @@ class TensorBuilder {
 
 }  // namespace
 
-std::string_view storage_name(at::ScalarType dtype) {
-  const auto* type = std::ranges::find(kStorageTypes, dtype, &StorageType::dtype);
-  return type == kStorageTypes.end() ? "" : type->name;
+bool has_storage_class(at::ScalarType dtype) {
+  return std::ranges::count(kStorageTypes, dtype) > 0;
 }
 
 StoredStateDict read_state_dict(std::string_view file, const LoadOptions& options) {

@@ -1,8 +1,4 @@
-#include "io/tensor_archive.h"
-
-#include <algorithm>
-#include <array>
-#include <cstring>
+#include "io/reader.h"
 
 namespace torchqrnn::detail {
 namespace {

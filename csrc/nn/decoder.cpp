@@ -1,13 +1,8 @@
-#include "ops/layers/decoder.h"
-
 #include <torchqrnn/nn/decoder.h>
 
-#include "nn/arguments.h"
-#include "nn/printing.h"
-#include "ops/layers/pool.h"
-#include "ops/sequence/history.h"
-#include "ops/sequence/lengths.h"
-#include "ops/window/window.h"
+#include "nn/common.h"
+#include "ops/linear.h"
+#include "ops/plain.h"
 
 namespace torchqrnn {
 namespace {
@@ -16,11 +11,9 @@ torch::nn::Linear linear_without_bias(std::int64_t in_features, std::int64_t out
   return torch::nn::Linear(torch::nn::LinearOptions(in_features, out_features).bias(false));
 }
 
-/// In half precision on a GPU, torch's own product can drop a few tokens from a weight's gradient.
 at::Tensor apply_linear(const torch::nn::LinearImpl& linear, const at::Tensor& input) {
-  return input.is_cuda() && c10::elementSize(ops::product_type(input)) == 2
-             ? ops::own_linear(input, linear.weight, ops::if_defined(linear.bias))
-             : at::linear(input, linear.weight, linear.bias);
+  return ops::linear_map(input, linear.weight, ops::if_defined(linear.bias),
+                         ops::Precision::OfLinear);
 }
 
 }  // namespace
@@ -41,7 +34,8 @@ void QRNNDecoderImpl::reset() {
   windows_ = options.window().per_layer(options.num_layers());
   linears = register_module("linears", torch::nn::ModuleList());
   for (std::int64_t layer = 0; layer < options.num_layers(); ++layer) {
-    linears->push_back(torch::nn::Linear(windows_[layer] * features(layer), 3 * units));
+    const std::int64_t features = layer == 0 ? options.input_size() : units;
+    linears->push_back(torch::nn::Linear(windows_[layer] * features, 3 * units));
   }
   conditions = register_module("conditions", torch::nn::ModuleList());
   for (std::int64_t layer = 0; layer < options.num_layers(); ++layer) {
@@ -86,75 +80,45 @@ std::tuple<at::Tensor, QRNNState> QRNNDecoderImpl::forward(const at::Tensor& inp
   ops::check_sequence("input", input, options.input_size());
   const at::Tensor summaries = ops::decoder_summaries(
       input, memory, encoder_final, from_cell->weight, depth, options.memory_size(), batch_first);
-  const auto history_size = [&](std::int64_t layers) {
-    std::int64_t widest = 0;
-    for (std::int64_t layer = 0; layer < layers; ++layer) {
-      widest = std::max(widest, (windows_[layer] - 1) * features(layer));
-    }
-    return widest;
-  };
+  const std::int64_t batch = summaries.size(1);
+  std::vector<ops::Layer> layers;
+  std::int64_t history_size = 0;
+  for (std::int64_t index = 0; index < depth; ++index) {
+    const auto& linear = linears->at<torch::nn::LinearImpl>(index);
+    // The last layer's output gate comes after the attention.
+    const ops::Kind& kind = ops::kind_named(index + 1 < depth ? "fo" : "f");
+    layers.push_back({&kind,
+                      windows_[index],
+                      false,
+                      options.zoneout(),
+                      is_training(),
+                      {linear.weight},
+                      {linear.bias}});
+    history_size = std::max(history_size, layers.back().history_size());
+  }
   if (state.cell.defined()) {
-    ops::check_state("state.cell", state.cell, {depth, summaries.size(1), units}, input);
+    ops::check_state("state.cell", state.cell, {depth, batch, units}, input);
   }
   if (state.history.defined()) {
-    ops::check_state("state.history", state.history,
-                     {depth, summaries.size(1), history_size(depth)}, input);
+    ops::check_state("state.history", state.history, {depth, batch, history_size}, input);
   }
   ops::OptionalTensor lengths;
   if (memory_lengths.defined()) {
     lengths = ops::checked_lengths(memory_lengths, memory, batch_first, "memory_lengths");
   }
-  const auto condition = [&](std::int64_t layer) {
-    return apply_linear(conditions->at<torch::nn::LinearImpl>(layer), summaries[layer]);
-  };
-
-  // The lower layers are an ordinary stack.
-  const std::int64_t last = depth - 1;
-  at::Tensor x = input;
-  QRNNState lower;
-  if (last > 0) {
-    std::vector<ops::Layer> layers;
-    for (std::int64_t layer = 0; layer < last; ++layer) {
-      const auto& linear = linears->at<torch::nn::LinearImpl>(layer);
-      layers.push_back({&ops::kind_named("fo"),
-                        windows_[layer],
-                        false,
-                        options.zoneout(),
-                        is_training(),
-                        {linear.weight}});
-      layers.back().with("bias_ih", linear.bias).with("condition", condition(layer));
-    }
-    lower = state.map([&](const at::Tensor& part) { return part.narrow(0, 0, last); });
-    if (lower.history.defined()) {
-      lower.history = lower.history.narrow(2, 0, history_size(last));
-    }
-    std::tie(x, lower) = detail::run_with_state(
-        {.data = input, .batch_first = batch_first}, layers, lower,
-        {.dropout = options.dropout(), .training = is_training(), .feeds_more = true});
+  std::vector<at::Tensor> terms;
+  for (std::int64_t index = 0; index < depth; ++index) {
+    terms.push_back(apply_linear(conditions->at<torch::nn::LinearImpl>(index), summaries[index]));
   }
-
-  // The last layer's output gate comes after the attention.
-  const ops::SequenceLayout layout{.batch_first = batch_first};
-  const std::int64_t width = windows_[last];
-  ops::OptionalTensor history;
-  if (state.history.defined()) {
-    history = ops::layer_history(state.history, last, width, features(last));
-  }
-  const at::Tensor gates = apply_linear(linears->at<torch::nn::LinearImpl>(last),
-                                        ops::taps_of(layout, x, history, width)) +
-                           condition(last).unsqueeze(layout.time_dim());
-  const auto [cells, last_cell] = ops::pool(layout, gates.narrow(2, 0, 2 * units),
-                                            state.cell.defined() ? state.cell[last] : at::Tensor(),
-                                            "f", options.zoneout(), is_training());
-  QRNNState next{last_cell, ops::flatten_history(ops::next_history(layout, x, history, width))};
-  if (last > 0) {
-    next = {at::cat({lower.cell, next.cell}), ops::join_histories({lower.history, next.history})};
-  }
+  const ops::DecoderResult last =
+      ops::run_decoder_layers(input, layers, terms, {{state.cell}, state.history}, batch_first,
+                              {.dropout = options.dropout(), .training = is_training()});
+  const at::Tensor& cells = last.output;
   const at::Tensor context =
       ops::attend(query ? apply_linear(*query, cells) : cells, memory, lengths, batch_first);
-  return {gates.narrow(2, 2 * units, units).sigmoid() *
-              (apply_linear(*from_context, context) + apply_linear(*from_cell, cells)),
-          next};
+  const at::Tensor output_gate = last.last_gates.narrow(2, 2 * units, units).sigmoid();
+  return {output_gate * (apply_linear(*from_context, context) + apply_linear(*from_cell, cells)),
+          QRNNState{*last.state.cell, *last.state.history}};
 }
 
 }  // namespace torchqrnn

@@ -1,7 +1,4 @@
-#include <ATen/Context.h>
-#include <torchqrnn/nn/module.h>
-
-#include "ops/common/checks.h"
+#include "nn/common.h"
 
 namespace torchqrnn {
 namespace {
@@ -19,26 +16,21 @@ std::vector<std::int64_t> Windows::per_layer(std::int64_t num_layers) const {
   return shared_ ? std::vector<std::int64_t>(num_layers, sizes_[0]) : sizes_;
 }
 
-detail::KeepGenerator::KeepGenerator(at::Device device)
-    : generator_(at::globalContext().defaultGenerator(device)) {
-  const std::scoped_lock lock(generator_.mutex());
-  state_ = generator_.get_state();
-}
-
-detail::KeepGenerator::~KeepGenerator() {
-  const std::scoped_lock lock(generator_.mutex());
-  generator_.set_state(state_);
-}
-
 detail::SkipInitialization::SkipInitialization() {
-  if (!skips_initialization) {
-    outermost_.emplace(at::kCPU);
-    skips_initialization = true;
+  if (!std::exchange(skips_initialization, true)) {
+    at::Generator generator = at::globalContext().defaultGenerator(at::kCPU);
+    const std::scoped_lock lock(generator.mutex());
+    generator_state_ = generator.get_state();
   }
 }
 
 detail::SkipInitialization::~SkipInitialization() {
-  skips_initialization = !outermost_;
+  if (generator_state_.defined()) {
+    skips_initialization = false;
+    at::Generator generator = at::globalContext().defaultGenerator(at::kCPU);
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_state(generator_state_);
+  }
 }
 
 bool detail::SkipInitialization::is_active() {

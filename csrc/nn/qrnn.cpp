@@ -1,10 +1,29 @@
+#include <torchqrnn/forget_mult.h>
 #include <torchqrnn/nn/qrnn.h>
 
-#include "nn/arguments.h"
-#include "nn/printing.h"
+#include "nn/common.h"
 
 namespace torchqrnn {
 namespace {
+
+const ops::Kind& kind_of(const QRNNLayerOptions& options) {
+  return ops::kind_named(options.input_gate() ? "ifo" : (options.output_gate() ? "fo" : "f"));
+}
+
+/// A `Linear` fills its parameters whenever it is built or cloned, which is free without outputs.
+torch::nn::LinearOptions without_outputs(torch::nn::LinearOptions options) {
+  return options.out_features(0);
+}
+
+torch::nn::Linear unfilled_linear(const torch::nn::LinearOptions& options) {
+  torch::nn::Linear linear(without_outputs(options));
+  linear->options = options;
+  linear->weight.set_data(torch::empty({options.out_features(), options.in_features()}));
+  if (options.bias()) {
+    linear->bias.set_data(torch::empty({options.out_features()}));
+  }
+  return linear;
+}
 
 std::vector<QRNNLayerOptions> options_per_layer(const QRNNOptions& options) {
   std::vector<QRNNLayerOptions> result;
@@ -50,7 +69,180 @@ ops::LoopOptions loop_options(const QRNNImpl& qrnn) {
           .training = qrnn.is_training()};
 }
 
+/// LibTorch's own `data_parallel` marks a replica only by the node that it gives each parameter.
+bool is_in_a_replica(const QRNNLayerImpl& layer) {
+  const auto& node = layer.linear->weight.grad_fn();
+  return detail::thread_runs_a_replica || (node != nullptr && node->name().ends_with("ReduceAdd"));
+}
+
+void check_saved_history(const QRNNLayerImpl& layer, const ops::Batch& batch) {
+  if (layer.saves_history()) {
+    TORCH_CHECK(!is_in_a_replica(layer),
+                "A data_parallel replica cannot keep prev_x for save_prev_x. Pass a QRNNState, as "
+                "stream() does, or use DistributedDataParallel.");
+    ops::check_can_keep_history(batch.data);
+  }
+  if (layer.options.window() == 1 || !layer.prev_x.defined()) {
+    return;
+  }
+  if (!batch.packing) {
+    ops::check_sequence("input", batch.data);
+  }
+  const std::int64_t sequences = batch.sequences().expect_int();
+  const std::array<std::int64_t, 3> expected{layer.options.window() - 1, sequences,
+                                             layer.options.input_size()};
+  TORCH_CHECK(layer.prev_x.sizes() == expected, "The saved history prev_x must have shape ",
+              at::IntArrayRef(expected), " for this input, got ", layer.prev_x.sizes(),
+              ". Call reset_state() before changing the batch size.");
+}
+
+ops::Layer describe(const QRNNLayerImpl* layer) {
+  const QRNNLayerOptions& options = layer->options;
+  ops::Layer described{&kind_of(options), options.window(),     options.reverse(),
+                       options.zoneout(), layer->is_training(), {layer->linear->weight}};
+  described.take("bias_ih", layer->linear->bias);
+  return described;
+}
+
+/// Runs the layers with a state of cells, and uses and renews their `prev_x`.
+std::tuple<at::Tensor, at::Tensor> run_with_cells(const ops::Batch& batch,
+                                                  c10::ArrayRef<QRNNLayerImpl*> layers,
+                                                  const at::Tensor& hidden, ops::StateForm form,
+                                                  const ops::LoopOptions& options) {
+  ops::StackState state{{ops::if_defined(hidden)}};
+  const bool has_history = std::ranges::any_of(layers, [](const QRNNLayerImpl* layer) {
+    return layer->saves_history() || layer->prev_x.defined();
+  });
+  for (const QRNNLayerImpl* layer : has_history ? layers : layers.slice(0, 0)) {
+    check_saved_history(*layer, batch);
+    state.histories.push_back(ops::if_defined(layer->prev_x));
+  }
+  const auto [output, last] = ops::stack(batch, c10::fmap(layers, describe), state, form, options);
+  for (std::size_t row = 0; row < layers.size(); ++row) {
+    if (layers[row]->saves_history()) {
+      layers[row]->prev_x = last.histories[row]->detach();
+    }
+  }
+  return {output, *last.cell};
+}
+
+std::tuple<at::Tensor, QRNNState> run_with_state(const ops::Batch& batch, ops::Layers layers,
+                                                 const QRNNState& state,
+                                                 const ops::LoopOptions& options) {
+  const auto [output, last] =
+      ops::stack(batch, layers, {{ops::if_defined(state.cell)}, ops::if_defined(state.history)},
+                 ops::StateForm::WithHistory, options);
+  return {output, QRNNState{*last.cell, *last.history}};
+}
+
 }  // namespace
+
+void ForgetMultImpl::pretty_print(std::ostream& stream) const {
+  detail::OptionPrinter(stream, "ForgetMult")
+      .add("reverse", options.reverse(), false)
+      .add("batch_first", options.batch_first(), false);
+}
+
+at::Tensor ForgetMultImpl::forward(const at::Tensor& f, const at::Tensor& x,
+                                   const at::Tensor& hidden_init) {
+  return forget_mult(f, x, hidden_init, options.reverse(), options.batch_first());
+}
+
+QRNNLayerImpl::QRNNLayerImpl(const QRNNLayerOptions& options) : options(options) {
+  QRNNLayerImpl::reset();
+}
+
+void QRNNLayerImpl::reset() {
+  ops::check_positive("input_size", options.input_size());
+  ops::check_positive("hidden_size", options.hidden_size());
+  ops::check_positive("window", options.window());
+  ops::check_probability("zoneout", options.zoneout());
+  TORCH_CHECK_VALUE(options.output_gate() || !options.input_gate(),
+                    "input_gate (ifo-pooling) needs output_gate to be true, got false");
+  const auto sizes = torch::nn::LinearOptions(options.window() * options.input_size(),
+                                              kind_of(options).rows(0, options.hidden_size()))
+                         .bias(options.bias());
+  linear =
+      register_module("linear", detail::SkipInitialization::is_active() ? unfilled_linear(sizes)
+                                                                        : torch::nn::Linear(sizes));
+}
+
+void QRNNLayerImpl::reset_parameters() {
+  linear->reset_parameters();
+}
+
+void QRNNLayerImpl::pretty_print(std::ostream& stream) const {
+  detail::OptionPrinter(stream, "QRNNLayer")
+      .add("input_size", options.input_size())
+      .add("hidden_size", options.hidden_size())
+      .add("save_prev_x", options.save_prev_x(), false)
+      .add("zoneout", options.zoneout(), 0)
+      .add("window", options.window(), 1)
+      .add("output_gate", options.output_gate(), true)
+      .add("input_gate", options.input_gate(), false)
+      .add("bias", options.bias(), true)
+      .add("batch_first", options.batch_first(), false)
+      .add("reverse", options.reverse(), false);
+}
+
+std::tuple<at::Tensor, at::Tensor> QRNNLayerImpl::forward(const at::Tensor& input,
+                                                          const at::Tensor& hidden,
+                                                          const at::Tensor& lengths,
+                                                          const at::Tensor& resets) {
+  return run_with_cells(detail::as_batch(input, lengths, resets, options.batch_first()), {this},
+                        hidden, ops::StateForm::Layer, {});
+}
+
+std::tuple<at::Tensor, QRNNState> QRNNLayerImpl::stream(const at::Tensor& input,
+                                                        const QRNNState& state,
+                                                        const at::Tensor& lengths,
+                                                        const at::Tensor& resets) const {
+  return run_with_state(detail::as_batch(input, lengths, resets, options.batch_first()),
+                        describe(this), state, {});
+}
+
+/// Cloning a plain `linear` would fill it first. So this clones a stand-in, whose options say that
+/// it has no outputs.
+std::shared_ptr<torch::nn::Module> QRNNLayerImpl::clone(
+    const std::optional<at::Device>& device) const {
+  QRNNLayerImpl source(*this);
+  const torch::nn::Module& child = *named_children()["linear"];
+  const bool is_plain = &child == linear.get() && typeid(child) == typeid(torch::nn::LinearImpl);
+  if (is_plain) {
+    source.replace_module("linear", std::make_shared<torch::nn::LinearImpl>(*linear))->options =
+        without_outputs(linear->options);
+  }
+  auto copy = std::static_pointer_cast<QRNNLayerImpl>(source.Module::clone(device));
+  if (is_plain) {
+    copy->linear->options = linear->options;
+  }
+  if (prev_x.defined()) {
+    copy->prev_x = prev_x.clone();
+    copy->match_history_to_weight();
+  }
+  return copy;
+}
+
+void QRNNLayerImpl::to(at::Device device, at::ScalarType dtype, bool non_blocking) {
+  Module::to(device, dtype, non_blocking);
+  match_history_to_weight();
+}
+
+void QRNNLayerImpl::to(at::ScalarType dtype, bool non_blocking) {
+  Module::to(dtype, non_blocking);
+  match_history_to_weight();
+}
+
+void QRNNLayerImpl::to(at::Device device, bool non_blocking) {
+  Module::to(device, non_blocking);
+  match_history_to_weight();
+}
+
+void QRNNLayerImpl::match_history_to_weight() {
+  if (prev_x.defined()) {
+    prev_x = prev_x.to(linear->weight.device(), linear->weight.scalar_type());
+  }
+}
 
 QRNNImpl::QRNNImpl(QRNNOptions options_) : options(std::move(options_)) {
   ops::check_positive("input_size", options.input_size());
@@ -60,7 +252,7 @@ QRNNImpl::QRNNImpl(QRNNOptions options_) : options(std::move(options_)) {
   // A clone copies the options, and must not share these.
   const std::vector<QRNNLayer> custom = std::exchange(options.layers(), {});
   TORCH_CHECK_VALUE(!options.bidirectional() || (custom.empty() && !options.reverse()),
-                    "bidirectional makes its own layers: leave out layers and reverse");
+                    "bidirectional makes its child layers: leave out layers and reverse");
   if (custom.empty()) {
     layer_options_ = options_per_layer(options);
     QRNNImpl::reset();
@@ -132,14 +324,14 @@ std::tuple<at::Tensor, at::Tensor> QRNNImpl::forward(const at::Tensor& input,
                                                      const at::Tensor& hidden,
                                                      const at::Tensor& lengths,
                                                      const at::Tensor& resets) {
-  return detail::run_with_cells(detail::as_batch(input, lengths, resets, options.batch_first()),
-                                all_layers(), hidden, ops::StateForm::Cells, loop_options(*this));
+  return run_with_cells(detail::as_batch(input, lengths, resets, options.batch_first()),
+                        all_layers(), hidden, ops::StateForm::Cells, loop_options(*this));
 }
 
 std::tuple<PackedSequence, at::Tensor> QRNNImpl::forward_with_packed_input(
     const PackedSequence& input, const at::Tensor& hidden) {
-  const auto [output, cells] = detail::run_with_cells(detail::as_batch(input), all_layers(), hidden,
-                                                      ops::StateForm::Cells, loop_options(*this));
+  const auto [output, cells] = run_with_cells(detail::as_batch(input), all_layers(), hidden,
+                                              ops::StateForm::Cells, loop_options(*this));
   return {detail::with_data(input, output), cells};
 }
 
@@ -148,8 +340,8 @@ std::tuple<at::Tensor, QRNNState> QRNNImpl::stream(const at::Tensor& input, cons
                                                    const at::Tensor& resets) {
   TORCH_CHECK_VALUE(!options.bidirectional(),
                     "A bidirectional stack takes no QRNNState: it needs whole sequences");
-  return detail::run_with_state(detail::as_batch(input, lengths, resets, options.batch_first()),
-                                detail::describe(all_layers()), state, loop_options(*this));
+  return run_with_state(detail::as_batch(input, lengths, resets, options.batch_first()),
+                        c10::fmap(all_layers(), describe), state, loop_options(*this));
 }
 
 }  // namespace torchqrnn

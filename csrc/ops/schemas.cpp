@@ -1,5 +1,6 @@
-// Every operator's schema. Exported programs store them, so a released one never changes, whether
-// or not it has an underscore. Each is implemented in the folder that its heading names.
+// The schemas of the operators. Stored programs hold operators' names and arguments, so a released
+// schema never changes, whether or not its name has an underscore. Each operator is implemented in
+// the file or folder that its heading names. legacy.cpp has those that only older programs call.
 #include <torch/library.h>
 
 #include <string>
@@ -20,8 +21,13 @@ TORCH_LIBRARY(torchqrnn, library) {
       "bool reverse)";
 
   // common/
-  define("_check_sequence(str name, Tensor tensor, SymInt features) -> ()");
-  define("_check_state(str name, Tensor state, SymInt[] shape, Tensor input) -> ()");
+  // TorchScript would drop a call that returns nothing, unless it has to assume side effects.
+  for (const char* check :
+       {"_check_sequence(str name, Tensor tensor, SymInt features) -> ()",
+        "_check_state(str name, Tensor state, SymInt[] shape, Tensor input) -> ()"}) {
+    library.def(torch::schema(check, c10::AliasAnalysisKind::CONSERVATIVE),
+                {at::Tag::pt2_compliant_tag});
+  }
 
   // sequence/
   define("_checked_lengths(Tensor lengths, Tensor input, bool batch_first, str name) -> Tensor");
@@ -29,13 +35,14 @@ TORCH_LIBRARY(torchqrnn, library) {
   define("_sequence_history(Tensor input, Tensor? history, int width, " + layout + " -> Tensor");
   define("_flatten_history(Tensor history) -> Tensor");
   define("_join_histories(Tensor[] histories) -> Tensor");
-  // Their sizes depend on data, so the compiler breaks its graph here, as it does for nn.LSTM.
+  // Its sizes depend on data, so the compiler breaks its graph here, as it does for nn.LSTM.
   library.def(
       "_unpack(Tensor data, Tensor batch_sizes, Tensor? sorted_indices, bool batch_first) -> "
       "(Tensor, Tensor, Tensor)");
-  library.def(
-      "_packed_range(Tensor batch_sizes, Tensor? sorted_indices, int begin, int end) -> "
-      "(Tensor, Tensor, Tensor)");
+  define("_sequence_window(Tensor input, Tensor? history, int width, " + layout + " -> Tensor");
+  define(
+      "window(Tensor input, Tensor? history, Tensor? lengths, int width, bool reverse=False, bool "
+      "batch_first=False) -> Tensor");
 
   // scan/
   for (const char* name : {"forget_mult", "forget_mult_batch_first", "_decomposed_forget_mult"}) {
@@ -56,18 +63,7 @@ TORCH_LIBRARY(torchqrnn, library) {
       "_reset_recurrence(Tensor f, Tensor x, Tensor first, Tensor? resets, bool reverse, "
       "bool turns=False) -> Tensor");
 
-  // window/
-  const std::string padded_window =
-      "(Tensor input, Tensor? history, Tensor? lengths, int width, bool reverse=False, "
-      "bool batch_first=False) -> Tensor";
-  const std::string window = "(Tensor input, Tensor? history, int width, " + layout + " -> Tensor";
-  define("window" + padded_window);
-  define("_sequence_window" + window);
-  define("_decomposed_sequence_window" + window);
-  define("_sequence_window_backward(Tensor grad, bool with_history, int width, " + layout +
-         " -> (Tensor, Tensor)");
-
-  // linear/
+  // linear.cpp
   define("_linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor");
 
   // levels/
@@ -85,7 +81,7 @@ TORCH_LIBRARY(torchqrnn, library) {
       "bool may_share, " +
       call);
 
-  // layers/
+  // plain.cpp
   define_random(
       "pool(Tensor gates, Tensor? cell=None, Tensor? lengths=None, int gate_count=3, "
       "float zoneout=0., bool training=False, bool reverse=False, bool batch_first=False) -> "
@@ -93,6 +89,12 @@ TORCH_LIBRARY(torchqrnn, library) {
   define_random(
       "_sequence_pool(Tensor gates, Tensor? cell, str pooling, float zoneout, bool training, " +
       layout + " -> (Tensor, Tensor)");
+  define(
+      "_decoder_summaries(Tensor input, Tensor memory, Tensor encoder_final, Tensor? weight, "
+      "int layers, int memory_size, bool batch_first) -> Tensor");
+  define("_attend(Tensor query, Tensor memory, Tensor? lengths, bool batch_first) -> Tensor");
+
+  // stack/
   // torch.jit.trace records lists of tensors, ints and floats, and no others.
   define_random(
       "_run_stack(Tensor input, Tensor? lengths, Tensor? resets, Tensor[]? packing, "
@@ -108,47 +110,6 @@ TORCH_LIBRARY(torchqrnn, library) {
       "bool bidirectional, bool carry_history, Tensor? cell, Tensor? last_output, Tensor? history, "
       "Tensor? lengths, Tensor? resets, Tensor[]? packing, str kind='lstm') -> Tensor[]",
       {at::Tag::nondeterministic_seeded});
-  define(
-      "_decoder_summaries(Tensor input, Tensor memory, Tensor encoder_final, Tensor? weight, "
-      "int layers, int memory_size, bool batch_first) -> Tensor");
-  define("_attend(Tensor query, Tensor memory, Tensor? lengths, bool batch_first) -> Tensor");
-
-  // released.cpp
-  const std::string options =
-      "Tensor? lengths, Tensor? mask, int rule, bool reverse, bool batch_first, float gate_scale, "
-      "bool lstm_sign";
-  const std::string padded_scan = "(Tensor x, Tensor? f, Tensor? cell, " + options +
-                                  ", bool keep_checkpoints) -> (Tensor, Tensor, Tensor, Tensor)";
-  const std::string layer =
-      "(Tensor input, Tensor weight, Tensor? bias, Tensor? cell, Tensor? history, Tensor? lengths, "
-      "int window, int gate_count, float zoneout, bool training, bool reverse, bool batch_first)";
-  define("_scan" + padded_scan);
-  define("_decomposed_scan" + padded_scan);
-  define("_scan_backward" + grads + "Tensor x, Tensor? f, " + options +
-         ") -> (Tensor, Tensor, Tensor)");
-  define("_recurrence(Tensor f, Tensor x, Tensor first, bool reverse) -> Tensor");
-  define("_decomposed_window" + padded_window);
-  define(
-      "_window_backward(Tensor grad, Tensor? lengths, int width, bool reverse, bool batch_first, "
-      "bool with_history) -> (Tensor, Tensor)");
-  define(
-      "_next_history(Tensor input, Tensor? history, Tensor? lengths, int width, bool reverse, "
-      "bool batch_first) -> Tensor");
-  define("_layer" + layer + " -> (Tensor, Tensor)");
-  define("_stream_layer" + layer + " -> (Tensor, Tensor, Tensor)");
-  define(
-      "_lstm_stack(Tensor input, Tensor? h_0, Tensor? c_0, Tensor? history, Tensor? lengths, "
-      "Tensor[] weights, Tensor[] biases, Tensor[] projections, int window, float dropout, "
-      "float zoneout, bool training, bool bidirectional, bool batch_first, bool carry_history) -> "
-      "Tensor[]");
-  define_random(
-      "_stack(Tensor input, Tensor[] weights, Tensor[] biases, str form, int[] windows, "
-      "float[] zoneouts, Tensor? cell=None, Tensor? last_output=None, Tensor? history=None, "
-      "Tensor? lengths=None, Tensor? resets=None, *, bool training=False, bool batch_first=False, "
-      "bool bidirectional=False, float dropout=0., Tensor[]? projections=None, "
-      "Tensor[]? conditions=None, Tensor[]? saved_inputs=None, Tensor[]? packing=None, "
-      "str poolings='fo', int[] reversed=[], bool dense=False, bool feeds_more=False, "
-      "Tensor[]? cell_weights=None, Tensor[]? cell_biases=None, int chunks=0) -> Tensor[]");
 }
 
 }  // namespace torchqrnn::ops

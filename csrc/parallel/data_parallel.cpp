@@ -1,26 +1,20 @@
 #include <ATen/ThreadLocalState.h>
-#include <c10/core/StreamGuard.h>
 #include <torch/cuda.h>
 #include <torch/nn/modules/rnn.h>
-#include <torchqrnn/nn/decoder.h>
-#include <torchqrnn/nn/drop_in_lstm.h>
-#include <torchqrnn/nn/qrnn.h>
-#include <torchqrnn/nn/quasi.h>
-#include <torchqrnn/parallel/data_parallel.h>
+#include <torchqrnn/torchqrnn.h>
 
 #include <future>
 
-#include "nn/arguments.h"
-#include "ops/sequence/bounds.h"
-#include "ops/sequence/packing.h"
+#include "nn/common.h"
 
 namespace torchqrnn::parallel::detail {
+
 namespace {
 
 using ModulePointer = std::shared_ptr<torch::nn::Module>;
 
-/// The batch dimension of the module's input, if it is one of these layers. A subclass does not
-/// count, since it may take and return anything.
+/// Returns the batch dimension of the module's input, if it is one of these layers. A subclass does
+/// not count, since it may take and return anything.
 template <typename... Layer>
 std::optional<std::int64_t> batch_dim_if_one_of(const torch::nn::Module& module) {
   std::optional<std::int64_t> dim;
@@ -47,7 +41,7 @@ std::vector<at::Device> default_devices(const torch::nn::Module& module) {
   return devices;
 }
 
-/// A clone whose parameters are differentiable copies of the module's.
+/// Returns a clone whose parameters are differentiable copies of the module's.
 ModulePointer replicate(const torch::nn::Module& module, at::Device device) {
   const torchqrnn::detail::SkipInitialization skip;
   const ModulePointer replica = module.clone(device);
@@ -67,142 +61,140 @@ bool has_dim(const at::Tensor& tensor, std::int64_t dim) {
   return dim >= -tensor.dim() && dim < tensor.dim();
 }
 
-[[noreturn]] void ask_for_input_dims(std::size_t position) {
-  TORCH_CHECK_VALUE(false, "data_parallel was not told where argument ", position,
-                    " has its batch. Add input_dims({...}) with an entry for each argument after "
-                    "the first: a dimension, or std::nullopt to give it whole to each replica.");
+std::int64_t sequences_of(const Leaf& packed) {
+  return packed.batch_sizes[0].item<std::int64_t>();
 }
 
 }  // namespace
 
-Shards::Shards(ModulePointer module, const DataParallelOptions& options)
-    : module_(std::move(module)),
+Leaf Split::cut(const Leaf& leaf, std::int64_t dim, std::size_t shard,
+                std::string_view name) const {
+  const at::Tensor& data = leaf.data;
+  if (leaf.batch_sizes.defined()) {
+    TORCH_CHECK_VALUE(sequences_of(leaf) == bounds.back(), name, " must have a batch of ",
+                      bounds.back(), ", got a PackedSequence of ", sequences_of(leaf));
+    const auto [rows, packing] = ops::packed_range({leaf.batch_sizes, leaf.sorted_indices},
+                                                   bounds[shard], bounds[shard + 1]);
+    return {data.index_select(0, rows.to(data.device())), packing.batch_sizes,
+            *packing.sorted_indices};
+  }
+  TORCH_CHECK_VALUE(has_dim(data, dim) && data.size(dim) == bounds.back(), name,
+                    " must have a batch of ", bounds.back(), " in dimension ", dim, ", got shape ",
+                    data.sizes(), ". Check batch_first and input_dims.");
+  const at::Tensor piece = data.slice(dim, bounds[shard], bounds[shard + 1]);
+  // A model may view() its input.
+  return {data.is_contiguous() ? piece.contiguous() : piece};
+}
+
+Leaf Split::join(const std::vector<Leaf>& pieces, std::optional<std::int64_t> dim,
+                 std::string_view name) const {
+  const auto data = c10::fmap(pieces, [](const Leaf& piece) { return piece.data; });
+  if (data[0].defined() && std::ranges::count(data, 0, &at::Tensor::dim) == std::ssize(data)) {
+    return {at::stack(data)};
+  }
+  if (count() == 1 || !data[0].defined()) {
+    return pieces[0];
+  }
+  if (pieces[0].batch_sizes.defined()) {
+    std::vector<at::Tensor> rows;
+    for (const Leaf& piece : pieces) {
+      const auto range = input.batch_sizes.defined()
+                             ? ops::packed_range({input.batch_sizes, input.sorted_indices},
+                                                 bounds[rows.size()], bounds[rows.size() + 1])
+                             : ops::PackedRange();
+      const at::Tensor order = piece.sorted_indices.defined() ? piece.sorted_indices.cpu()
+                                                              : at::arange(sequences_of(piece));
+      TORCH_CHECK_VALUE(range.rows.defined() &&
+                            piece.batch_sizes.equal(range.packing.batch_sizes) &&
+                            order.equal(*range.packing.sorted_indices),
+                        "A PackedSequence is joined only if it is packed as its input is. Return ",
+                        name, " padded, and name its batch in output_dims.");
+      rows.push_back(range.rows);
+    }
+    return {ops::join_packed(data, rows), input.batch_sizes, input.sorted_indices};
+  }
+  TORCH_CHECK_VALUE(dim, "DataParallel was not told where ", name, ", of shape ", data[0].sizes(),
+                    " in a shard, has its batch. Add output_dims=DIM, or in C++ output_dims(DIM), "
+                    "or give each tensor of the result a dimension.");
+  for (std::size_t shard = 0; shard < count(); ++shard) {
+    const std::int64_t batch = bounds[shard + 1] - bounds[shard];
+    at::DimVector expected(data[0].sizes());
+    if (has_dim(data[0], *dim)) {
+      expected[c10::maybe_wrap_dim(*dim, data[0].dim())] = batch;
+    }
+    TORCH_CHECK_VALUE(has_dim(data[0], *dim) && data[shard].sizes() == at::IntArrayRef(expected),
+                      "output_dims puts the batch of ", name, " in dimension ", *dim,
+                      ", and the other sizes must agree between devices, but a batch of ", batch,
+                      " gave shape ", data[shard].sizes());
+  }
+  return {at::cat(data, *dim)};
+}
+
+Shards::Shards(ModulePointer module, const DataParallelOptions& options, const Leaf& first)
+    : Split{.input = first},
+      module_(std::move(module)),
       options_(options),
       devices_(options.devices().empty() ? default_devices(*module_) : options.devices()),
-      batch_dim_(batch_dim_if_one_of<QRNN, QRNNLayer, DropInLSTM, QuasiLSTM, QuasiGRU, QRNNDecoder,
-                                     torch::nn::LSTM, torch::nn::GRU, torch::nn::RNN>(*module_)) {
-  is_bare_ = batch_dim_.has_value();
-  if (const std::optional<bool> batch_first = options.batch_first()) {
-    const std::int64_t stated = *batch_first ? 0 : 1;
-    TORCH_CHECK_VALUE(batch_dim_.value_or(stated) == stated,
-                      "batch_first contradicts the layer's own option. Leave it out.");
-    batch_dim_ = stated;
+      layer_dim_(batch_dim_if_one_of<QRNN, QRNNLayer, DropInLSTM, QuasiLSTM, QuasiGRU, QRNNDecoder,
+                                     torch::nn::LSTM, torch::nn::GRU, torch::nn::RNN>(*module_)),
+      batch_dim_(options.batch_first().value_or(layer_dim_ == 0) ? 0 : 1) {
+  TORCH_CHECK_VALUE(layer_dim_.value_or(batch_dim_) == batch_dim_,
+                    "batch_first contradicts the layer's own option. Leave it out.");
+  // A bare layer's input is unbatched if it has two dimensions, and refused by it otherwise.
+  if (input.batch_sizes.defined()) {
+    bounds = ops::even_bounds(sequences_of(input), std::ssize(devices_));
+  } else if (devices_.size() > 1 && (!layer_dim_ || input.data.dim() == 3)) {
+    TORCH_CHECK_VALUE(layer_dim_ || options.batch_first(),
+                      "data_parallel was not told where the first argument has its batch. Add "
+                      "batch_first(true) for dimension 0, or batch_first(false) for dimension 1.");
+    TORCH_CHECK_VALUE(has_dim(input.data, batch_dim_), "batch_first puts the batch in dimension ",
+                      batch_dim_, ", but the first argument has shape ", input.data.sizes());
+    bounds = ops::even_bounds(input.data.size(batch_dim_), std::ssize(devices_));
   }
 }
 
-Shards::Shards(ModulePointer module, const DataParallelOptions& options, const at::Tensor& input)
-    : Shards(std::move(module), options) {
-  if (devices_.size() == 1 || (is_bare_ && input.dim() != 3)) {
-    return;
+/// Returns nothing for an argument that each replica gets whole.
+std::optional<std::int64_t> Shards::stated_dim(std::size_t position) const {
+  if (count() == 1) {
+    return std::nullopt;
   }
-  TORCH_CHECK_VALUE(batch_dim_.has_value(),
-                    "data_parallel was not told where the first argument has its batch. Add "
-                    "batch_first(true) for dimension 0, or batch_first(false) for dimension 1.");
-  TORCH_CHECK_VALUE(has_dim(input, *batch_dim_), "batch_first puts the batch in dimension ",
-                    *batch_dim_, ", but the first argument has shape ", input.sizes());
-  bounds_ = ops::even_bounds(input.size(*batch_dim_), std::ssize(devices_));
+  TORCH_CHECK_VALUE(position <= options_.input_dims().size(),
+                    "data_parallel was not told where argument ", position,
+                    " has its batch. Add input_dims({...}) with an entry for each argument after "
+                    "the first: a dimension, or std::nullopt to give it whole to each replica.");
+  return position == 0 ? batch_dim_ : options_.input_dims()[position - 1];
 }
 
-Shards::Shards(ModulePointer module, const DataParallelOptions& options,
-               const PackedSequence& input)
-    : Shards(std::move(module), options) {
-  packed_input_ = input;
-  bounds_ = ops::even_bounds(input.batch_sizes()[0].item<std::int64_t>(), std::ssize(devices_));
+bool Shards::is_cut_by_entry(std::size_t size, bool holds_tensors, std::size_t position) const {
+  const std::optional<std::int64_t> dim = stated_dim(position);
+  const bool by_entry = dim && (*dim == 0 || !holds_tensors);
+  TORCH_CHECK_VALUE(
+      !by_entry || (*dim == 0 && std::cmp_equal(size, bounds.back())), "argument ", position,
+      " must have a batch of ", bounds.back(), " in dimension ", *dim, ", got a vector of ", size,
+      ". To cut the tensors inside it, pass a tuple, or count their dimension from the end.");
+  return by_entry;
 }
 
-const InputDim* Shards::statement(std::size_t position) const {
-  const std::vector<InputDim>& all = options_.input_dims();
-  return position > 0 && position <= all.size() ? &all[position - 1] : nullptr;
-}
-
-Shards::Request Shards::Request::entry(std::size_t index, std::size_t size) const {
-  if (stated == nullptr || stated->parts.empty()) {
-    return *this;
+Leaf Shards::cut_leaf(Leaf leaf, std::size_t position, std::size_t shard) const {
+  if (!leaf.data.defined()) {
+    return leaf;
   }
-  TORCH_CHECK_VALUE(stated->parts.size() == size, "input_dims must have ", size,
-                    " parts for argument ", position, ", got ", stated->parts.size());
-  return {position, shard, &stated->parts[index]};
-}
-
-bool Shards::is_whole(const Request& request) const {
-  const InputDim* stated = request.stated;
-  return count() == 1 || (stated != nullptr && !stated->dim && stated->parts.empty());
-}
-
-bool Shards::has_an_entry_per_sequence(std::size_t size, bool holds_tensors,
-                                       const Request& request) const {
-  if (is_whole(request)) {
-    return false;
+  const bool is_stated = position <= options_.input_dims().size();
+  std::optional<std::int64_t> dim;
+  if (leaf.is_state || leaf.batch_sizes.defined()) {
+    dim = is_stated && !stated_dim(position) ? dim : 1;
+  } else if (layer_dim_ && !is_stated) {
+    // Besides its input, a layer takes a decoder's memory, resets, lengths (B) and states (…, B,
+    // H).
+    const bool is_memory = position == 1 && module_->as<QRNNDecoder>() != nullptr;
+    const bool is_like_input = is_memory || leaf.data.scalar_type() == at::kBool;
+    dim = is_like_input ? batch_dim_ : (leaf.data.dim() == 1 ? 0 : -2);
+  } else if (leaf.data.dim() > 0) {
+    dim = stated_dim(position);
   }
-  if (request.stated == nullptr) {
-    ask_for_input_dims(request.position);
-  }
-  const std::optional<std::int64_t> dim = request.stated->dim;
-  if (!dim || (*dim != 0 && holds_tensors)) {
-    return false;
-  }
-  TORCH_CHECK_VALUE(*dim == 0 && std::cmp_equal(size, bounds_.back()), "argument ",
-                    request.position, " must have a batch of ", bounds_.back(), " in dimension ",
-                    *dim, ", as input_dims says, got a vector of ", size,
-                    ". To cut the tensors inside it, state a list with a dimension for each.");
-  return true;
-}
-
-at::Tensor Shards::cut_tensor(const at::Tensor& tensor, std::int64_t dim,
-                              const Request& request) const {
-  const at::Device device = devices_[request.shard];
-  if (is_whole(request)) {
-    return tensor.to(device);
-  }
-  TORCH_CHECK_VALUE(has_dim(tensor, dim) && tensor.size(dim) == bounds_.back(), "argument ",
-                    request.position, " must have a batch of ", bounds_.back(), " in dimension ",
-                    dim, ", got shape ", tensor.sizes(), ". Check batch_first and input_dims.");
-  const at::Tensor piece = tensor.slice(dim, bounds_[request.shard], bounds_[request.shard + 1]);
-  // A model may view() its input.
-  return (tensor.is_contiguous() ? piece.contiguous() : piece).to(device);
-}
-
-at::Tensor Shards::cut_leaf(const at::Tensor& tensor, const Request& request) const {
-  if (!tensor.defined()) {
-    return tensor;
-  }
-  if (is_whole(request) || tensor.dim() == 0) {
-    return tensor.to(devices_[request.shard]);
-  }
-  if (request.stated != nullptr) {
-    const std::optional<std::int64_t> dim = request.stated->dim;
-    TORCH_CHECK_VALUE(dim.has_value(),
-                      "input_dims must have one dimension for the tensor in argument ",
-                      request.position, ", got a list");
-    return cut_tensor(tensor, *dim, request);
-  }
-  if (request.position > 0 && !is_bare_) {
-    ask_for_input_dims(request.position);
-  }
-  // Besides its input, a layer takes a decoder's memory, resets, lengths (B) and states (…, B, H).
-  const bool is_like_input = request.position == 0 || tensor.scalar_type() == at::kBool ||
-                             (request.position == 1 && module_->as<QRNNDecoder>() != nullptr);
-  return cut_tensor(tensor, is_like_input ? batch_dim_.value() : (tensor.dim() == 1 ? 0 : -2),
-                    request);
-}
-
-QRNNState Shards::cut_leaf(const QRNNState& state, const Request& request) const {
-  return state.map([&](const at::Tensor& part) { return cut_tensor(part, 1, request); });
-}
-
-PackedSequence Shards::cut_leaf(const PackedSequence& packed, const Request& request) const {
-  const at::Device device = devices_[request.shard];
-  if (is_whole(request)) {
-    return with_data(packed, packed.data().to(device));
-  }
-  const auto batch = packed.batch_sizes()[0].item<std::int64_t>();
-  TORCH_CHECK_VALUE(batch == bounds_.back(), "argument ", request.position,
-                    " must have a batch of ", bounds_.back(), ", got a PackedSequence of ", batch);
-  const auto [rows, batch_sizes, order] =
-      ops::packed_range(packed.batch_sizes(), packed.sorted_indices(), bounds_[request.shard],
-                        bounds_[request.shard + 1]);
-  const at::Tensor data = packed.data().index_select(0, rows.to(packed.data().device()));
-  return PackedSequence(data.to(device), batch_sizes, order.to(device));
+  leaf = dim && count() > 1 ? cut(leaf, *dim, shard, c10::str("argument ", position)) : leaf;
+  leaf.data = leaf.data.to(devices_[shard]);
+  return leaf;
 }
 
 void Shards::run(const std::function<void(torch::nn::Module&, std::size_t)>& work) const {
@@ -233,90 +225,32 @@ void Shards::run(const std::function<void(torch::nn::Module&, std::size_t)>& wor
   }
 }
 
-std::size_t Shards::shared_size(const std::vector<std::size_t>& sizes) {
-  TORCH_CHECK_VALUE(std::ranges::count(sizes, sizes[0]) == std::ssize(sizes),
-                    "The shards' results differ in structure, as a vector with an entry for each "
-                    "sequence does. Return a tensor, and name its batch in output_dims.");
-  return sizes[0];
-}
-
-at::Tensor Shards::join_tensors(const std::vector<at::Tensor>& pieces,
-                                std::optional<std::int64_t> dim) {
-  const std::size_t index = joined_tensors_++;
-  if (shared_size(c10::fmap(pieces, [](const at::Tensor& piece) -> std::size_t {
-        return piece.defined() ? 1 : 0;
-      })) == 0) {
-    return {};
+std::vector<Leaf> Shards::join_leaves(const std::vector<std::vector<Leaf>>& of_shards) const {
+  const std::size_t tensors = of_shards[0].size();
+  const auto is_defined = [](const Leaf& leaf) { return leaf.data.defined(); };
+  for (const std::vector<Leaf>& leaves : of_shards) {
+    TORCH_CHECK_VALUE(std::ranges::equal(leaves, of_shards[0], {}, is_defined, is_defined),
+                      "The shards' results differ in structure, as a vector with an entry for each "
+                      "sequence does. Return a tensor, and name its batch in output_dims.");
   }
-  const at::Device device = options_.output_device().value_or(devices_[0]);
-  const auto moved = c10::fmap(pieces, [&](const at::Tensor& piece) { return piece.to(device); });
-  if (std::ranges::all_of(moved, [](const at::Tensor& piece) { return piece.dim() == 0; })) {
-    return at::stack(moved);
-  }
-  if (count() == 1) {
-    return moved[0];
-  }
-  TORCH_CHECK_VALUE(dim.has_value(), "data_parallel was not told where result ", index,
-                    " has its batch. Add output_dims(...) with one dimension, or with one for each "
-                    "tensor of the result.");
-  for (std::size_t shard = 0; shard < count(); ++shard) {
-    const std::int64_t batch = bounds_[shard + 1] - bounds_[shard];
-    at::DimVector expected(moved[0].sizes());
-    if (has_dim(moved[0], *dim)) {
-      expected[c10::maybe_wrap_dim(*dim, moved[0].dim())] = batch;
-    }
-    TORCH_CHECK_VALUE(has_dim(moved[0], *dim) && moved[shard].sizes() == at::IntArrayRef(expected),
-                      "output_dims puts the batch of result ", index, " in dimension ", *dim,
-                      ", and the other sizes must agree between devices, but a batch of ", batch,
-                      " gave shape ", moved[shard].sizes());
-  }
-  return at::cat(moved, *dim);
-}
-
-at::Tensor Shards::join_leaves(const std::vector<at::Tensor>& pieces) {
   const std::vector<std::int64_t>& stated = options_.output_dims().dims;
-  if (stated.empty() && is_bare_) {
-    return join_tensors(pieces, joined_tensors_ == 0 ? batch_dim_ : 1);
-  }
-  const std::size_t entry = stated.size() == 1 ? 0 : joined_tensors_;
-  return join_tensors(pieces, entry < stated.size() ? std::optional(stated[entry]) : std::nullopt);
-}
-
-QRNNState Shards::join_leaves(const std::vector<QRNNState>& pieces) {
-  return {join_tensors(c10::fmap(pieces, [](const QRNNState& own) { return own.cell; }), 1),
-          join_tensors(c10::fmap(pieces, [](const QRNNState& own) { return own.history; }), 1)};
-}
-
-PackedSequence Shards::join_leaves(const std::vector<PackedSequence>& pieces) {
-  ++joined_tensors_;
+  TORCH_CHECK_VALUE(stated.size() <= 1 || stated.size() == tensors,
+                    "output_dims must have 1 entry or ", tensors,
+                    ", one for each tensor of the result, got ", stated.size());
   const at::Device device = options_.output_device().value_or(devices_[0]);
-  if (count() == 1) {
-    return with_data(pieces[0], pieces[0].data().to(device));
+  std::vector<Leaf> joined;
+  for (std::size_t index = 0; index < tensors; ++index) {
+    const std::vector<Leaf> pieces = c10::fmap(of_shards, [&](const std::vector<Leaf>& leaves) {
+      Leaf piece = leaves[index];
+      piece.data = is_defined(piece) ? piece.data.to(device) : piece.data;
+      return piece;
+    });
+    // A bare layer returns its output, and then states.
+    std::optional<std::int64_t> dim = layer_dim_ && index > 0 ? 1 : layer_dim_;
+    dim = stated.empty() ? dim : stated[stated.size() == 1 ? 0 : index];
+    joined.push_back(join(pieces, pieces[0].is_state ? 1 : dim, c10::str("result ", index)));
   }
-  const char* const refusal =
-      "data_parallel joins a PackedSequence only if it is packed as the first argument is. Return "
-      "it padded, and name its batch in output_dims.";
-  TORCH_CHECK_VALUE(packed_input_.has_value(), refusal);
-  std::vector<at::Tensor> data;
-  std::vector<at::Tensor> all_rows;
-  for (std::size_t shard = 0; shard < count(); ++shard) {
-    const auto [rows, batch_sizes, order] =
-        ops::packed_range(packed_input_->batch_sizes(), packed_input_->sorted_indices(),
-                          bounds_[shard], bounds_[shard + 1]);
-    const at::Tensor& sorted = pieces[shard].sorted_indices();
-    TORCH_CHECK_VALUE(pieces[shard].batch_sizes().equal(batch_sizes) &&
-                          order.equal(sorted.defined() ? sorted.cpu() : at::arange(order.numel())),
-                      refusal);
-    data.push_back(pieces[shard].data().to(device));
-    all_rows.push_back(rows);
-  }
-  return with_data(*packed_input_, ops::join_packed(data, all_rows));
-}
-
-void Shards::check_output_dims_count() const {
-  const std::size_t stated = options_.output_dims().dims.size();
-  TORCH_CHECK_VALUE(stated <= 1 || stated == joined_tensors_, "output_dims must have 1 entry or ",
-                    joined_tensors_, ", one for each tensor of the result, got ", stated);
+  return joined;
 }
 
 }  // namespace torchqrnn::parallel::detail

@@ -1,11 +1,6 @@
 #include "parallel/pieces.h"
 
-#include <numeric>
-
-#include "ops/scan/recurrence.h"
-#include "ops/sequence/history.h"
-#include "ops/sequence/lengths.h"
-#include "parallel/exchange.h"
+#include "ops/sequence/window.h"
 
 namespace torchqrnn::parallel::detail {
 namespace {
@@ -19,7 +14,7 @@ at::Tensor with_a_step(const at::Tensor& sequence, int time_dim) {
   return at::cat({sequence, sequence.new_zeros(step)}, time_dim);
 }
 
-/// (ranks, B), on the CPU.
+/// Returns the real steps of each rank's piece of each sequence, as (ranks, B) on the CPU.
 at::Tensor lengths_of_pieces(const std::vector<std::int64_t>& steps, const ops::Batch& batch) {
   const at::Tensor sizes = at::tensor(steps).unsqueeze(1);
   const std::int64_t rows = batch.data.size(batch.batch_first ? 0 : 1);
@@ -63,14 +58,14 @@ void Pieces::find_cuts(bool follows_steps) {
   const at::Tensor times = at::arange(flags.size(0), lengths_.options()).unsqueeze(1);
   const at::Tensor resets = flags & (times < lengths_[group_.get()->getRank()]);
   const at::Tensor starts_anew = follows_steps ? resets[0] : at::zeros_like(resets[0]);
-  const at::Tensor own = at::stack({resets.any(0), resets.slice(0, 1).any(0) | starts_anew});
-  const at::Tensor all = gather(group_.get(), own.to(at::kByte)).to(at::kBool);
+  const at::Tensor local = at::stack({resets.any(0), resets.slice(0, 1).any(0) | starts_anew});
+  const at::Tensor all = gather(group_.get(), local.to(at::kByte)).to(at::kBool);
   directions_[0].cuts = all.select(1, 0);
   directions_[1].cuts = all.select(1, 1);
   starts_anew_ = starts_anew.view({1, -1, 1});
 }
 
-ops::Batch Pieces::own_batch(const at::Tensor& data) const {
+ops::Batch Pieces::local_batch(const at::Tensor& data) const {
   return {.data = with_a_step(data, layout_.time_dim()),
           .lengths = layout_.lengths,
           .resets = layout_.resets,
@@ -91,12 +86,12 @@ at::Tensor Pieces::history(const at::Tensor& input, const ops::OptionalTensor& g
                            std::int64_t window, bool reverse) const {
   const std::int64_t kept = window - 1;
   const int rank = group_.get()->getRank();
-  at::Tensor own = ops::latest_inputs(layout_.directed(reverse), input, {}, window);
+  at::Tensor local = ops::latest_inputs(layout_.directed(reverse), input, {}, window);
   if (reverse && starts_anew_.defined()) {
-    own = own.masked_fill(starts_anew_, 0);
+    local = local.masked_fill(starts_anew_, 0);
   }
   const at::Tensor placed = at::constant_pad_nd(
-      own.unsqueeze(0), {0, 0, 0, 0, 0, 0, rank, group_.get()->getSize() - 1 - rank});
+      local.unsqueeze(0), {0, 0, 0, 0, 0, 0, rank, group_.get()->getSize() - 1 - rank});
   const at::Tensor tails = before(sum_over_ranks(group_.get(), {placed})[0], reverse);
 
   // A short piece fills only the end of its tail. After a cut, the zeros before that count too.
@@ -106,10 +101,11 @@ at::Tensor Pieces::history(const at::Tensor& input, const ops::OptionalTensor& g
   const at::Tensor ages = at::arange(kept, 0, -1, counts.options()).unsqueeze(1);
   const at::Tensor counts_too = (ages <= counts.unsqueeze(1)).flatten(0, 1);
 
-  const at::Tensor first = ops::is_given(given) ? given->to(own.options()) : at::zeros_like(own);
-  const at::Tensor is_real = at::cat({counts_too.new_ones({kept, own.size(1)}), counts_too});
+  const at::Tensor first =
+      ops::is_given(given) ? given->to(local.options()) : at::zeros_like(local);
+  const at::Tensor is_real = at::cat({counts_too.new_ones({kept, local.size(1)}), counts_too});
   const at::Tensor latest = is_real.to(at::kByte).argsort(/*stable=*/true, 0).slice(0, -kept);
-  return at::cat({first, tails.flatten(0, 1)}).gather(0, latest.unsqueeze(2).expand_as(own));
+  return at::cat({first, tails.flatten(0, 1)}).gather(0, latest.unsqueeze(2).expand_as(local));
 }
 
 at::Tensor Pieces::incoming(const at::Tensor& decay, const at::Tensor& leaving, bool reverse,
@@ -120,11 +116,11 @@ at::Tensor Pieces::incoming(const at::Tensor& decay, const at::Tensor& leaving, 
   };
   const bool descending = reverse != backward;
   const std::int64_t units = leaving.size(2);
-  at::Tensor own = at::cat({turns ? decay : 1 - decay, across_start(leaving, !backward)});
+  at::Tensor local = at::cat({turns ? decay : 1 - decay, across_start(leaving, !backward)});
   if (turns && units % 2 != 0) {
-    own = at::constant_pad_nd(own, {0, 1});
+    local = at::constant_pad_nd(local, {0, 1});
   }
-  const at::Tensor maps = before(gather(group_.get(), own), descending);
+  const at::Tensor maps = before(gather(group_.get(), local), descending);
   if (maps.size(0) == 0) {
     return at::zeros_like(leaving);
   }
@@ -135,7 +131,7 @@ at::Tensor Pieces::incoming(const at::Tensor& decay, const at::Tensor& leaving, 
     f = f.masked_fill(cuts->unsqueeze(2), turns ? 0 : 1);
   }
   const at::Tensor all = ops::recurrence(
-      f, maps.select(1, 1), own.new_zeros({1, own.size(1), own.size(2)}), cuts, false, turns);
+      f, maps.select(1, 1), local.new_zeros({1, local.size(1), local.size(2)}), cuts, false, turns);
   return across_start(all.slice(0, -1).slice(2, 0, units), backward);
 }
 

@@ -1,15 +1,13 @@
 // The ranks' pieces of one batch, and what passes from piece to piece.
 #pragma once
 
-#include <array>
-
 #include "distributed/collectives.h"
-#include "ops/levels/relay.h"
-#include "ops/sequence/arrangement.h"
+#include "ops/levels/call.h"
+#include "ops/sequence/batch.h"
 
 namespace torchqrnn::parallel::detail {
 
-class Pieces : public ops::Relay {
+class Pieces : public ops::levels::Relay {
  public:
   /// `steps` has the size of each rank's piece. `batch` is this rank's, with the whole lengths.
   Pieces(const ProcessGroup& group, const std::vector<std::int64_t>& steps,
@@ -17,7 +15,7 @@ class Pieces : public ops::Relay {
 
   /// This rank's piece, with lengths of its own. An empty one gets a step of padding, so that every
   /// rank makes the same calls.
-  ops::Batch own_batch(const at::Tensor& data) const;
+  ops::Batch local_batch(const at::Tensor& data) const;
 
   /// Whether a scan in this direction starts on this rank, and so from the given state.
   bool is_first(bool reverse) const;

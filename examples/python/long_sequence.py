@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from arguments import positive
-from torchqrnn_cpp import DropInLSTM, parallel
+from torchqrnn_cpp import QuasiLSTM, parallel
 
 NOISE = 3.0
 
@@ -36,7 +36,7 @@ def total(own: Tensor) -> float:
 def train(steps: int, updates: int, device: torch.device) -> None:
     # The same seed gives every rank the same head.
     torch.manual_seed(0)
-    recurrent = parallel.SequenceParallel(DropInLSTM(1, 8, stages=2, forget_bias=2).to(device))
+    recurrent = parallel.SequenceParallel(QuasiLSTM(1, 8).to(device))
     head = nn.Linear(8, 1).to(device)
     optimizer = torch.optim.Adam([*recurrent.parameters(), *head.parameters()], 0.05)
     report = print if dist.get_rank() == 0 else lambda *_: None

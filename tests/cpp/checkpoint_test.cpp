@@ -6,8 +6,7 @@
 #include <fstream>
 #include <random>
 
-#include "io/pickle.h"
-#include "io/tensor_archive.h"
+#include "io/reader.h"
 #include "support.h"
 
 namespace torchqrnn::testing {

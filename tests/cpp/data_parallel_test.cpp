@@ -112,7 +112,7 @@ struct Around : torch::nn::Cloneable<Around<Recurrent>> {
 /// Sizes coincide with the batch's and a shard's as often as not.
 TEST_P(DataParallel, AModelEqualsOneDeviceWhenToldAndIsRefusedWhenNot) {
   using Tensor = const at::Tensor&;
-  using InputDims = std::vector<parallel::InputDim>;
+  using InputDims = std::vector<std::optional<std::int64_t>>;
   const std::int64_t devices = std::ssize(GetParam());
   const auto draw = [](std::vector<std::int64_t> from) {
     return from[torch::randint(std::ssize(from), {}).item<std::int64_t>()];
@@ -160,10 +160,8 @@ TEST_P(DataParallel, AModelEqualsOneDeviceWhenToldAndIsRefusedWhenNot) {
         {whole, 1}, 1, [](QuasiLSTM& rnn, Tensor y, const auto& state) { return rnn(y, state); },
         std::tuple(cell, cell.sin()));
     check(
-        {whole, {0, whole}}, 1,
-        [](QuasiLSTM& rnn, Tensor y, const auto& terms) {
-          return rnn(y + terms[0] + terms[1].sum());
-        },
+        {whole, -2}, 1,
+        [](QuasiLSTM& rnn, Tensor y, const auto& terms) { return rnn(y + terms[0] + terms[1]); },
         leaf({2, batch, width}).unbind());
     check(
         {whole, 0}, 1,

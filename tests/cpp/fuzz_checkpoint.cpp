@@ -1,7 +1,7 @@
 // libFuzzer's entry to the checkpoint reader. `make fuzz` builds and runs it.
 #include <caffe2/serialize/inline_container.h>
 
-#include "io/state_dict_reader.h"
+#include "io/reader.h"
 
 namespace {
 

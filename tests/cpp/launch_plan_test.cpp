@@ -5,8 +5,7 @@
 #include <random>
 #include <set>
 
-#include "ops/layers/pool.h"
-#include "ops/sequence/arrangement.h"
+#include "ops/plain.h"
 #include "reference.h"
 #include "support.h"
 

@@ -1,8 +1,7 @@
 #include <random>
 
-#include "ops/layers/pool.h"
-#include "ops/scan/scan.h"
-#include "ops/window/window.h"
+#include "ops/levels/call.h"
+#include "ops/plain.h"
 #include "reference.h"
 #include "support.h"
 
@@ -124,16 +123,31 @@ TEST_P(Operators, KernelsRefuseOrStayInBounds) {
       const std::int64_t size = kernels::ceil_div(steps, kernels::kCheckpointSteps) * rows * units;
       ops::scan_backward(layout, grads, inputs, draw.tensor({size}, torch::kFloat), options);
     });
+    // The pair runs the window's kernels, in both passes.
     attempt([&] {
-      ops::window(layout, draw.tensor(sequence(units), dtype),
-                  draw.maybe({width - 1, sequences, units}, dtype), width);
-    });
-    attempt([&] {
-      ops::window_backward(layout, draw.tensor(sequence(units * width), dtype), draw.flip(), width);
+      const at::Tensor input = draw.tensor(sequence(units), dtype);
+      const std::vector histories{draw.tensor({width - 1, sequences, units}, dtype)};
+      const std::vector weights{torch::randn({6, width * units}, device()).requires_grad_()};
+      const std::int64_t reversed = layout.reverse ? 1 : 0;
+      const std::vector<at::Tensor> results = ops::levels::forward(
+          {.input = input.is_floating_point() ? input.requires_grad_() : input,
+           .cells = {},
+           .histories = width > 1 && draw.flip() ? histories : at::TensorList(),
+           .weights = weights,
+           .biases = {},
+           .zoneout_masks = {},
+           .dropout_masks = {},
+           .kind = "fo",
+           .windows = width,
+           .reversed = reversed,
+           .dtype = dtype,
+           .plan = {},
+           .layout = layout});
+      results[0].sum().backward();
     });
   }
   EXPECT_GT(refused, 300);
-  EXPECT_GT(accepted, 1000);
+  EXPECT_GT(accepted, 750);
 }
 
 ON_CPU_AND_CUDA(Operators);

@@ -3,7 +3,7 @@
 
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/utils/rnn.h>
-#include <torchqrnn/nn/state.h>
+#include <torchqrnn/nn/module.h>
 
 #include <tuple>
 #include <vector>

@@ -1,10 +1,11 @@
-"""The mathematics as plain float64 loops on the CPU, sharing no code with the package."""
+"""The mathematics as plain float64 loops on the CPU, sharing no code with the layers."""
 
 import itertools
-import math
 from functools import partial
 
 import torch
+
+from torchqrnn_cpp.reference import quasi_cell
 
 
 def exact(tensor):
@@ -85,46 +86,21 @@ def two_stages(x, weight_ih, weight_hh, bias, state, history, reverse, scales):
 
 def quasi(x, weight_ih, weight_hh, bias, state, history, reverse, scales, is_gru=False):
     """QuasiLSTM's cell, with the arguments and results of `two_stages`. A scale is per pair."""
-    cells, outputs = weight_hh.size(1) // 2, len(weight_hh) // 2
     window = weight_ih.size(1) // x.size(1)
-    h, c = state or (x.new_zeros(outputs), x.new_zeros(cells))
-    seen = list(x.new_zeros(window - 1, x.size(1)) if history is None else history)
-    j = torch.arange((cells + 1) // 2, dtype=torch.float64)
-    damping = x.new_ones(len(weight_ih))
-    damping[cells + len(j) : 2 * cells] = 4 ** -(j[: cells // 2] % 4)
-
-    def padded(values, size):
-        return torch.cat([values, values.new_zeros(size - len(values))])
-
-    def split(gates):
-        units = len(gates) // 2
-        z, first, second = gates.split([units, (units + 1) // 2, units // 2])
-        return z.tanh(), first, second
-
-    def as_complex(units):
-        return torch.complex(*padded(units, 2 * len(j)).view(-1, 2).T)
-
-    steps = {}
-    for t in reversed(range(len(x))) if reverse else range(len(x)):
-        seen.append(x[t])
-        gates = damping * (weight_ih @ torch.cat(seen[::-1][:window])) + bias
-        z, keep, turn = split(gates[: 2 * cells])
-        keep = keep + 3 * j % 7 - 2
-        a, old = keep.sigmoid(), as_complex(c)
-        angle = math.pi * ((turn + (7 * j[: len(turn)] % 17 - 8) / 4) / 2).tanh()
-        gain = (torch.nn.functional.logsigmoid(-keep) / 2).exp() * (1 + a).sqrt() / 2
-        new = a * (1j * padded(angle, len(j))).exp() * old + gain * as_complex(z)
-        before, c = c, torch.view_as_real(old + scales(t)[0] * (new - old)).flatten()[:cells]
-
-        z, keep, out = split(gates[2 * cells :] + weight_hh @ torch.cat([c, before]))
-        share, out = (-keep).sigmoid() * scales(t)[1], padded(out, len(keep)).sigmoid()
-        share, out = (gate.repeat_interleave(2)[:outputs] for gate in (share, out))
-        h = h + share * (out * z - h)
-        steps[t] = torch.cat([h, c]) if is_gru else h
-    width = outputs + cells * is_gru
-    output = torch.stack([steps[t] for t in range(len(x))]) if steps else x.new_zeros(0, width)
-    kept = seen[len(seen) - window + 1 :]
-    return output, (h, c), torch.stack(kept) if kept else x[:0]
+    state = state or (x.new_zeros(len(weight_hh) // 2), x.new_zeros(weight_hh.size(1) // 2))
+    history = x.new_zeros(window - 1, x.size(1)) if history is None else history
+    times = list(reversed(range(len(x))) if reverse else range(len(x)))
+    seen = torch.cat([history, x[times]])
+    windows = torch.cat([seen[window - 1 - lag :][: len(x)] for lag in range(window)], 1)
+    moves = [
+        torch.stack([x.new_ones((len(part) + 1) // 2) * scales(t)[stage] for t in times])
+        if times
+        else 1
+        for stage, part in enumerate(state[::-1])
+    ]
+    h, c = quasi_cell(windows, state, weight_ih, weight_hh, bias, moves)
+    output = (torch.cat([h, c], 1) if is_gru else h)[1:]
+    return output[times], (h[-1], c[-1]), seen[len(x) :]
 
 
 def in_pieces(run, resets, x, state, history, reverse):

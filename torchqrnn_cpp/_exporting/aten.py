@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._native import ops
+from .._core.native import ops
 from .core_ml import REWRITES
 
 Decompositions = dict["torch._ops.OperatorBase", Callable[..., object]]
@@ -15,7 +15,6 @@ FUSED: Decompositions = {
     ops.forget_mult.default: ops._decomposed_forget_mult.default,
     ops._levels.default: ops._decomposed_levels.default,
     ops._sequence_scan.default: ops._decomposed_sequence_scan.default,
-    ops._sequence_window.default: ops._decomposed_sequence_window.default,
     ops._linear.default: nn.functional.linear,
 }
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from .._native import ops
+from .._core.native import ops
 from .aten import FUSED
 
 

@@ -14,8 +14,8 @@ from torch.onnx import symbolic_helper
 from torch.onnx.utils import register_custom_op_symbolic
 from torch.utils import _pytree
 
-from .._native import ops
-from .._packing import NOT_EXPORTABLE
+from .._core.arguments import NOT_EXPORTABLE
+from .._core.native import ops
 from .translation import JitScalarType, translate
 
 OLDEST_OPSET = 13

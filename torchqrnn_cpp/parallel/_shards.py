@@ -1,7 +1,6 @@
 """Cuts a call's arguments by batch, and joins its results, in the dimensions that were stated."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree
 
-from .._native import ops
-from .._packing import moved, with_data
+from .._core.arguments import moved
+from .._core.native import extension
 from ..state import QRNNState
 
 #: Stands for an argument of which nothing was said. None would mean "give it whole to each".
@@ -61,8 +60,20 @@ def _is_list_of_values(value: Any) -> bool:
     return hasattr(value, "__array__") and not isinstance(value, Tensor) and value.ndim > 0
 
 
+def _as_leaf(value: Tensor | PackedSequence) -> Any:
+    is_packed = isinstance(value, PackedSequence)
+    return extension.Leaf(*(value[:3] if is_packed else (value, None, None)))
+
+
+def _from_leaf(leaf: Any, device: torch.device) -> Any:
+    data, batch_sizes, order = leaf.parts()
+    return moved(data if batch_sizes is None else PackedSequence(data, batch_sizes, order), device)
+
+
 class Shards:
     """Consecutive parts of a batch, one for each device. A single shard needs no statements.
+
+    This walks the containers. The C++ `Split` cuts and joins the tensors that it finds.
 
     Args:
         bounds: Where each shard begins, and where the last one ends.
@@ -70,85 +81,54 @@ class Shards:
     """
 
     def __init__(self, bounds: list[int], devices: Sequence[torch.device], input: Any) -> None:
-        self.spans = list(itertools.pairwise(bounds))
-        self.batch, self.devices, self.input = bounds[-1], devices[: len(self.spans)], input
+        self.bounds, self.devices = bounds, devices[: len(bounds) - 1]
+        packing = input if isinstance(input, PackedSequence) else torch.empty(0)
+        self.tensors = extension.Split(bounds, _as_leaf(packing))
 
     def split(self, argument: str, value: Any, dim: Any, path: str = "") -> list[Any]:
         """Return each shard's part of an argument, or of its entry at `path`, on its device."""
-        name = argument + path
-        dim = None if len(self.spans) == 1 else dim
-        if isinstance(value, QRNNState) and dim is not None:
+        name, shards = argument + path, range(len(self.devices))
+        if len(shards) == 1 or (isinstance(value, Tensor) and value.dim() == 0):
+            dim = None
+        elif isinstance(value, (QRNNState, PackedSequence)) and dim is not None:
             dim = 1
-        if isinstance(value, PackedSequence):
-            pieces = self._whole(value) if dim is None else self._cut_packed(name, value)
-        elif isinstance(value, Tensor):
-            is_whole = dim is None or value.dim() == 0
-            pieces = self._whole(value) if is_whole else self._cut(argument, name, value, dim)
-            # pack_padded_sequence wants lengths on the CPU, and our layers take them anywhere.
-            if "lengths" in name and value.is_cpu:
-                return pieces
-        elif (type(value) is list and value and dim == 0) or (
-            (dim is UNSTATED or isinstance(dim, int)) and _is_list_of_values(value)
-        ):
-            pieces = self._cut(argument, name, value, dim)
-        elif container := _entries_of(value):
-            entries, rebuild = container
+        is_tensor = isinstance(value, (Tensor, PackedSequence))
+        is_by_entry = (type(value) is list and value and dim == 0) or _is_list_of_values(value)
+        if not is_tensor and not (is_by_entry and (dim is UNSTATED or isinstance(dim, int))):
+            entries, rebuild = _entries_of(value) or ({}, lambda _: value)
             dims = dims_of_entries("input_dims", name, dim, list(entries))
-            parts = [
-                self.split(argument, entry, own, path + key)
-                for (key, entry), own in zip(entries.items(), dims, strict=True)
-            ]
-            return [rebuild([part[shard] for part in parts]) for shard in range(len(self.spans))]
-        else:
-            return self._whole(value)
-        return [moved(piece, device) for piece, device in zip(pieces, self.devices, strict=True)]
-
-    def _whole(self, value: Any) -> list[Any]:
-        return [value] * len(self.spans)
-
-    def _cut(self, argument: str, name: str, value: Any, dim: Any) -> list[Any]:
-        """Cut a tensor, an array or a list."""
+            parts = [self.split(argument, entries[key], dims.pop(0), path + key) for key in entries]
+            return [rebuild([part[shard] for part in parts]) for shard in shards]
+        # pack_padded_sequence wants lengths on the CPU, and our layers take them anywhere.
+        stays = "lengths" in name and isinstance(value, Tensor) and value.is_cpu
+        devices = [value.device for _ in shards] if stays else self.devices
+        if dim is None:
+            return [moved(value, device) for device in devices]
         if not isinstance(dim, int):
             raise ValueError(
                 f"DataParallel was not told where {name} has its batch. Add "
                 f"input_dims={{{argument!r}: DIM}}, with that dimension, or with None to give it "
                 "whole to each replica."
             )
-        shape = list(getattr(value, "shape", [len(value)]))
-        if not -len(shape) <= dim < len(shape) or shape[dim] != self.batch:
-            advice = "Check batch_first and input_dims."
-            if isinstance(value, list) and _holds_tensors(value):
-                advice += (
-                    " To cut the tensors inside a list, state a list with a dimension for each."
-                )
-            raise ValueError(
-                f"{name} must have a batch of {self.batch} in dimension {dim}, got "
-                f"{type(value).__name__} of shape {shape}. {advice}"
-            )
-        if not hasattr(value, "shape"):
-            return [value[begin:end] for begin, end in self.spans]
-        leading = (slice(None),) * (dim % len(shape))
-        pieces = [value[(*leading, slice(*span))] for span in self.spans]
-        # A model may view() its input.
-        is_dense = isinstance(value, Tensor) and value.is_contiguous()
-        return [piece.contiguous() for piece in pieces] if is_dense else pieces
-
-    def _packed_ranges(self, packed: PackedSequence) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Each shard's rows of the data, its batch sizes and its sorted indices."""
+        if is_tensor:
+            pieces = [self.tensors.cut(_as_leaf(value), dim, shard, name) for shard in shards]
+            return list(map(_from_leaf, pieces, devices))
         return [
-            ops._packed_range.default(packed.batch_sizes, packed.sorted_indices, *span)
-            for span in self.spans
+            moved(self._cut_entries(name, value, dim, shard), devices[shard]) for shard in shards
         ]
 
-    def _cut_packed(self, name: str, packed: PackedSequence) -> list[Any]:
-        if (batch := int(packed.batch_sizes[0])) != self.batch:
+    def _cut_entries(self, name: str, value: Any, dim: int, shard: int) -> Any:
+        """Cut a list or an array."""
+        shape, span = getattr(value, "shape", (len(value),)), slice(*self.bounds[shard : shard + 2])
+        if not -len(shape) <= dim < len(shape) or shape[dim] != self.bounds[-1]:
             raise ValueError(
-                f"{name} must have a batch of {self.batch}, got a PackedSequence of {batch}"
+                f"{name} must have a batch of {self.bounds[-1]} in dimension {dim}, got "
+                f"{type(value).__name__} of shape {list(shape)}. Check input_dims. To cut the "
+                "tensors inside a list, state a list with a dimension for each."
             )
-        return [
-            PackedSequence(packed.data[rows.to(packed.data.device)], sizes, order)
-            for rows, sizes, order in self._packed_ranges(packed)
-        ]
+        return (
+            value[span] if len(shape) == 1 else value[(*[slice(None)] * (dim % len(shape)), span)]
+        )
 
     def join(self, parts: Sequence[Any], dim: Any, device: torch.device, name: str) -> Any:
         """Join the shards' results, or one entry of each, on `device`."""
@@ -159,63 +139,23 @@ class Shards:
                 f"{name} differs in structure between the shards, as a list with an entry for each "
                 "sequence does. Return a tensor, and name its batch in output_dims."
             )
-        if isinstance(first, Tensor):
-            return self._join_tensors([part.to(device) for part in parts], dim, name)
-        if isinstance(first, PackedSequence):
-            return self._join_packed(moved(list(parts), device), name)
+        if isinstance(first, (Tensor, PackedSequence)):
+            pieces = [_as_leaf(part) for part in moved(list(parts), device)]
+            joined = self.tensors.join(pieces, dim if isinstance(dim, int) else None, name)
+            return _from_leaf(joined, device)
         if containers[0]:
             dim = 1 if isinstance(first, QRNNState) else dim
             dims = dims_of_entries("output_dims", name, dim, paths[0])
-            joined = [
-                self.join([own[0][path] for own in containers if own], own_dim, device, name + path)
-                for path, own_dim in zip(paths[0], dims, strict=True)
+            entries = [
+                self.join(
+                    [each[0][path] for each in containers if each], stated, device, name + path
+                )
+                for path, stated in zip(paths[0], dims, strict=True)
             ]
-            return containers[0][1](joined)
+            return containers[0][1](entries)
         if first is not None and len(parts) > 1:
             raise ValueError(
                 f"DataParallel cannot join {name}, of type {type(first).__name__}. Return a "
                 "tensor, and name its batch in output_dims."
             )
         return first
-
-    def _join_tensors(self, parts: list[Tensor], dim: Any, name: str) -> Tensor:
-        if all(part.dim() == 0 for part in parts):
-            return torch.stack(parts)
-        if len(parts) == 1:
-            return parts[0]
-        shapes, sizes = [list(part.shape) for part in parts], [b - a for a, b in self.spans]
-        if not isinstance(dim, int):
-            raise ValueError(
-                f"DataParallel was not told where {name}, of shape {shapes[0]} in a shard, has its "
-                "batch. Add output_dims=DIM, or the result's structure with a dimension for each "
-                "tensor."
-            )
-        expected = [shapes[0].copy() for _ in sizes]
-        if is_in_range := -len(shapes[0]) <= dim < len(shapes[0]):
-            for shape, size in zip(expected, sizes, strict=True):
-                shape[dim] = size
-        if not is_in_range or shapes != expected:
-            raise ValueError(
-                f"output_dims puts the batch of {name} in dimension {dim}, and the other sizes "
-                f"must agree between devices, but batches of {sizes} gave shapes {shapes}"
-            )
-        return torch.cat(parts, dim)
-
-    def _join_packed(self, parts: list[PackedSequence], name: str) -> PackedSequence:
-        if len(parts) == 1:
-            return parts[0]
-        ranges = self._packed_ranges(self.input) if isinstance(self.input, PackedSequence) else []
-        if not ranges or not all(map(_is_packed_as, parts, ranges)):
-            raise ValueError(
-                f"DataParallel joins a PackedSequence only if it is packed as its input is. Return "
-                f"{name} padded, and name its batch in output_dims."
-            )
-        data = torch.cat([part.data for part in parts])
-        order = torch.cat([rows for rows, _, _ in ranges]).argsort().to(data.device)
-        return with_data(self.input, data.index_select(0, order))
-
-
-def _is_packed_as(packed: PackedSequence, packed_range: tuple[Tensor, Tensor, Tensor]) -> bool:
-    _, sizes, order = packed_range
-    own = torch.arange(len(order)) if packed.sorted_indices is None else packed.sorted_indices
-    return packed.batch_sizes.equal(sizes) and own.cpu().equal(order)

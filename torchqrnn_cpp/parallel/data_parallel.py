@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .._native import extension
-from .._plain import WEIGHT_HOOKS
+from .._core.native import extension
+from .._legacy import forget_guessed_layout
 from ..decoder import QRNNDecoder
 from ..layer import QRNNLayer
 from ..qrnn import QRNN
@@ -25,21 +25,15 @@ def _batch_dim_of_layer(module: nn.Module) -> int | None:
 
     A `forward` of the user's, or a hook, may take and return anything.
     """
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     forward = getattr(module.forward, "__func__", None)
-    is_bare = any(forward is layer.forward for layer in _LAYERS) and all(
-        isinstance(hook, WEIGHT_HOOKS) for hook in hooks
+    is_bare = any(forward is layer.forward for layer in _LAYERS) and not (
+        module._forward_pre_hooks or module._forward_hooks
     )
     return int(not module.batch_first) if is_bare else None
 
 
-def _input_dims_of_layer(batch_dim: int) -> dict[str, int]:
-    """By the names of the layers' parameters. Every state has its batch just before its units."""
-    return {
-        **dict.fromkeys(("memory", "resets"), batch_dim),
-        **dict.fromkeys(("lengths", "memory_lengths"), 0),
-        **dict.fromkeys(("hx", "hidden", "encoder_final"), -2),
-    }
+#: Where a bare layer's arguments have their batch. Every state has it just before its units.
+_DIMS_OF_LAYERS = {"lengths": 0, "memory_lengths": 0, "hx": -2, "hidden": -2, "encoder_final": -2}
 
 
 class DataParallel(nn.DataParallel[nn.Module]):
@@ -80,9 +74,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
         output_dims: Any = None,
     ) -> None:
         if not isinstance(input_dims, Mapping | None):
-            raise TypeError(
-                f"input_dims must map parameters' names to dimensions, got {input_dims}"
-            )
+            raise TypeError(f"input_dims must map names to dimensions, got {input_dims}")
         if batch_first is not None and _batch_dim_of_layer(module) == int(batch_first):
             raise ValueError(
                 f"batch_first={batch_first} contradicts the layer's own. Leave it out."
@@ -93,10 +85,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
         self.output_dims = output_dims
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Older pickles, which alone have these two, may hold a batch_first that was only a guess.
-        was_told = state.pop("_was_told_batch_first", False)
-        if state.pop("_argument_names", None) is not None and not was_told:
-            state["batch_first"] = None
+        forget_guessed_layout(state)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> object:
@@ -111,7 +100,8 @@ class DataParallel(nn.DataParallel[nn.Module]):
         input_dims, output_dims = dict(self.input_dims or {}), self.output_dims
         batch_dim = None if self.batch_first is None else int(not self.batch_first)
         if (layer_dim := _batch_dim_of_layer(self.module)) is not None:
-            batch_dim, input_dims = layer_dim, _input_dims_of_layer(layer_dim) | input_dims
+            batch_dim = layer_dim
+            input_dims = _DIMS_OF_LAYERS | {"memory": layer_dim, "resets": layer_dim} | input_dims
             output_dims = (layer_dim, 1) if output_dims is None else output_dims
 
         positional, first = self._name_arguments(len(args), kwargs, input_dims)
@@ -123,10 +113,10 @@ class DataParallel(nn.DataParallel[nn.Module]):
             name: shards.split(name, value, input_dims.get(name, UNSTATED))
             for name, value in named.items()
         }
-        results = self._run(
-            [tuple(pieces[name][shard] for name in positional) for shard in range(len(bounds) - 1)],
-            [{name: pieces[name][shard] for name in kwargs} for shard in range(len(bounds) - 1)],
-        )
+        calls = [
+            dict(zip(pieces, parts, strict=True)) for parts in zip(*pieces.values(), strict=True)
+        ]
+        results = self._run([tuple(map(call.pop, positional)) for call in calls], calls)
         return shards.join(results, output_dims, self._device(self.output_device), "result")
 
     def _name_arguments(

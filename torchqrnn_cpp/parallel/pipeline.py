@@ -7,17 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments import Lengths, check_sizes
-from .._native import extension
-from .._packing import Batch, moved
-from .._placement import Placement, call_placed
-from .._rnn_base import RNNBase
+from .._core.arguments import Batch, Lengths, check_sizes, moved
+from .._core.native import extension
+from .._core.stack import pipeline
+from .._rnn.base import RNNBase
 from ..qrnn import QRNN
 
 
 def _homes(layers: list[list[Tensor]], devices: list[torch.device]) -> list[torch.device]:
-    """The device of each layer, given its tensors."""
-    return [devices[stage] for stage in extension.stages_of(layers, len(devices))]
+    """Return the device of each layer, given its tensors."""
+    return [devices[index] for index in extension.assign_layers(layers, len(devices))]
 
 
 def _spread_qrnn(qrnn: QRNN, devices: list[torch.device]) -> list[torch.device]:
@@ -100,6 +99,11 @@ class Pipeline(nn.Module):
         given, kwargs = moved((given, kwargs), self.devices[0], keeps_integers=True)
         if lengths is not None:
             kwargs["lengths"] = lengths
-        placement = Placement(self.module, self.layer_devices, self.chunks)
-        results: tuple[Batch, Any] = moved(call_placed(placement, given, kwargs), self.devices[-1])
+        outer = pipeline.module, pipeline.layer_devices, pipeline.chunks
+        pipeline.module, pipeline.layer_devices = self.module, tuple(self.layer_devices)
+        pipeline.chunks = self.chunks
+        try:
+            results: tuple[Batch, Any] = moved(self.module(*given, **kwargs), self.devices[-1])
+        finally:
+            pipeline.module, pipeline.layer_devices, pipeline.chunks = outer
         return results

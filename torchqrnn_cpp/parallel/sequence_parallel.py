@@ -7,10 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._loop import suit_one_call
-from .._native import extension
-from .._plain import are_products
-from .._rnn_base import RNNBase
+from .._core.hooks import is_fused
+from .._core.native import extension
+from .._rnn.base import RNNBase
 from ..layer import QRNNLayer
 from ..qrnn import QRNN
 
@@ -22,8 +21,8 @@ with suppress(ImportError):
 
 def _check_runs_in_one_call(module: nn.Module) -> None:
     """A layer that ran by itself would see only this rank's piece."""
-    if (isinstance(module, QRNN) and not suit_one_call(module, module.all_layers())) or (
-        isinstance(module, QRNNLayer) and not are_products([module.linear])
+    if (isinstance(module, QRNN) and not module.runs_in_engine(module.all_layers())) or (
+        isinstance(module, QRNNLayer) and not is_fused(module.linear)
     ):
         raise TypeError(
             "SequenceParallel needs plain QRNNLayers in the stack's mode, each with a plain "
@@ -53,10 +52,10 @@ class SequenceParallel(nn.Module):
         self.module = module
         self.group = group
         extension.start_alike(
-            self._own_group(), [*module.named_parameters(), *module.named_buffers()]
+            self._checked_group(), [*module.named_parameters(), *module.named_buffers()]
         )
 
-    def _own_group(self) -> dist.ProcessGroup:
+    def _checked_group(self) -> dist.ProcessGroup:
         group = dist.group.WORLD if self.group is None else self.group
         if not isinstance(group, dist.ProcessGroup):
             raise ValueError(
@@ -67,19 +66,19 @@ class SequenceParallel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> object:
         """Call the module on this rank's piece."""
-        # Not as a decorator, which would import the compiler along with this package.
+        # A decorator would import the compiler along with this package.
         is_compiling = torch.compiler.is_compiling()
         return (torch.compiler.disable(self._run) if is_compiling else self._run)(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        group = self._own_group()
+        group = self._checked_group()
         trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
         def call() -> Any:
             _check_runs_in_one_call(self.module)
-            # Of the parameters and not the weights, which weight drop makes differ between ranks.
+            # It sums the parameters' gradients, since weight drop makes the ranks' weights differ.
             summing = dict(zip(trained, extension.with_summed_grads(group, trained), strict=True))
-            # Each place once: of a layer with two names, torch would put back the stand-ins.
+            # Each module comes once. For one with two names, torch would leave the stand-ins in it.
             stand_ins = {
                 name: summing[parameter]
                 for path, part in self.module.named_modules()

@@ -1,7 +1,7 @@
 #include "ops/common/checks.h"
 
 #include <ATen/autocast_mode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/common/dispatch.h"
 
@@ -28,6 +28,11 @@ void check_sequence_operator(
 
 void check_state_operator(std::string_view name, const at::Tensor& state, c10::SymIntArrayRef shape,
                           const at::Tensor& input) {
+  // A layer keeps this state for itself, and casts it as needed.
+  if (name == "prevX") {
+    check_can_keep_history(input);
+    return check_shape("The saved history prevX, which reset() forgets,", state, shape);
+  }
   check_state(std::string(name).c_str(), state, shape, input);
 }
 
@@ -45,7 +50,7 @@ bool is_autocast(const at::Tensor& tensor) {
                                                                    : c10::DispatchKey::AutocastCPU);
 }
 
-at::ScalarType product_type(const at::Tensor& tensor) {
+at::ScalarType gemm_type(const at::Tensor& tensor) {
   return is_autocast(tensor) ? at::autocast::get_autocast_dtype(tensor.device().type())
                              : tensor.scalar_type();
 }
@@ -146,7 +151,16 @@ void check_cell(const char* name, const OptionalTensor& cell, const c10::SymInt&
   }
 }
 
-// So that the Python modules refuse what the C++ ones do, in the same words.
+void check_can_keep_history(const at::Tensor& input) {
+  TORCH_CHECK(!is_capturing(input),
+              "A CUDA graph cannot keep the history of save_prev_x between its replays. Pass a "
+              "QRNNState, as stream() does.");
+  TORCH_CHECK(torch::autograd::get_current_graph_task_id() < 0,
+              "Activation checkpointing runs this layer again, but save_prev_x has replaced the "
+              "history that it first saw. Pass a QRNNState, as stream() does.");
+}
+
+// These let the Python modules refuse what the C++ ones do, in the same words.
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
   implement_composite(library, "_check_sequence", TORCH_FN(check_sequence_operator));
   implement_composite(library, "_check_state", TORCH_FN(check_state_operator));

@@ -1,16 +1,16 @@
-// Argument checks that several operators and modules share. All of them work on symbolic sizes.
+// Checks of arguments that several operators and modules share. All of them work on symbolic sizes,
+// and each names the argument in its error.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <cstdint>
-#include <optional>
+#include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
 
 namespace torchqrnn::ops {
 
 using OptionalTensor = std::optional<at::Tensor>;
+using OptionalTensors = std::optional<at::TensorList>;
 
-/// C++ callers leave an argument out with an undefined tensor, Python callers with None.
+/// C++ callers leave an argument out with an undefined tensor, and Python callers with None.
 inline bool is_given(const OptionalTensor& tensor) {
   return tensor.has_value() && tensor->defined();
 }
@@ -23,17 +23,17 @@ inline OptionalTensor cast_if_given(const OptionalTensor& tensor, at::ScalarType
   return is_given(tensor) ? OptionalTensor(tensor->to(dtype)) : std::nullopt;
 }
 
-/// Torch prints float32 as "Float", which is not what anyone typed.
+/// Returns the name that users type, such as "float32". Torch's own printer says "Float".
 std::string dtype_name(at::ScalarType dtype);
 
-/// Whether autocast would run a product of this tensor in half precision.
+/// True if autocast would run a GEMM of this tensor in half precision.
 bool is_autocast(const at::Tensor& tensor);
 
-/// The dtype in which a product of this tensor runs.
-at::ScalarType product_type(const at::Tensor& tensor);
+/// Returns the dtype in which a GEMM of this tensor runs.
+at::ScalarType gemm_type(const at::Tensor& tensor);
 
-/// The dtype in which a part of a state is returned: the input's, but float32 under autocast, or if
-/// that part was given in float32.
+/// Returns the dtype in which a part of a state is returned. That is the input's, but float32 under
+/// autocast, or if that part was `given` in float32.
 at::ScalarType state_type(const at::Tensor& input, const OptionalTensor& given);
 
 void check_positive(const char* name, std::int64_t value);
@@ -44,28 +44,31 @@ void check_shape(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef
 void check_dtype(const char* name, const at::Tensor& tensor, at::ScalarType dtype);
 void check_device(const char* name, const at::Tensor& tensor, const at::Tensor& input);
 
-/// Shape, dtype and device at once.
+/// Checks the shape and the dtype, and that the tensor is on the input's device.
 void check_tensor(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape,
                   at::ScalarType dtype, const at::Tensor& input);
 
-/// The same in any floating dtype, for a tensor that is cast. It may be undefined.
+/// Checks a tensor that will be cast, and so may have any floating dtype. It may be undefined.
 void check_operand(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape,
                    const at::Tensor& input);
 
-/// Floating, with time, batch and features.
+/// Checks that the tensor is floating, and has the three dimensions of time, batch and features.
 void check_sequence(const char* name, const at::Tensor& tensor);
 void check_sequence(const char* name, const at::Tensor& tensor, const c10::SymInt& features);
 
-/// An input against the weight that it will meet.
+/// Checks an input's device and dtype against those of the weight that will multiply it.
 void check_matches_weight(const char* name, const at::Tensor& input, const at::Tensor& weight);
 
-/// A state has the input's device and dtype. Float32 also goes with a half input, and under
-/// autocast they mix freely.
+/// Checks that a state has this shape, and the input's device and dtype. A float32 state also goes
+/// with a half-precision input, and under autocast those dtypes mix freely.
 void check_state(const char* name, const at::Tensor& state, c10::SymIntArrayRef shape,
                  const at::Tensor& input);
 
-/// One layer's cell, (B, H) or (1, B, H).
+/// Checks one layer's optional cell, which may be (B, H) or (1, B, H).
 void check_cell(const char* name, const OptionalTensor& cell, const c10::SymInt& batch,
                 const c10::SymInt& units, const at::Tensor& input);
+
+/// Refuses a call after which a layer with `save_prev_x` would hold the wrong inputs.
+void check_can_keep_history(const at::Tensor& input);
 
 }  // namespace torchqrnn::ops

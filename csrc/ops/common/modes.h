@@ -1,11 +1,6 @@
 // Which kind of differentiation, tracing or capture a call is under.
 #pragma once
 
-#include <ATen/core/grad_mode.h>
-
-#include <algorithm>
-#include <initializer_list>
-
 #include "ops/common/checks.h"
 
 namespace torchqrnn::ops {
@@ -17,7 +12,7 @@ inline bool needs_grad(std::initializer_list<OptionalTensor> tensors) {
          });
 }
 
-/// Under torch.func or forward-mode AD, where a torch::autograd::Function cannot run.
+/// True under torch.func or forward-mode AD, where a torch::autograd::Function cannot run.
 inline bool is_transformed(std::initializer_list<OptionalTensor> tensors) {
   constexpr c10::DispatchKeySet kWrappers(
       {c10::DispatchKey::FuncTorchGradWrapper, c10::DispatchKey::FuncTorchBatched});
@@ -27,22 +22,42 @@ inline bool is_transformed(std::initializer_list<OptionalTensor> tensors) {
   });
 }
 
-/// By the compiler or an export. A mode that only watches, such as a counter of flops, is none.
+/// True while the compiler or an export traces. A mode that only watches, such as a counter of
+/// flops, does not count.
 bool is_being_traced();
 
-/// The size's value, or a symbolic one's in the example that is traced. It adds no guard.
+/// Returns the size, or for a symbolic one its value in the traced example. It adds no guard.
 std::int64_t example_size(const c10::SymInt& size);
 
-/// Only Python can read that value, and only Python makes symbolic sizes.
+/// The extension module sets this, since only Python can read that value. Only Python makes
+/// symbolic sizes, too.
 extern std::int64_t (*read_size_hint)(const c10::SymInt& size);
 
-/// Whether the tensor holds real values, and no tracer would bake in what is decided from them.
+/// True if the tensor holds real values, and no tracer would bake in what is decided from them.
 bool is_concrete(const at::Tensor& tensor);
 
-/// Whether no mode, tracer or transform is watching this thread's operators.
+/// True if no mode, tracer or transform is watching this thread's operators.
 bool is_unobserved();
 
-/// Whether a CUDA graph is being captured on the tensor's device.
+/// True if a CUDA graph is being captured on the tensor's device.
 bool is_capturing(const at::Tensor& tensor);
+
+/// Makes an object this thread's current one of its type, for as long as the scope lives. It lets a
+/// wrapper reach code that runs far below it, through hooks and a user's `forward`.
+template <typename Object>
+class ThreadScope {
+ public:
+  explicit ThreadScope(Object* object) : outer_(std::exchange(current_, object)) {}
+  ThreadScope(const ThreadScope&) = delete;
+  ThreadScope& operator=(const ThreadScope&) = delete;
+  ~ThreadScope() { current_ = outer_; }
+
+  /// Returns null outside any scope.
+  static Object* get() { return current_; }
+
+ private:
+  static inline thread_local Object* current_ = nullptr;
+  Object* outer_;
+};
 
 }  // namespace torchqrnn::ops

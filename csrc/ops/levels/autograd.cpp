@@ -1,118 +1,129 @@
-// The pair's autograd node. It holds tensors and plain numbers only, so that hooks on saved
-// tensors, checkpointing and compiled autograd all work.
+// The pair's autograd node. It holds only tensors and plain values, so that hooks on saved tensors,
+// activation checkpointing and compiled autograd all work.
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-#include <torch/csrc/autograd/custom_function.h>
 
-#include <bit>
-
-#include "ops/common/dispatch.h"
-#include "ops/common/modes.h"
-#include "ops/common/replay.h"
-#include "ops/levels/operands.h"
+#include "ops/levels/level.h"
 
 namespace torchqrnn::ops::levels {
 namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
+/// Returns the `Call::plan` that both operators will follow.
 at::DimVector plan_training(const Call& call) {
-  const Backend& backend = backend_of(call.input);
-  Levels levels = checked_levels(call);
-  Level& first = levels[0];
-  pad_sizes(first, backend.alignment, /*training=*/true);
-  // The composed form keeps a window, or no input at all, so a program may overwrite it then.
+  const PerLevel<Level> levels = plan_levels(call, /*training=*/true);
+  const Level& first = levels[0];
+  // In these cases a layer made of torch's operators would save a window, or no input at all. A
+  // program may then overwrite the input before backward, so we must not rely on it either.
   const bool may_change = first.window > 1 || !call.histories.empty() ||
                           call.layout.has_padding() || !call.weights[0].requires_grad();
   const bool is_copied = call.input.scalar_type() != call.dtype ||
                          first.padded_features != first.features ||
                          !call.input.is_contiguous_or_false();
-  at::DimVector plan{backend.alignment, may_change || is_copied ? 1 : 0};
-  if (backend.plan != nullptr) {
-    backend.plan(levels, call.input, /*training=*/true);
-  }
+  at::DimVector plan{first.alignment, may_change || is_copied ? 1 : 0};
   for (const Level& level : levels) {
     plan.push_back(level.path == Path::Fused ? 0 : 1);
   }
   return plan;
 }
 
-/// A call's fields as tensors and integers. A list or an optional integer is its length, and then
-/// its entries.
-struct Record {
-  variable_list tensors;
-  std::vector<std::int64_t> numbers;
-  std::size_t tensors_read = 0;
-  std::size_t numbers_read = 0;
-
-  template <typename Field>
-  void write(const Field& field) {
-    if constexpr (std::is_same_v<Field, at::TensorList>) {
-      numbers.push_back(std::ssize(field));
-      tensors.insert(tensors.end(), field.begin(), field.end());
-    } else if constexpr (std::is_same_v<Field, at::IntArrayRef>) {
-      numbers.push_back(std::ssize(field));
-      numbers.insert(numbers.end(), field.begin(), field.end());
-    } else if constexpr (std::is_convertible_v<Field, OptionalTensor>) {
-      tensors.push_back(OptionalTensor(field).value_or(at::Tensor()));
-    } else if constexpr (std::is_same_v<Field, std::string_view>) {
-      numbers.push_back(&kind_named(field) - kKinds.data());
-    } else if constexpr (std::is_same_v<Field, double>) {
-      numbers.push_back(std::bit_cast<std::int64_t>(field));
-    } else if constexpr (std::is_same_v<Field, std::optional<std::int64_t>>) {
-      write(field ? at::IntArrayRef(*field) : at::IntArrayRef());
-    } else {
-      numbers.push_back(static_cast<std::int64_t>(field));
-    }
-  }
-
-  template <typename Field>
-  void read(Field& field) {
-    if constexpr (std::is_same_v<Field, at::TensorList>) {
-      field = at::TensorList(tensors).slice(tensors_read, numbers[numbers_read++]);
-      tensors_read += field.size();
-    } else if constexpr (std::is_same_v<Field, at::IntArrayRef>) {
-      field = at::IntArrayRef(numbers).slice(numbers_read + 1, numbers[numbers_read]);
-      numbers_read += 1 + field.size();
-    } else if constexpr (std::is_convertible_v<Field, OptionalTensor>) {
-      if (const at::Tensor& tensor = tensors[tensors_read++]; tensor.defined()) {
-        field = tensor;
-      }
-    } else if constexpr (std::is_same_v<Field, std::string_view>) {
-      field = kKinds.at(numbers[numbers_read++]).name;
-    } else if constexpr (std::is_same_v<Field, double>) {
-      field = std::bit_cast<double>(numbers[numbers_read++]);
-    } else if constexpr (std::is_same_v<Field, std::optional<std::int64_t>>) {
-      at::IntArrayRef value;
-      read(value);
-      field = value.empty() ? Field() : value[0];
-    } else {
-      field = static_cast<Field>(numbers[numbers_read++]);
-    }
-  }
-};
-
-/// The first features of a kept input of this level.
+/// Removes the padding from a saved input of level `depth`, or from a history or a gradient of it.
 at::Tensor unpadded(const Call& call, std::size_t depth, const at::Tensor& steps) {
-  const at::Tensor& weight = call.weights[call.weights.size() / call.windows.size() * depth];
+  const at::Tensor& weight = call.weights[depth * call.directions() * call.stages()];
   const std::int64_t features = fixed_size(weight, 1) / call.windows[depth];
   return !steps.defined() || steps.sym_size(2) == features ? steps : steps.narrow(2, 0, features);
 }
 
-/// Puts the kept copies of the input and the histories in the sources' places.
-void stand_in_for_inputs(const Call& call, at::TensorList kept, variable_list& sources) {
-  const at::Tensor* next = &kept[call.windows.size() - 1];
-  sources[0] = unpadded(call, 0, *next++);
-  auto history = sources.begin() + 1 + std::ssize(call.cells);
-  for (std::size_t row = 0; !call.histories.empty() && row < call.reversed.size(); ++row) {
-    if (const std::size_t depth = row / call.directions(); call.windows[depth] > 1) {
-      *history++ = unpadded(call, depth, *next++);
+/// A call as the autograd node holds it. A `Call` only refers to its lists, so this owns them.
+class SavedCall {
+ public:
+  /// `results` are the tensors that forward returned for backward.
+  static void save(AutogradContext& context, const Call& call, at::TensorList results) {
+    // Where `results` has copies of the input and the histories, the caller's are not saved.
+    const bool saves_copies = call.plan[kSavesInput] != 0;
+    variable_list tensors{saves_copies ? at::Tensor() : call.input};
+    const SequenceLayout& layout = call.layout;
+    for (const auto* tensor : {&layout.lengths, &layout.resets, &layout.tokens, &layout.bounds}) {
+      tensors.push_back(tensor->value_or(at::Tensor()));
+    }
+    std::vector<std::int64_t> numbers{layout.longest.value_or(-1)};
+    for (const at::IntArrayRef list : {call.windows, call.reversed, call.plan}) {
+      numbers.push_back(std::ssize(list));
+      numbers.insert(numbers.end(), list.begin(), list.end());
+    }
+    const variable_list no_histories(call.histories.size());
+    for (const at::TensorList list :
+         {call.cells, saves_copies ? no_histories : call.histories, call.weights, call.biases,
+          call.zoneout_masks, call.dropout_masks, results}) {
+      numbers.push_back(std::ssize(list));
+      tensors.insert(tensors.end(), list.begin(), list.end());
+    }
+    // Autograd refuses to save a tensor that was made in inference mode.
+    for (at::Tensor& tensor : tensors) {
+      tensor = tensor.defined() && tensor.is_inference() ? tensor.clone() : tensor;
+    }
+    context.save_for_backward(std::move(tensors));
+    context.saved_data["numbers"] = std::move(numbers);
+    context.saved_data["options"] = std::make_tuple(
+        &kind_named(call.kind) - kKinds.data(), call.gate_scale, call.dropout, call.dtype,
+        call.rounds_cells, layout.batch_first, call.input.scalar_type());
+  }
+
+  explicit SavedCall(AutogradContext& context)
+      : tensors_(context.get_saved_variables()),
+        numbers_(context.saved_data["numbers"].toIntVector()) {
+    const auto options = context.saved_data["options"].toTupleRef().elements().asArrayRef();
+    call.kind = kKinds.at(options.at(0).toInt()).name;
+    call.gate_scale = options.at(1).toDouble();
+    call.dropout = options.at(2).toDouble();
+    call.dtype = options.at(3).toScalarType();
+    call.rounds_cells = options.at(4).toBool();
+    call.layout.batch_first = options.at(5).toBool();
+    input_type = options.at(6).toScalarType();
+    const at::Tensor* tensor = &tensors_[1];
+    SequenceLayout& layout = call.layout;
+    for (auto* field : {&layout.lengths, &layout.resets, &layout.tokens, &layout.bounds}) {
+      *field = if_defined(*tensor++);
+    }
+    layout.longest = numbers_[0] < 0 ? std::nullopt : std::optional(numbers_[0]);
+    const std::int64_t* number = &numbers_[1];
+    for (at::IntArrayRef* list : {&call.windows, &call.reversed, &call.plan}) {
+      *list = at::IntArrayRef(number + 1, *number);
+      number = list->end();
+    }
+    for (at::TensorList* list : {&call.cells, &call.histories, &call.weights, &call.biases,
+                                 &call.zoneout_masks, &call.dropout_masks, &results}) {
+      *list = at::TensorList(tensor, *number++);
+      tensor = list->end();
+    }
+    call.input = tensors_[0];
+    if (call.plan[kSavesInput] != 0) {
+      use_saved_copies();
     }
   }
-}
 
-/// The sources may be copies, so the node's own edges are what ties a replay to the graph.
-variable_list replayed(Call call, variable_list sources, const variable_list& grads) {
+  Call call;
+  at::TensorList results;
+  at::ScalarType input_type{};
+
+ private:
+  void use_saved_copies() {
+    const at::Tensor* copy = &results[call.windows.size() - 1];
+    call.input = unpadded(call, 0, *copy++);
+    auto history = tensors_.begin() + (call.histories.data() - tensors_.data());
+    for (std::size_t layer = 0; !call.histories.empty() && layer < call.layers(); ++layer) {
+      if (const std::size_t depth = layer / call.directions(); call.windows[depth] > 1) {
+        *history++ = unpadded(call, depth, *copy++);
+      }
+    }
+  }
+
+  variable_list tensors_;
+  std::vector<std::int64_t> numbers_;
+};
+
+/// Finds gradients that can be differentiated again, by running the composed path on the sources.
+variable_list composed_grads(Call call, const variable_list& grads) {
+  // The sources may be copies, so the node's own edges are what ties them to the graph.
+  variable_list sources = call.sources();
   for (std::size_t edge = 0; edge < sources.size(); ++edge) {
     sources[edge] = sources[edge].variable_data();
     torch::autograd::impl::set_gradient_edge(sources[edge],
@@ -120,33 +131,41 @@ variable_list replayed(Call call, variable_list sources, const variable_list& gr
   }
   call.plan = {};
   call.returns_inputs = grads.size() > kLaterInputs;
-  return replayed_grads(sources, grads, [&](const variable_list& aliases) {
+  return recomputed_grads(sources, grads, [&](const variable_list& aliases) {
     return composed(call.with_sources(aliases));
   });
 }
 
+variable_list kernel_grads(const AutogradContext& context, const SavedCall& saved,
+                           const variable_list& grads) {
+  variable_list source_grads(saved.call.sources().size());
+  at::DimVector wanted;
+  for (std::int64_t edge = 0; edge < std::ssize(source_grads); ++edge) {
+    if (context.needs_input_grad(edge)) {
+      wanted.push_back(edge);
+    }
+  }
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  variable_list found =
+      backward(saved.call, c10::List<OptionalTensor>(c10::fmap(grads, if_defined)), saved.results,
+               wanted, saved.input_type, is_unobserved());
+  for (std::size_t index = 0; index < wanted.size(); ++index) {
+    source_grads[wanted[index]] = std::move(found[index]);
+  }
+  source_grads[0] = unpadded(saved.call, 0, source_grads[0]);
+  return source_grads;
+}
+
 struct LevelsFunction : torch::autograd::Function<LevelsFunction> {
-  /// Returns this many of the operator's results.
-  static variable_list forward(AutogradContext* context, at::TensorList /*sources*/, Call call,
-                               std::size_t count) {
+  /// Autograd finds the inputs in `sources`. It returns the first `count` of the operator's
+  /// results.
+  static variable_list forward(AutogradContext* context, at::TensorList /*sources*/,
+                               const Call& call, std::size_t count) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     variable_list results = levels::forward(call);
-    Record record;
-    record.write(at::TensorList(results).slice(kLaterInputs));
-    record.write(call.input.scalar_type());
-    const auto first_source = std::ssize(record.tensors);
-    std::apply([&](const auto&... fields) { (record.write(fields), ...); }, call.fields());
-    if (call.plan[kKeepsInput] != 0) {
-      const auto input = record.tensors.begin() + first_source;
-      input->reset();
-      std::fill_n(input + 1 + std::ssize(call.cells), call.histories.size(), at::Tensor());
-    }
-    for (at::Tensor& tensor : record.tensors) {
-      tensor = tensor.defined() && tensor.is_inference() ? tensor.clone() : tensor;
-    }
-    context->save_for_backward(std::move(record.tensors));
-    context->saved_data["numbers"] = std::move(record.numbers);
-    if (Relay* relay = Relaying::current()) {
+    SavedCall::save(*context, call, at::TensorList(results).slice(kLaterInputs));
+    // Backward runs on another thread, which must find the relay too.
+    if (Relay* relay = CurrentRelay::get()) {
       context->saved_data["relay"] =
           at::IValue::make_capsule(c10::intrusive_ptr<Relay>::reclaim_copy(relay));
     }
@@ -158,71 +177,44 @@ struct LevelsFunction : torch::autograd::Function<LevelsFunction> {
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
-    Record record{context->get_saved_variables(), context->saved_data["numbers"].toIntVector()};
-    at::TensorList kept;
-    at::ScalarType input_type{};
-    Call call;
-    record.read(kept);
-    record.read(input_type);
-    std::apply([&](auto&... fields) { (record.read(fields), ...); }, call.fields());
-    variable_list sources = call.sources();
-    if (call.plan[kKeepsInput] != 0) {
-      stand_in_for_inputs(call, kept, sources);
-    }
-    grads.resize(std::min(grads.size(), kLaterInputs + call.windows.size() - 1));
+    const SavedCall saved(*context);
+    grads.resize(std::min(grads.size(), kLaterInputs + saved.call.windows.size() - 1));
     for (std::size_t index = kLaterInputs; index < grads.size(); ++index) {
-      grads[index] = unpadded(call, 1 + index - kLaterInputs, grads[index]);
+      grads[index] = unpadded(saved.call, 1 + index - kLaterInputs, grads[index]);
     }
     const auto relay = context->saved_data.find("relay");
-    const Relaying relaying(relay == context->saved_data.end()
-                                ? nullptr
-                                : dynamic_cast<Relay*>(relay->second.toCapsule().get()));
-    variable_list results =
-        at::GradMode::is_enabled() || std::ranges::any_of(grads, needs_composed_form)
-            ? replayed(call, sources, grads)
-            : from_kernels(context, call.with_sources(sources), grads, kept, input_type);
-    results.resize(sources.size() + 2);
-    return results;
-  }
-
-  static variable_list from_kernels(AutogradContext* context, Call call, const variable_list& grads,
-                                    at::TensorList kept, at::ScalarType input_type) {
-    static const auto op = find_operator<Flat<>::BackwardSignature>("torchqrnn::_levels_backward");
-    variable_list results(call.sources().size());
-    at::DimVector wanted;
-    for (std::int64_t edge = 0; edge < std::ssize(results); ++edge) {
-      if (context->needs_input_grad(edge)) {
-        wanted.push_back(edge);
-      }
-    }
-    const c10::List<OptionalTensor> given(c10::fmap(grads, if_defined));
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    variable_list found = Flat<>::call(op, call, given, kept, wanted, input_type, is_unobserved());
-    for (std::size_t index = 0; index < wanted.size(); ++index) {
-      results[wanted[index]] = std::move(found[index]);
-    }
-    results[0] = unpadded(call, 0, results[0]);
-    return results;
+    const CurrentRelay scope(relay == context->saved_data.end()
+                                 ? nullptr
+                                 : dynamic_cast<Relay*>(relay->second.toCapsule().get()));
+    variable_list source_grads =
+        at::GradMode::is_enabled() || std::ranges::any_of(grads, needs_composed_path)
+            ? composed_grads(saved.call, grads)
+            : kernel_grads(*context, saved, grads);
+    // `call` and `count` have no gradient.
+    source_grads.resize(source_grads.size() + 2);
+    return source_grads;
   }
 };
 
-std::vector<at::Tensor> autograd_levels(Call call) {
+std::vector<at::Tensor> autograd_levels(const Call& call) {
   const variable_list sources = call.sources();
-  if (std::ranges::any_of(sources, needs_composed_form) || call.is_empty()) {
+  if (std::ranges::any_of(sources, needs_composed_path) || !call.has_kernels()) {
     return composed(call);
   }
   if (!at::GradMode::is_enabled() || std::ranges::none_of(sources, &at::Tensor::requires_grad)) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return forward(std::move(call));
+    return forward(call);
   }
+  // A graph that was traced for training has its plan, and expects all the results.
   if (call.trains()) {
     return LevelsFunction::apply(at::TensorList(sources), call, SIZE_MAX);
   }
   const at::DimVector plan = plan_training(call);
-  call.plan = plan;
+  Call planned = call;
+  planned.plan = plan;
   const std::size_t later_inputs = call.returns_inputs ? call.windows.size() - 1 : 0;
   variable_list results =
-      LevelsFunction::apply(at::TensorList(sources), call, kLaterInputs + later_inputs);
+      LevelsFunction::apply(at::TensorList(sources), planned, kLaterInputs + later_inputs);
   for (std::size_t index = kLaterInputs; index < results.size(); ++index) {
     results[index] = unpadded(call, 1 + index - kLaterInputs, results[index]);
   }
@@ -232,7 +224,7 @@ std::vector<at::Tensor> autograd_levels(Call call) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torchqrnn, Autograd, library) {
-  library.impl("_levels", TORCH_FN(Flat<>::forward<autograd_levels>));
+  library.impl("_levels", TORCH_FN(WithCall<autograd_levels>::kernel));
   library.impl("_levels_backward", torch::autograd::autogradNotImplementedFallback());
 }
 

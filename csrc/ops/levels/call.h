@@ -1,186 +1,175 @@
-// `_levels` and `_levels_backward`, the operator pair through which every caller runs its layers.
-// A level is the one or two layers that read the same input, and write one output side by side.
+// `_levels` and `_levels_backward`, the operator pair through which every plain layer runs.
+//
+// A level is the one or two layers, one for each direction, that read the same input and write one
+// output side by side. A call of the pair runs several levels, each fed by the one before.
 #pragma once
 
-#include <functional>
-
-#include "ops/kinds/kind.h"
+#include "ops/kind.h"
 
 namespace torchqrnn::ops::levels {
 
 using Tensors = c10::SmallVector<at::Tensor, 4>;
 
 /// A call of more layers than this cannot be one launch.
-inline constexpr std::size_t kMostLayers = 8;
+inline constexpr std::size_t kMaxLayers = 8;
 
-/// The pair's arguments: levels of one kind, each fed by the one before. A list is by layer and
-/// then by stage, and all but the weights may be empty. The pair draws nothing itself.
+/// Returns an entry of a list that may be empty, in which case it returns an undefined tensor.
+inline at::Tensor entry(at::TensorList list, std::size_t index) {
+  return list.empty() ? at::Tensor() : list[index];
+}
+
+/// The pair's arguments, in the order of its schema. All layers are of one kind. A list goes by
+/// layer and then by stage, and all but the weights may be empty.
+///
+/// The masks are arguments because the pair draws no random numbers: a compiler may run it twice.
 struct Call {
   at::Tensor input;
   at::TensorList cells;      ///< For each stage (layers, B, units), in float32 at least.
   at::TensorList histories;  ///< For each layer with a window above 1, (window − 1, B, I).
   at::TensorList weights;
-  /// For each layer (rows), or two that add up, or (B, rows) to differ between sequences.
-  at::TensorList biases;
+  at::TensorList biases;  ///< For each layer one, or two that add up.
   at::TensorList zoneout_masks;
-  at::TensorList dropout_masks;  ///< Of the input of each level but the first.
+  at::TensorList dropout_masks;  ///< For the input of each level but the first.
   std::string_view kind;
-  at::IntArrayRef windows;   ///< Of each level.
-  at::IntArrayRef reversed;  ///< Of each layer.
-  double gate_scale = 1;
+  at::IntArrayRef windows;   ///< For each level.
+  at::IntArrayRef reversed;  ///< For each layer.
+  double gate_scale = 1;     ///< Zoneout in eval mode.
   double dropout = 0;
-  at::ScalarType dtype = at::kFloat;  ///< Of the products and the output.
-  bool rounds_cells = false;          ///< The last ones, to that dtype.
-  bool returns_inputs = false;
-  at::IntArrayRef plan;  ///< What to keep for backward. Autograd fills it in: see `Plan`.
+  at::ScalarType dtype = at::kFloat;  ///< The dtype of the GEMMs and of the output.
+  bool rounds_cells = false;          ///< Return the last cells in that dtype too.
+  bool returns_inputs = false;        ///< Also return the inputs of the later levels.
+  at::IntArrayRef plan;               ///< Autograd fills this in: see `PlanEntry`.
   SequenceLayout layout;
 
-  /// In the order of the schema.
-  auto fields() {
-    return std::tie(input, cells, histories, weights, biases, zoneout_masks, dropout_masks, kind,
-                    windows, reversed, gate_scale, dropout, dtype, rounds_cells, returns_inputs,
-                    plan, layout.lengths, layout.resets, layout.tokens, layout.bounds,
-                    layout.batch_first, layout.longest);
-  }
-
-  std::size_t directions() const { return reversed.size() / windows.size(); }
-  std::size_t bias_terms() const { return biases.size() / reversed.size(); }
-  at::TensorList biases_of(std::size_t row) const {
-    return biases.slice(row * bias_terms(), bias_terms());
-  }
+  std::size_t layers() const { return reversed.size(); }
+  std::size_t directions() const { return layers() / windows.size(); }
+  std::size_t stages() const { return weights.size() / layers(); }
+  std::size_t bias_terms() const { return biases.size() / layers(); }
   bool trains() const { return !plan.empty(); }
 
-  /// Whether it has no steps or no units, and so nothing for a kernel.
-  bool is_empty() const;
+  at::TensorList biases_of(std::size_t layer) const {
+    return biases.slice(layer * bias_terms(), bias_terms());
+  }
 
-  /// Undefined if the layer has none.
-  at::Tensor history(std::size_t row) const;
+  /// Returns an undefined tensor if the layer has no history.
+  at::Tensor history_of(std::size_t layer) const;
 
-  /// The tensors that have gradients: the input, cells, histories, weights and biases.
+  /// Programs that older versions exported may have biases of (B, rows).
+  bool has_bias_per_sequence() const { return !biases.empty() && biases[0].dim() == 2; }
+
+  /// False for those biases, and for a call without steps or units. They take the composed path.
+  bool has_kernels() const;
+
+  /// The sources are the tensors that have gradients: the input, cells, histories, weights and
+  /// biases, in that order.
   std::vector<at::Tensor> sources() const;
   Call with_sources(at::TensorList sources) const;
+
+  /// True if `kLastOutputs` is the second stage's last cell as the scan holds it, in float32 at
+  /// least. Otherwise it is the last step of the output.
+  bool returns_second_cell() const { return stages() == 2 && !rounds_cells; }
 };
 
-/// Whether `kLastOutputs` is the second stage's last cell as the scan holds it, in float32 at
-/// least. Otherwise it is the last step of the output.
-inline bool returns_second_cell(const Call& call, const Kind& kind) {
-  return kind.stages == 2 && !call.rounds_cells;
-}
-
-/// Forward's results. The inputs of the later levels follow, if they are asked for or it trains. In
-/// training they are padded, and the rest of what is kept follows them.
+/// The positions of forward's results. The inputs of the later levels follow if they are asked for,
+/// or if the call trains. In training they are padded, and all else that is saved follows them.
 enum Result : std::uint8_t { kOutput, kLastCells, kLastOutputs, kLaterInputs };
 
-/// The entries of `Call::plan`. A graph fixes the shapes of what is kept before it runs, so they
-/// follow from the plan and the arguments alone.
-enum Plan : std::uint8_t {
-  kAlignment,   ///< Of the operands' rows, in bytes.
-  kKeepsInput,  ///< Copies of it and of the histories, just after the later inputs.
-  kKeepsGates,  ///< One for each level: the portable path's, which the fused one computes again.
+/// The entries of `Call::plan`. A compiled graph fixes the shapes of the saved tensors before it
+/// runs, so they must follow from these numbers and the other arguments alone.
+enum PlanEntry : std::uint8_t {
+  kAlignment,   ///< The bytes to which the operands' rows are padded.
+  kSavesInput,  ///< 1 to save copies of the input and the histories, just after the later inputs.
+  kSavesGates,  ///< From here on, one for each level: 0 if its backward computes the gates again.
 };
 
-std::vector<at::Tensor> forward(Call call);
+/// Calls `_levels`.
+std::vector<at::Tensor> forward(const Call& call);
 
-/// A transform must look inside, and a user's tensor subclass knows only ATen's operators.
-bool needs_composed_form(const at::Tensor& tensor);
+/// Calls `_levels_backward`, which returns the gradients of the `wanted` sources.
+///
+/// `grads` are those of forward's results, up to the later inputs. The input's gradient is padded,
+/// and has `input_type`. With `may_share`, gradients may be parts of one tensor, which no compiler
+/// expects.
+std::vector<at::Tensor> backward(const Call& call, const c10::List<OptionalTensor>& grads,
+                                 at::TensorList saved, at::IntArrayRef wanted,
+                                 at::ScalarType input_type, bool may_share);
 
-/// Undefined if the list is empty.
-inline at::Tensor entry(at::TensorList list, std::size_t index) {
-  return list.empty() ? at::Tensor() : list[index];
+/// Stands in for the GEMM of a layer's stage: `gemm(windows, layer, stage)`. Its bias must have
+/// been multiplied by `Kind::bias_factors`.
+using OtherGemm = std::function<at::Tensor(const at::Tensor&, std::size_t, int)>;
+
+/// The composed path: forward's results from the window, linear and scan operators.
+std::vector<at::Tensor> composed(const Call& call, const OtherGemm& gemm = {});
+
+/// True for a tensor under a transform, which must look inside the pair, and for a user's tensor
+/// subclass, which knows only ATen's operators.
+bool needs_composed_path(const at::Tensor& tensor);
+
+/// Concatenates the parts. The result is never a view, so that detach_() works on it.
+inline at::Tensor joined(at::TensorList parts, int dim) {
+  return parts.size() == 1 ? parts[0] : at::cat(parts, dim);
 }
-
-/// Never a view, so that detach_() works on it.
-at::Tensor joined(at::TensorList parts, int dim);
 
 inline double dropout_scale(double dropout) {
   return dropout < 1 ? 1 / (1 - dropout) : 0;
 }
 
-/// The mask may be undefined.
-at::Tensor dropped(const at::Tensor& tensor, const at::Tensor& mask, double dropout);
+/// Applies the dropout between level `depth` and the one before it, to an input or its gradient.
+at::Tensor dropped(const Call& call, std::size_t depth, const at::Tensor& steps);
 
-/// The same results from the window, linear and scan operators, for whatever must look inside.
-/// `product(taps, row, stage)` stands in for a layer's own, with a bias that has its
-/// `Kind::bias_factors`.
-using OtherProduct = std::function<at::Tensor(const at::Tensor&, std::size_t, int)>;
-std::vector<at::Tensor> composed(const Call& call, const OtherProduct& product = {});
+/// Adapts a `Function` whose first argument is a `Call` to a schema that ends with its fields.
+/// AOTInductor drops an empty list and misreads a ScalarType. So the schema's lists are optional,
+/// and the dtype goes as its number in c10.
+template <auto Function>
+struct WithCall;
 
-/// What backward takes before the call's own arguments. It returns the gradients of the `wanted`
-/// sources, by their positions. The input's is padded, and has `input_type`.
-struct Backward {
-  const c10::List<OptionalTensor>& grads;  ///< Of the results, up to the later inputs.
-  at::TensorList kept;
-  at::IntArrayRef wanted;
-  at::ScalarType input_type;
-  bool may_share;  ///< Whether gradients may be parts of one tensor, which no compiler expects.
-};
+template <typename... Rest, std::vector<at::Tensor> (*Function)(const Call&, Rest...)>
+struct WithCall<Function> {
+  static std::vector<at::Tensor> kernel(
+      Rest... rest, const at::Tensor& input, OptionalTensors cells, OptionalTensors histories,
+      OptionalTensors weights, OptionalTensors biases, OptionalTensors zoneout_masks,
+      OptionalTensors dropout_masks, std::string_view kind, at::OptionalIntArrayRef windows,
+      at::OptionalIntArrayRef reversed, double gate_scale, double dropout, std::int64_t dtype,
+      bool rounds_cells, bool returns_inputs, at::OptionalIntArrayRef plan,
+      const OptionalTensor& lengths, const OptionalTensor& resets, const OptionalTensor& tokens,
+      const OptionalTensor& bounds, bool batch_first, std::optional<std::int64_t> longest) {
+    TORCH_CHECK_VALUE(dtype >= 0 && dtype < c10::NumScalarTypes, "no dtype has the number ", dtype);
+    const auto list = [](const auto& given) {
+      return given ? *given : std::decay_t<decltype(*given)>();
+    };
+    const SequenceLayout layout{lengths, resets, tokens, bounds, batch_first, false, longest};
+    return Function(
+        {input, list(cells), list(histories), list(weights), list(biases), list(zoneout_masks),
+         list(dropout_masks), kind, list(windows), list(reversed), gate_scale, dropout,
+         static_cast<at::ScalarType>(dtype), rounds_cells, returns_inputs, list(plan), layout},
+        rest...);
+  }
 
-/// A field as the dispatcher passes it. Lists are optional, as AOTInductor drops an empty one.
-template <typename Field>
-struct Passing {
-  using type = std::conditional_t<std::is_trivially_copyable_v<Field>, Field, const Field&>;
-  static Field received(type value) { return value; }
-};
-
-template <typename Entry>
-struct Passing<c10::ArrayRef<Entry>> {
-  using type = std::conditional_t<std::is_integral_v<Entry>, c10::OptionalArrayRef<Entry>,
-                                  std::optional<c10::ArrayRef<Entry>>>;
-  static c10::ArrayRef<Entry> received(type list) { return list.value_or(c10::ArrayRef<Entry>()); }
-};
-
-/// AOTInductor misreads a ScalarType too, so that goes as its number in c10.
-template <>
-struct Passing<at::ScalarType> {
-  using type = std::int64_t;
-  static at::ScalarType received(type number) {
-    TORCH_CHECK_VALUE(number >= 0 && number < c10::NumScalarTypes, "no dtype has the number ",
-                      number);
-    return static_cast<at::ScalarType>(number);
+  /// Calls the operator that has this name, and the function's arguments.
+  static std::vector<at::Tensor> call(const char* name, const Call& call, Rest... rest) {
+    static const auto op = find_operator<decltype(kernel)>(name);
+    const SequenceLayout& layout = call.layout;
+    return op.call(rest..., call.input, call.cells, call.histories, call.weights, call.biases,
+                   call.zoneout_masks, call.dropout_masks, call.kind, call.windows, call.reversed,
+                   call.gate_scale, call.dropout, static_cast<std::int64_t>(call.dtype),
+                   call.rounds_cells, call.returns_inputs, call.plan, layout.lengths, layout.resets,
+                   layout.tokens, layout.bounds, layout.batch_first, layout.longest);
   }
 };
 
-/// Between those structs and the dispatcher's flat arguments.
-template <typename Fields = decltype(std::declval<Call>().fields())>
-struct Flat;
-
-template <typename... Field>
-struct Flat<std::tuple<Field&...>> {
-  template <typename Value>
-  using Passed = typename Passing<Value>::type;
-
-  using ForwardSignature = std::vector<at::Tensor>(Passed<Field>...);
-  using BackwardSignature = std::vector<at::Tensor>(const c10::List<OptionalTensor>&,
-                                                    at::TensorList, at::IntArrayRef, at::ScalarType,
-                                                    bool, Passed<Field>...);
-
-  template <typename Operator, typename... Leading>
-  static std::vector<at::Tensor> call(const Operator& op, Call& call, const Leading&... leading) {
-    return std::apply(
-        [&](const Field&... fields) {
-          return op.call(leading..., static_cast<Passed<Field>>(fields)...);
-        },
-        call.fields());
-  }
-
-  static Call gathered(Passed<Field>... fields) {
-    Call call;
-    call.fields() = std::forward_as_tuple(Passing<Field>::received(fields)...);
-    return call;
-  }
-
-  template <auto Function>
-  static std::vector<at::Tensor> forward(Passed<Field>... fields) {
-    return Function(gathered(fields...));
-  }
-
-  template <auto Function>
-  static std::vector<at::Tensor> backward(const c10::List<OptionalTensor>& grads,
-                                          at::TensorList kept, at::IntArrayRef wanted,
-                                          at::ScalarType input_type, bool may_share,
-                                          Passed<Field>... fields) {
-    return Function(Backward{grads, kept, wanted, input_type, may_share}, gathered(fields...));
-  }
+/// Passes cells between the pieces of a sequence that SequenceParallel has split in time.
+struct Relay : torch::CustomClassHolder {
+  /// Returns what the other pieces add to the value with which this piece's scan starts: its first
+  /// cell, or in backward the gradient of its last. All tensors are (1, B, H).
+  ///
+  /// `decay` is the share of that value which passes through this piece, and `leaving` is what
+  /// leaves the piece when nothing is added. If the rule `turns`, pairs are complex numbers. Every
+  /// piece must make the same calls in the same order.
+  virtual at::Tensor incoming(const at::Tensor& decay, const at::Tensor& leaving, bool reverse,
+                              bool backward, bool turns) const = 0;
 };
+
+/// While a relay is set, this thread's calls are pieces. They have first cells, and are not ragged.
+using CurrentRelay = ThreadScope<Relay>;
 
 }  // namespace torchqrnn::ops::levels

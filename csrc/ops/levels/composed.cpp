@@ -1,27 +1,26 @@
-// The pair's decomposition: a layer is a window, a linear map and a scan.
-#include <ATen/OpMathType.h>
-#include <ATen/TensorOperators.h>
+// The composed path: each stage as a window, a linear map and a scan. Those operators can be looked
+// through, so this serves torch.func, second derivatives, tensor subclasses, int8 and exports.
 #include <ATen/record_function.h>
 
-#include "ops/common/dispatch.h"
 #include "ops/levels/level.h"
-#include "ops/window/window.h"
+#include "ops/linear.h"
+#include "ops/sequence/window.h"
 
 namespace torchqrnn::ops::levels {
 namespace {
 
 /// A turning kind's gates are at least float32, since a rounded bias would turn a pair by the same
 /// wrong angle at every step.
-at::Tensor own_product(const Call& call, const Level& level, const at::Tensor& taps,
-                       std::size_t row, int stage) {
-  const Kind& kind = *level.kind;
+at::Tensor gates_from_weights(const Call& call, const Shape& shape, const at::Tensor& windows,
+                              std::size_t layer, int stage) {
+  const Kind& kind = *shape.kind;
   const bool turns = kind.rules[0].turns;
-  const at::ScalarType dtype = turns ? at::toOpMathType(call.dtype) : call.dtype;
+  const at::ScalarType dtype = turns ? shape.cell_type() : call.dtype;
   const auto multiply = [&](const OptionalTensor& bias) {
-    const at::Tensor weight = call.weights[row * kind.stages + stage].to(call.dtype);
-    return linear_map(taps, weight, bias, kind.precision()).to(dtype);
+    const at::Tensor weight = call.weights[layer * kind.stages + stage].to(call.dtype);
+    return linear_map(windows, weight, bias, kind.precision()).to(dtype);
   };
-  const at::TensorList terms = call.biases_of(row);
+  const at::TensorList terms = call.biases_of(layer);
   if (stage > 0 || terms.empty()) {
     return multiply(std::nullopt);
   }
@@ -29,47 +28,75 @@ at::Tensor own_product(const Call& call, const Level& level, const at::Tensor& t
   // A plain sum would hand both biases one gradient tensor, which callers may change in place.
   bias = (terms.size() > 1 ? bias - terms[1].neg() : bias).to(dtype);
   if (turns) {
-    bias = bias * kind.bias_factors({level.stages[0].units, level.stages[1].units}, bias);
+    bias = bias * kind.bias_factors(shape.units, bias);
   }
-  if (bias.dim() == 2) {
+  if (call.has_bias_per_sequence()) {
     return multiply(std::nullopt) + bias.unsqueeze(call.layout.time_dim());
   }
   return dtype == call.dtype ? multiply(bias) : multiply(std::nullopt) + bias;
 }
 
 /// Returns the output, the last cell and the last output.
-std::array<at::Tensor, 3> run_layer(const Call& call, const Level& level, int direction,
-                                    const at::Tensor& input, const OtherProduct& other) {
-  const std::size_t row = level.row + direction;
-  const SequenceLayout layout = level.layout_of(direction);
-  const auto product = [&](int stage, const at::Tensor& steps, const at::Tensor& history) {
-    const at::Tensor taps =
-        taps_of(layout, steps, if_defined(history), stage == 0 ? level.window : kCellTaps);
-    return other ? other(taps, row, stage) : own_product(call, level, taps, row, stage);
+std::array<at::Tensor, 3> run_layer(const Call& call, const Shape& shape, int direction,
+                                    const at::Tensor& input, const OtherGemm& other) {
+  const std::size_t layer = shape.layer(direction);
+  const SequenceLayout layout = shape.layout_of(direction);
+  const auto gates_of = [&](int stage, const at::Tensor& steps, const at::Tensor& history) {
+    const at::Tensor windows =
+        linear_input(layout, steps, if_defined(history), stage == 0 ? shape.window : kCellTaps);
+    return other ? other(windows, layer, stage)
+                 : gates_from_weights(call, shape, windows, layer, stage);
   };
   const auto first_cell = [&](int stage) {
-    return call.cells.empty() ? at::Tensor() : call.cells[stage].narrow(0, row, 1);
+    return call.cells.empty() ? at::Tensor() : call.cells[stage].narrow(0, layer, 1);
   };
   const auto pool = [&](int stage, const at::Tensor& gates) {
     return scan(layout,
                 {.x = gates,
                  .cell = if_defined(first_cell(stage)),
-                 .mask = if_defined(level.stages[stage].masks[direction])},
-                level.scan_options(stage));
+                 .mask = if_defined(entry(call.zoneout_masks, layer * call.stages() + stage))},
+                shape.scan_options(stage));
   };
-  const at::Tensor gates = product(0, input.to(call.dtype), call.history(row));
-  if (!level.has_two_stages()) {
+  const at::Tensor gates = gates_of(0, input.to(call.dtype), call.history_of(layer));
+  if (!shape.has_two_stages()) {
     const auto [output, last_cell, last_output, checkpoints] = pool(0, gates);
     return {output, last_cell, last_output};
   }
-  const std::vector<at::Tensor> parts = gates.split({level.rows_of(0), level.rows_of(1)}, 2);
+  const std::vector<at::Tensor> parts = gates.split({shape.rows_of(0), shape.rows_of(1)}, 2);
   const ScanOutputs first = pool(0, parts[0]);
   const at::Tensor cells = std::get<0>(first).to(call.dtype);
-  const ScanOutputs second = pool(1, parts[1] + product(1, cells, first_cell(0)));
+  const ScanOutputs second = pool(1, parts[1] + gates_of(1, cells, first_cell(0)));
   const at::Tensor output = std::get<0>(second).to(call.dtype);
-  return {level.kind->is_gru ? at::cat({output, cells}, 2) : output, std::get<1>(first),
-          returns_second_cell(call, *level.kind) ? std::get<1>(second)
-                                                 : std::get<2>(second).to(call.dtype)};
+  return {shape.kind->is_gru ? at::cat({output, cells}, 2) : output, std::get<1>(first),
+          call.returns_second_cell() ? std::get<1>(second) : std::get<2>(second).to(call.dtype)};
+}
+
+/// Only the kernels can walk a ragged batch. So this pads one, and takes the results' tokens back.
+std::vector<at::Tensor> composed_by_padding(const Call& ragged, const OtherGemm& gemm) {
+  const SequenceLayout& layout = ragged.layout;
+  const at::Tensor lengths = sequence_lengths(layout, ragged.input);
+  const std::int64_t longest = layout.longest ? *layout.longest : lengths.max().item().toLong();
+  const at::Tensor steps = at::arange(longest, lengths.options()).unsqueeze(1);
+  const auto pad = [&](const at::Tensor& tokens) { return gather_steps(tokens, steps, layout); };
+  const std::vector<at::Tensor> zoneout_masks = c10::fmap(ragged.zoneout_masks, pad);
+  const std::vector<at::Tensor> dropout_masks = c10::fmap(ragged.dropout_masks, pad);
+  Call padded = ragged;
+  padded.input = pad(ragged.input);
+  padded.zoneout_masks = zoneout_masks;
+  padded.dropout_masks = dropout_masks;
+  padded.layout = {lengths, layout.has_resets() ? pad(*layout.resets) : OptionalTensor()};
+  std::vector<at::Tensor> results = composed(padded, gemm);
+
+  const at::Tensor places = layout.tokens->select(0, 0);
+  const at::Tensor owners = layout.tokens->select(0, 1);
+  const at::Tensor times = step_numbers(owners).squeeze(1) - layout.bounds->index_select(0, owners);
+  const at::Tensor rows = (times * lengths.size(0) + owners).index_select(0, places.argsort());
+  for (std::size_t index = 0; index < results.size(); ++index) {
+    if (index == kOutput || index >= kLaterInputs) {
+      results[index] = results[index].flatten(0, 1).index_select(0, rows).unsqueeze(1);
+    }
+  }
+  return results;
 }
 
 std::vector<at::Tensor> composed_kernel(const Call& call) {
@@ -78,27 +105,31 @@ std::vector<at::Tensor> composed_kernel(const Call& call) {
 
 }  // namespace
 
-std::vector<at::Tensor> composed(const Call& call, const OtherProduct& product) {
-  TORCH_CHECK(!call.trains(), "the composed form keeps nothing, so it takes no plan");
-  TORCH_CHECK(Relaying::current() == nullptr,
+std::vector<at::Tensor> composed(const Call& call, const OtherGemm& gemm) {
+  TORCH_CHECK(!call.trains(), "the composed path saves nothing, so it takes no plan");
+  TORCH_CHECK(CurrentRelay::get() == nullptr,
               "SequenceParallel takes plain tensors, and has no transform or second derivatives");
+  const PerLevel<Shape> shapes = checked_shapes(call);
+  if (call.layout.is_ragged()) {
+    return composed_by_padding(call, gemm);
+  }
   const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
   std::vector<at::Tensor> results(kLaterInputs);
   Tensors last_cells;
   Tensors last_outputs;
   at::Tensor features = call.input;
-  for (const Level& level : checked_levels(call)) {
+  for (std::size_t depth = 0; depth < shapes.size(); ++depth) {
     RECORD_FUNCTION("torchqrnn::composed_forward", c10::ArrayRef<const c10::IValue>());
-    features = dropped(features, level.dropout_mask, call.dropout);
-    if (level.row > 0 && call.returns_inputs) {
+    features = dropped(call, depth, features);
+    if (depth > 0 && call.returns_inputs) {
       results.push_back(features);
     }
     Tensors outputs;
-    for (int direction = 0; direction < level.directions; ++direction) {
-      const auto [output, cell, last_output] = run_layer(call, level, direction, features, product);
+    for (int direction = 0; direction < shapes[depth].directions; ++direction) {
+      const auto [output, cell, last] = run_layer(call, shapes[depth], direction, features, gemm);
       outputs.push_back(output);
       last_cells.push_back(call.rounds_cells ? cell.to(call.dtype) : cell);
-      last_outputs.push_back(last_output);
+      last_outputs.push_back(last);
     }
     features = joined(outputs, 2);
   }
@@ -110,8 +141,8 @@ std::vector<at::Tensor> composed(const Call& call, const OtherProduct& product) 
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
   library.impl("_levels", c10::DispatchKey::FuncTorchBatchedDecomposition,
-               TORCH_FN(Flat<>::forward<composed_kernel>));
-  implement_composite(library, "_decomposed_levels", TORCH_FN(Flat<>::forward<composed_kernel>));
+               TORCH_FN(WithCall<composed_kernel>::kernel));
+  implement_composite(library, "_decomposed_levels", TORCH_FN(WithCall<composed_kernel>::kernel));
 }
 
 }  // namespace torchqrnn::ops::levels

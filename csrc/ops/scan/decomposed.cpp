@@ -1,13 +1,7 @@
-#include <ATen/OpMathType.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/ones.h>
-
+// The scan in ATen's operators: the rule activates all steps at once, and `recurrence` does the
+// rest.
 #include "kernels/step.h"
-#include "ops/scan/recurrence.h"
 #include "ops/scan/scan.h"
-#include "ops/sequence/steps.h"
 
 namespace torchqrnn::ops {
 namespace {
@@ -35,7 +29,7 @@ struct TensorMath {
   }
 };
 
-/// With zeros for a unit that the last pair lacks.
+/// Pads the units with a zero, if the last pair lacks its second one.
 at::Tensor widened(const at::Tensor& tensor, const c10::SymInt& size) {
   return tensor.sym_size(2) == size
              ? tensor
@@ -56,12 +50,12 @@ Activated activate_all(const SequenceLayout& layout, const ScanInputs& inputs,
   const c10::SymInt cells = options.rule.cells(units);
   typename Step::Cell raw[R::kGates];
   for (int gate = 0; gate < R::kGates; ++gate) {
-    const at::Tensor own =
+    const at::Tensor values =
         R::kPooling ? x.narrow_symint(2, units * gate, units) : (gate == 0 ? x : *inputs.f);
     if constexpr (R::kUnits == 1) {
-      raw[gate] = own;
+      raw[gate] = values;
     } else {
-      const at::Tensor whole = widened(own, cells * 2);
+      const at::Tensor whole = widened(values, cells * 2);
       raw[gate] = kernels::by_unit<typename Step::Cell>([&](int u) {
         return kernels::is_shared<R>(gate) ? whole.narrow_symint(2, cells * u, cells)
                                            : units_of_pairs(whole, u);
@@ -83,28 +77,6 @@ Activated activate_all(const SequenceLayout& layout, const ScanInputs& inputs,
   }
 }
 
-/// The recurrence for each sequence, from its `first` cell.
-at::Tensor run_cells(const SequenceLayout& layout, const at::Tensor& stored_f,
-                     const at::Tensor& stored_drive, const at::Tensor& first, bool turns) {
-  const Timeline line(layout, stored_f);
-  const OptionalTensor resets = line.resets();
-  if (!layout.is_ragged()) {
-    return recurrence(stored_f, stored_drive, first, resets, layout.reverse, turns);
-  }
-  // Each sequence starts from zero, and takes in its first cell along with its first step.
-  const at::Tensor f = line.ordered(stored_f);
-  at::Tensor opens = line.steps_taken() == 0;
-  if (resets && !layout.reverse) {
-    opens = opens.logical_and(resets->logical_not());
-  }
-  const at::Tensor entering =
-      first.transpose(0, 1).index_select(0, line.owners().squeeze(1)).where(opens.unsqueeze(2), 0);
-  const at::Tensor drive = line.ordered(stored_drive) + decayed(f, entering, turns);
-  return line.stored(recurrence(f, drive, f.new_zeros_symint({1, 1, f.sym_size(2)}),
-                                resets ? line.starts().logical_or(*resets) : line.starts(),
-                                layout.reverse, turns));
-}
-
 }  // namespace
 
 kernels::Constants<at::Tensor> turning_constants(const c10::SymInt& units, const at::Tensor& like) {
@@ -117,11 +89,13 @@ kernels::Constants<at::Tensor> turning_constants(const c10::SymInt& units, const
 ScanOutputs decomposed_scan(const SequenceLayout& layout, const ScanInputs& inputs,
                             const ScanOptions& options, bool keep_checkpoints) {
   const c10::SymInt units = check_scan(layout, inputs, options);
+  TORCH_CHECK(!layout.is_ragged(), "the decomposed scan takes no ragged batch");
   const at::ScalarType dtype = inputs.x.scalar_type();
   const auto working = [&](const OptionalTensor& tensor) -> OptionalTensor {
     return is_given(tensor) ? layout.swap(*tensor).to(at::toOpMathType(dtype)) : tensor;
   };
-  // Always a copy: the caller may change it in place, and the recurrence keeps its own result.
+  // The result is always a copy: the caller may change it in place, and the recurrence saves its
+  // own.
   const auto finished = [&](const at::Tensor& tensor) {
     return layout.swap(tensor).to(dtype).clone(at::MemoryFormat::Contiguous);
   };
@@ -137,8 +111,8 @@ ScanOutputs decomposed_scan(const SequenceLayout& layout, const ScanInputs& inpu
     gates = activate_all<R>(layout, {.x = x, .f = working(inputs.f), .mask = working(inputs.mask)},
                             options, units);
   });
-  at::Tensor cells = run_cells(layout, gates.f, gates.x,
-                               widened(first, options.rule.channels(units)), options.rule.turns);
+  at::Tensor cells = recurrence(gates.f, gates.x, widened(first, options.rule.channels(units)),
+                                valid_resets(layout), layout.reverse, options.rule.turns);
   cells = cells.sym_size(2) == units ? cells : cells.narrow_symint(2, 0, units);
   if (!options.rule.is_pooling) {
     const std::array<c10::SymInt, 3> none{0, x.sym_size(1), units};

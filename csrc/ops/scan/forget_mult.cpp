@@ -1,10 +1,6 @@
-// forget_mult: brings any trailing shape and a broadcast f to the scan's three dimensions.
-#include <ATen/ExpandUtils.h>
-#include <ATen/OpMathType.h>
-#include <ATen/ops/_unsafe_view.h>
+// forget_mult brings any trailing shape, and a broadcast f, to the scan's three dimensions.
 #include <torchqrnn/forget_mult.h>
 
-#include "ops/common/dispatch.h"
 #include "ops/scan/scan.h"
 
 namespace torchqrnn::ops {

@@ -1,36 +1,32 @@
-// `_sequence_scan`, the one operator behind forget_mult and every pooling.
+// The scan as operators of its own. `_sequence_scan` is behind forget_mult, the plain route's
+// pooling and the composed path.
 #pragma once
 
-#include <tuple>
-
-#include "kernels/args.h"
-#include "ops/sequence/layout.h"
+#include "ops/backend/backend.h"
 
 namespace torchqrnn::ops {
 
-using kernels::Rule;
-using kernels::Rules;
-
 struct ScanInputs {
-  at::Tensor x;           ///< For pooling, all the gates side by side.
-  OptionalTensor f{};     ///< Absent for pooling.
+  at::Tensor x;           ///< For a pooling, all the gates side by side.
+  OptionalTensor f{};     ///< A pooling has none.
   OptionalTensor cell{};  ///< (B, H) or (1, B, H), in float32 at least.
-  OptionalTensor mask{};  ///< Pooling only: false stops a cell for a step.
+  OptionalTensor mask{};  ///< A pooling's zoneout: false stops a cell for a step.
 };
 
 struct ScanOptions {
   Rule rule;
-  double gate_scale = 1;
-  bool lstm_sign = false;  ///< σ(F) is the share kept.
+  double gate_scale = 1;   ///< Zoneout in eval mode: it multiplies f and i.
+  bool lstm_sign = false;  ///< True if σ(F) is the share of the cell that is kept.
 
   double inverse_gate_scale() const { return gate_scale > 0 ? 1 / gate_scale : 0; }
   double forget_sign() const { return lstm_sign ? -1 : 1; }
 };
 
-/// Output, last cell, last output and checkpoints. Only pooling fills the middle two.
+/// The output, the last cell, the last output and the checkpoints. Only a pooling fills the middle
+/// two.
 using ScanOutputs = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 
-/// The gradients of x, of f (empty for pooling) and of the first cell.
+/// The gradients of x, of f (empty for a pooling) and of the first cell.
 using ScanGrads = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
 struct ScanOutputGrads {
@@ -39,58 +35,55 @@ struct ScanOutputGrads {
   OptionalTensor last_output;
 };
 
-/// Calls the operator, asking for checkpoints if a backward pass may follow.
+/// Calls the operator, and asks for checkpoints if a backward pass may follow.
 ScanOutputs scan(const SequenceLayout& layout, const ScanInputs& inputs,
                  const ScanOptions& options);
 ScanOutputs call_scan(const SequenceLayout& layout, const ScanInputs& inputs,
                       const ScanOptions& options, bool keep_checkpoints);
 
-/// Only a ragged batch needs `inputs.cell`: the other first cells are among the checkpoints.
+/// Only a ragged batch needs `inputs.cell`. Other first cells are among the checkpoints.
 ScanGrads scan_backward(const SequenceLayout& layout, const ScanOutputGrads& grads,
                         const ScanInputs& inputs, const at::Tensor& checkpoints,
                         const ScanOptions& options);
 
-/// The same result from ATen operators and the recurrence, for whatever the fused backward cannot
-/// serve: second derivatives, torch.func and ONNX. Its checkpoints are zeros.
+/// Computes the same by ATen's operators and `recurrence`, for second derivatives, torch.func and
+/// ONNX. Its checkpoints are zeros, and it takes no ragged batch.
 ScanOutputs decomposed_scan(const SequenceLayout& layout, const ScanInputs& inputs,
                             const ScanOptions& options, bool keep_checkpoints);
 
-/// Of each pair, in the dtype of `like`.
-kernels::Constants<at::Tensor> turning_constants(const c10::SymInt& units, const at::Tensor& like);
-
-/// Returns the number of units.
+/// Checks the arguments, and returns the number of units.
 c10::SymInt check_scan(const SequenceLayout& layout, const ScanInputs& inputs,
                        const ScanOptions& options);
-
 c10::SymInt checkpoint_size(const SequenceLayout& layout, const at::Tensor& x, const Rule& rule,
                             const c10::SymInt& units);
-
 Rule rule_numbered(std::int64_t number);
 
-/// The operators' flat arguments, handed to `Body` as structs.
-template <decltype(&call_scan) Body>
-ScanOutputs flat_scan(const SequenceLayout& layout, const at::Tensor& x, const OptionalTensor& f,
-                      const OptionalTensor& cell, const OptionalTensor& mask, std::int64_t rule,
-                      bool lstm_sign, double gate_scale, bool keep_checkpoints) {
-  return Body(layout, {x, f, cell, mask}, {rule_numbered(rule), gate_scale, lstm_sign},
-              keep_checkpoints);
-}
+/// Returns the turning rule's constants for each pair of units, in the dtype of `like`.
+kernels::Constants<at::Tensor> turning_constants(const c10::SymInt& units, const at::Tensor& like);
 
-template <decltype(&scan_backward) Body>
-ScanGrads flat_scan_backward(const SequenceLayout& layout, const at::Tensor& grad_output,
-                             const OptionalTensor& grad_last_cell,
-                             const OptionalTensor& grad_last_output, const at::Tensor& checkpoints,
-                             const at::Tensor& x, const OptionalTensor& f,
-                             const OptionalTensor& cell, const OptionalTensor& mask,
-                             std::int64_t rule, bool lstm_sign, double gate_scale) {
-  return Body(layout, {grad_output, grad_last_cell, grad_last_output}, {x, f, cell, mask},
-              checkpoints, {rule_numbered(rule), gate_scale, lstm_sign});
-}
+/// Points each of a rule's gates at its part of `x`, or at `x` and `f`.
+void describe_gates(kernels::Strided (&gates)[kernels::kMaxGates], const SequenceLayout& layout,
+                    const at::Tensor& x, const OptionalTensor& f, const Rule& rule);
 
-template <auto Body>
-using ScanOperator = WithLayout<flat_scan<Body>>;
+/// Adds the layout, the inputs, the output and the options to `args`, which already has the states,
+/// and runs the kernel. In backward, `output` is the output's gradient. It returns what
+/// `Backend::scan` does, or with `summarizes` what `Backend::summarize` does.
+at::Tensor launch_scan(kernels::ScanArgs args, const SequenceLayout& layout,
+                       const ScanInputs& inputs, const at::Tensor& output,
+                       const ScanOptions& options, ScanPass pass, bool summarizes = false);
 
-template <auto Body>
-using ScanBackwardOperator = WithLayout<flat_scan_backward<Body>>;
+// recurrence.cpp has `_reset_recurrence`, to which every transform reduces the scan.
+
+/// Returns the cells c = x + (1 − f)·c. If it `turns`, each pair of units is a complex number, and
+/// c = x + f·c.
+///
+/// `f` and `x` are (T, B, H) and `first` is (1, B, H), all float32 or all float64. `resets` is
+/// (T, B), and needs f to lie in [0, 1], or to be no longer than 1.
+at::Tensor recurrence(const at::Tensor& f, const at::Tensor& x, const at::Tensor& first,
+                      const OptionalTensor& resets, bool reverse, bool turns);
+
+/// The first function returns unit 0 or 1 of each pair. The second interleaves those again.
+at::Tensor units_of_pairs(const at::Tensor& tensor, int unit);
+at::Tensor joined_pairs(const at::Tensor& firsts, const at::Tensor& seconds);
 
 }  // namespace torchqrnn::ops

@@ -1,9 +1,4 @@
-#include "ops/sequence/lengths.h"
-
-#include <ATen/ops/_assert_async.h>
-
-#include "ops/common/dispatch.h"
-#include "ops/common/modes.h"
+#include "ops/sequence/batch.h"
 
 namespace torchqrnn::ops {
 namespace {
@@ -30,7 +25,7 @@ at::Tensor checked_when_run(const at::Tensor& lengths, const c10::SymInt& steps,
 
 }  // namespace
 
-bool are_known(const at::Tensor& lengths, const at::Tensor& input) {
+bool are_readable(const at::Tensor& lengths, const at::Tensor& input) {
   return is_concrete(lengths) && !is_capturing(lengths) &&
          !input.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
@@ -46,11 +41,11 @@ at::Tensor inspected_lengths(const at::Tensor& lengths, const at::Tensor& input,
               " must hold integers, got ", dtype_name(lengths.scalar_type()));
   check_capturable(name, lengths, input);
   at::Tensor wide = lengths.to(at::kLong);
-  if (are_known(wide, input)) {
+  if (are_readable(wide, input)) {
     wide = wide.cpu().contiguous();
   }
   // Under torch.func, even that copy hides its values.
-  if (!are_known(wide, input)) {
+  if (!are_readable(wide, input)) {
     return wide.is_meta() ? wide : checked_when_run(wide, layout.steps(input), name);
   }
   const std::int64_t steps = input.size(layout.time_dim());

@@ -1,14 +1,4 @@
-#include "ops/sequence/packing.h"
-
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-
-#include <algorithm>
-#include <numeric>
-
-#include "ops/common/dispatch.h"
-#include "ops/common/modes.h"
-#include "ops/sequence/tokens.h"
+#include "ops/sequence/batch.h"
 
 namespace torchqrnn::ops {
 namespace {
@@ -19,12 +9,28 @@ std::vector<std::int64_t> read_vector(const at::Tensor& tensor) {
     const auto* first = dense.const_data_ptr<std::int64_t>();
     return {first, first + dense.numel()};
   }
-  // torch.func hands them out one by one. A compiler cannot, and breaks its graph here.
+  // torch.func hands the values out one by one. A compiler cannot, and breaks its graph here.
   std::vector<std::int64_t> values;
   for (std::int64_t index = 0; index < dense.sym_size(0); ++index) {
     values.push_back(dense[index].item<std::int64_t>());
   }
   return values;
+}
+
+std::vector<std::int64_t> read_batch_sizes(const at::Tensor& batch_sizes) {
+  TORCH_CHECK(batch_sizes.dim() == 1 && batch_sizes.scalar_type() == at::kLong &&
+                  batch_sizes.is_cpu() && batch_sizes.sym_size(0) > 0,
+              "batch_sizes must be a non-empty int64 vector on the CPU");
+  std::vector<std::int64_t> sizes = read_vector(batch_sizes);
+  // A negative size or a growing one sets the sign bit. Without an early exit, the loop vectorises.
+  auto signs = static_cast<std::uint64_t>(sizes.front());
+  for (std::size_t t = 1; t < sizes.size(); ++t) {
+    const auto size = static_cast<std::uint64_t>(sizes[t]);
+    signs |= size | (static_cast<std::uint64_t>(sizes[t - 1]) - size);
+  }
+  TORCH_CHECK(sizes.back() > 0 && static_cast<std::int64_t>(signs) >= 0,
+              "batch_sizes must be positive and must not grow");
+  return sizes;
 }
 
 bool are_inverse(const std::vector<std::int64_t>& sorted,
@@ -35,52 +41,49 @@ bool are_inverse(const std::vector<std::int64_t>& sorted,
   });
 }
 
-at::Tensor as_tensor(const std::vector<std::int64_t>& values, const at::Tensor& like) {
-  const at::Tensor staged = staging_vector(std::ssize(values), at::kLong, like);
-  std::ranges::copy(values, staged.data_ptr<std::int64_t>());
-  return upload(staged, like);
-}
+/// Where the rows of a PackedSequence's data come from. All three are on the CPU.
+struct PackedRows {
+  at::Tensor order;      ///< The original number of each sequence, longest first.
+  at::Tensor steps;      ///< The step of each row.
+  at::Tensor sequences;  ///< The original number of each row's sequence.
 
-/// The original number of each sequence, longest first.
-std::vector<std::int64_t> read_order(const OptionalTensor& sorted_indices, std::int64_t batch) {
-  if (is_given(sorted_indices)) {
-    const at::Tensor order = sorted_indices->cpu();
-    TORCH_CHECK(order.scalar_type() == at::kLong && order.dim() == 1 &&
-                    order.msort().equal(at::arange(batch, order.options())),
-                "sorted_indices must be an int64 permutation of the ", batch, " sequences");
-    return read_vector(order);
+  explicit PackedRows(const Packing& packing) {
+    const at::Tensor& sizes = packing.batch_sizes;
+    const at::Tensor numbers = at::arange(read_batch_sizes(sizes).front(), sizes.options());
+    order = is_given(packing.sorted_indices) ? packing.sorted_indices->cpu() : numbers;
+    TORCH_CHECK(
+        order.scalar_type() == at::kLong && order.dim() == 1 && order.msort().equal(numbers),
+        "sorted_indices must be an int64 permutation of the ", numbers.numel(), " sequences");
+    steps = at::repeat_interleave(sizes);
+    const at::Tensor first_rows = (sizes.cumsum(0) - sizes).index_select(0, steps);
+    sequences = order.index_select(0, at::arange(steps.numel(), sizes.options()) - first_rows);
   }
-  std::vector<std::int64_t> ranks(batch);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return ranks;
-}
+};
 
-/// The padded batch in its original order, its lengths, and the row of the flattened batch that
-/// each packed row went to. Only layers that a user replaced or hooked need it.
+/// Returns the padded batch in its original order, its lengths, and the row of the flattened batch
+/// that each packed row went to. Only the plain route needs a padded batch.
 std::tuple<at::Tensor, at::Tensor, at::Tensor> unpack(const at::Tensor& data,
                                                       const at::Tensor& batch_sizes,
                                                       const OptionalTensor& sorted_indices,
                                                       bool batch_first) {
-  const std::vector<std::int64_t> sizes = checked_batch_sizes({batch_sizes}, data);
-  const std::int64_t steps = std::ssize(sizes);
-  const std::int64_t batch = sizes.front();
-  const std::vector<std::int64_t> order = read_order(sorted_indices, batch);
-  std::vector<std::int64_t> lengths(batch);
-  std::vector<std::int64_t> places;
-  for (std::int64_t t = 0; t < steps; ++t) {
-    for (const std::int64_t sequence : at::IntArrayRef(order).slice(0, sizes[t])) {
-      places.push_back(batch_first ? sequence * steps + t : t * batch + sequence);
-      ++lengths[sequence];
-    }
-  }
-  const at::Tensor rows = as_tensor(places, data);
+  const std::int64_t batch = checked_batch_sizes({batch_sizes}, data).front();
+  const std::int64_t steps = batch_sizes.numel();
+  const PackedRows packed({batch_sizes, sorted_indices});
+  const at::Tensor rows = upload(batch_first ? packed.sequences * steps + packed.steps
+                                             : packed.steps * batch + packed.sequences,
+                                 data);
   const at::Tensor padded =
       data.new_zeros({steps * batch, data.size(1)}).index_copy_(0, rows, data);
   return {padded.view({batch_first ? batch : steps, batch_first ? steps : batch, data.size(1)}),
-          as_tensor(lengths, data), rows};
+          upload(packed.sequences.bincount(), data), rows};
 }
 
 }  // namespace
+
+c10::SymInt Batch::sequences() const {
+  return packing ? read_batch_sizes(packing->batch_sizes).front()
+                 : data.sym_size(batch_first ? 0 : 1);
+}
 
 std::optional<Packing> as_packing(OptionalTensors parts) {
   if (!parts) {
@@ -89,22 +92,6 @@ std::optional<Packing> as_packing(OptionalTensors parts) {
   TORCH_CHECK(parts->size() == 1 || parts->size() == 3, "packing must hold 1 tensor or 3, got ",
               parts->size());
   return parts->size() == 1 ? Packing{(*parts)[0]} : Packing{(*parts)[0], (*parts)[1], (*parts)[2]};
-}
-
-std::vector<std::int64_t> read_batch_sizes(const at::Tensor& batch_sizes) {
-  TORCH_CHECK(batch_sizes.dim() == 1 && batch_sizes.scalar_type() == at::kLong &&
-                  batch_sizes.is_cpu() && batch_sizes.sym_size(0) > 0,
-              "batch_sizes must be a non-empty int64 vector on the CPU");
-  std::vector<std::int64_t> sizes = read_vector(batch_sizes);
-  // A loop without an exit is vectorised. The sign of any size or any drop shows a fault.
-  auto signs = static_cast<std::uint64_t>(sizes.front());
-  for (std::size_t t = 1; t < sizes.size(); ++t) {
-    const auto size = static_cast<std::uint64_t>(sizes[t]);
-    signs |= size | (static_cast<std::uint64_t>(sizes[t - 1]) - size);
-  }
-  TORCH_CHECK(sizes.back() > 0 && static_cast<std::int64_t>(signs) >= 0,
-              "batch_sizes must be positive and must not grow");
-  return sizes;
 }
 
 std::vector<std::int64_t> checked_batch_sizes(const Packing& packing, const at::Tensor& data) {
@@ -125,34 +112,14 @@ std::vector<std::int64_t> checked_batch_sizes(const Packing& packing, const at::
   return sizes;
 }
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> packed_range(const at::Tensor& batch_sizes,
-                                                            const OptionalTensor& sorted_indices,
-                                                            std::int64_t begin, std::int64_t end) {
-  const std::vector<std::int64_t> sizes = read_batch_sizes(batch_sizes);
-  const std::vector<std::int64_t> order = read_order(sorted_indices, sizes.front());
-  std::vector<std::int64_t> ranks;
-  std::vector<std::int64_t> own_order;
-  for (std::int64_t rank = 0; rank < std::ssize(order); ++rank) {
-    if (begin <= order[rank] && order[rank] < end) {
-      ranks.push_back(rank);
-      own_order.push_back(order[rank] - begin);
-    }
-  }
-  std::vector<std::int64_t> rows;
-  std::vector<std::int64_t> own_sizes;
-  std::int64_t first_row = 0;
-  for (const std::int64_t size : sizes) {
-    ranks.erase(std::ranges::lower_bound(ranks, size), ranks.end());
-    for (const std::int64_t rank : ranks) {
-      rows.push_back(first_row + rank);
-    }
-    if (!ranks.empty()) {
-      own_sizes.push_back(std::ssize(ranks));
-    }
-    first_row += size;
-  }
-  return {as_tensor(rows, batch_sizes), as_tensor(own_sizes, batch_sizes),
-          as_tensor(own_order, batch_sizes)};
+PackedRange packed_range(const Packing& whole, std::int64_t begin, std::int64_t end) {
+  const PackedRows packed(whole);
+  const auto in_range = [&](const at::Tensor& sequences) {
+    return (sequences >= begin).logical_and(sequences < end).nonzero().squeeze(1);
+  };
+  const at::Tensor rows = in_range(packed.sequences);
+  const at::Tensor order = packed.order.index_select(0, in_range(packed.order)) - begin;
+  return {rows, {packed.steps.index_select(0, rows).bincount(), order, order.argsort()}};
 }
 
 at::Tensor join_packed(at::TensorList data, at::TensorList rows) {
@@ -161,7 +128,6 @@ at::Tensor join_packed(at::TensorList data, at::TensorList rows) {
 
 TORCH_LIBRARY_IMPL(torchqrnn, CompositeImplicitAutograd, library) {
   library.impl("_unpack", TORCH_FN(unpack));
-  library.impl("_packed_range", TORCH_FN(packed_range));
 }
 
 }  // namespace torchqrnn::ops

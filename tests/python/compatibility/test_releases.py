@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 
 import pytest
 import torch
@@ -19,6 +20,11 @@ CHANGED_DEFAULTS = {"carry_history KEYWORD_ONLY = False": "carry_history KEYWORD
 REMOVED_NAMES = {"torchqrnn_cpp.replace_lstm"}
 
 
+#: No stored program names these, so their recorded calls are not replayed. Backward and a wrapper's
+#: helpers were never exported, and an export looks through each `_decomposed` operator.
+NEVER_STORED = re.compile(r"(torchqrnn::)?(.*_backward|_decomposed_.*|_packed_range)")
+
+
 def without_markers(state_dict):
     """Format 3 has one for each QuasiLSTM and QuasiGRU. It is no weight."""
     return {name: value for name, value in state_dict.items() if not name.endswith("_extra_state")}
@@ -31,7 +37,7 @@ def each(file, prefix=""):
         for folder in FOLDERS
         if (folder / file).exists()
         for name, record in torch.load(folder / file, weights_only=False).items()
-        if name.startswith(prefix)
+        if name.startswith(prefix) and not NEVER_STORED.fullmatch(name)
     ]
     return pytest.mark.parametrize(("folder", "name", "record"), found)
 
@@ -52,9 +58,11 @@ def fields(arguments):
     ]
 
 
-def test_operators_only_gain_trailing_arguments_with_defaults(release):
+def test_stored_operators_only_gain_trailing_arguments_with_defaults(release):
     today = cases.operator_schemas()
     for name, text in json.loads((release / "interface.json").read_text())["operators"].items():
+        if NEVER_STORED.fullmatch(name):
+            continue
         released, current = (torch._C.parse_schema(own) for own in (text, today[name]))
         count = len(released.arguments)
         assert fields(current.arguments[:count]) == fields(released.arguments), name

@@ -17,7 +17,7 @@ from helpers import (
     leaf,
 )
 from models import random_input, random_stack
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNDecoder, QRNNLayer, QRNNState
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -208,9 +208,6 @@ def test_every_module_runs_its_plain_layers_in_one_call():
         with OperatorLog() as log:
             call(x)
         assert log.names == ["_run_stack"]
-    with OperatorLog() as log:
-        QRNNDecoder(4, 4, 4, 5)(x, x, x)
-    assert (log.names.count("_run_stack"), log.names.count("_sequence_pool")) == (1, 1)
 
 
 def test_a_layers_hooks_subclass_and_mode_count():

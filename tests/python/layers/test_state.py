@@ -205,9 +205,11 @@ def test_steps_under_autocast_follow_the_whole_sequence(kind, trains, device):
 
 
 class Holder(nn.Module):
-    def __init__(self, resets=False):
+    def __init__(self, resets=False, replaced=False):
         super().__init__()
         self.rnn, self.resets = QRNN(4, 6, window=2, save_prev_x=True), resets
+        if replaced:
+            self.rnn.layers[0].linear = nn.Sequential(self.rnn.layers[0].linear)
 
     def forward(self, x):
         if self.resets:
@@ -233,8 +235,9 @@ def test_save_prev_x_is_kept_by_the_other_tools(tool):
 
 @tools("eager", "compile", "fullgraph", "script")
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_refuses_save_prev_x(reentrant, tool):
-    model, x = Holder(), leaf(5, 3, 4, dtype=torch.float32)
+@pytest.mark.parametrize("replaced", [False, True])
+def test_checkpointing_refuses_save_prev_x(replaced, reentrant, tool):
+    model, x = Holder(replaced=replaced), leaf(5, 3, 4, dtype=torch.float32)
     model.rnn.layers[0].prevX = torch.zeros(1, 3, 4)
     output = checkpoint(TOOLS[tool](model, None), x, use_reentrant=reentrant)
     with pytest.raises(Exception, match=r"(?i)activation checkpointing.*QRNNState"):
@@ -252,8 +255,26 @@ def test_checkpointing_takes_a_function_that_resets_prev_x_itself(tool):
 
 @pytest.mark.cuda
 @tools("eager", "compile", "script")
-def test_a_cuda_graph_refuses_save_prev_x(tool):
-    call, x = TOOLS[tool](Holder().cuda(), None), torch.randn(5, 3, 4, device="cuda")
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_cuda_graph_refuses_save_prev_x(replaced, tool):
+    call = TOOLS[tool](Holder(replaced=replaced).cuda(), None)
+    x = torch.randn(5, 3, 4, device="cuda")
     call(x)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(Exception, match="CUDA graph"):
         call(x + 1)
+
+
+@needs_torchscript
+def test_a_scripted_replica_never_runs_without_the_prev_x_that_an_earlier_one_lost():
+    def replica(module):
+        copied = module._replicate_for_data_parallel()
+        for name, child in module.named_children():
+            setattr(copied, name, replica(child))
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(copied, name, parameter)
+        return copied
+
+    model, x = torch.jit.script(Holder()), torch.randn(5, 3, 4)
+    replica(model)(x)
+    with pytest.raises(Exception, match=r"replica has lost prevX.*QRNNState"):
+        replica(model)(x)

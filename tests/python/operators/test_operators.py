@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from helpers import assert_close, tensors
 from operator_calls import NAMES, valid_arguments
 
-# Their sizes depend on data, so they are not traced.
-UNTRACED = {"_unpack", "_packed_range"}
+# Its sizes depend on data, so it is not traced.
+UNTRACED = {"_unpack"}
 
 
 @pytest.mark.parametrize("name", NAMES)

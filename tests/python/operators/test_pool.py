@@ -15,6 +15,7 @@ from helpers import (
     leaf,
     with_nan_padding,
 )
+from torchqrnn_cpp import QRNN, QRNNState
 
 ops = torch.ops.torchqrnn
 
@@ -43,16 +44,16 @@ def test_pooling_equals_the_loop(device, dtype, count, shape):
 
     def scan(operator):
         output, last_cell, last_output, _ = operator(
-            swap_if(batch_first, gates), None, cell, lengths if ragged else None,
-            swap_if(batch_first, mask) if masked else None,
-            count, reverse, batch_first, scale, lstm_sign, True,
+            swap_if(batch_first, gates), None, cell, swap_if(batch_first, mask) if masked else None,
+            count, lstm_sign, scale, True, lengths if ragged else None, None, None, None,
+            batch_first, reverse,
         )  # fmt: skip
         return swap_if(batch_first, output), last_cell, last_output
 
-    for operator in (ops._scan, ops._decomposed_scan):
+    for operator in (ops._sequence_scan, ops._decomposed_sequence_scan):
         expected = reference.pool(gates, count, cell, lengths, mask * scale, reverse, lstm_sign)
         assert_same_with_gradients(scan(operator), expected, (gates, cell), dtype)
-    first, second = scan(ops._scan), scan(ops._scan)
+    first, second = scan(ops._sequence_scan), scan(ops._sequence_scan)
     assert_equal(first, second)
     assert_equal(gradients(first, (gates, cell)), gradients(second, (gates, cell)))
 
@@ -119,11 +120,26 @@ def test_window_equals_the_loop(device, dtype, width, features):
     history = leaf(width - 1, 3, features, device=device, dtype=dtype)
     ends = torch.tensor(lengths, device=device)
     for reverse, batch_first in [(False, False), (True, False), (True, True)]:
-        for operator in (ops.window, ops._decomposed_window):
-            arranged = x.transpose(0, 1) if batch_first else x
-            actual = operator(arranged, history, ends, width, reverse, batch_first)
-            expected = loop_window(x, history, lengths, width, reverse)
-            assert_same_with_gradients(swap_if(batch_first, actual), expected, (x, history))
+        arranged = x.transpose(0, 1) if batch_first else x
+        actual = ops.window(arranged, history, ends, width, reverse, batch_first)
+        expected = loop_window(x, history, lengths, width, reverse)
+        assert_same_with_gradients(swap_if(batch_first, actual), expected, (x, history))
+
+
+@pytest.mark.parametrize("features", [1, 7, 16, 600])
+@pytest.mark.parametrize("width", [1, 2, 5])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_portable_paths_window_equals_the_loop(monkeypatch, device, dtype, width, features):
+    monkeypatch.setenv("TORCHQRNN_PATH", "portable")
+    lengths, like = [6, 0, 2], {"device": device, "dtype": dtype}
+    x = with_nan_padding(leaf(6, 3, features, **like), lengths)
+    history = leaf(1, 3, (width - 1) * features, **like)
+    for reverse in (False, True):
+        module = QRNN(features, 8, window=width, reverse=reverse, **like)
+        actual = module(x, QRNNState(None, history), lengths=lengths)[0]
+        expected = reference.qrnn(module, x, history=history, lengths=lengths)[0]
+        sources = [x, *module.parameters()] + [history] * (width > 1)
+        assert_same_with_gradients(actual, expected, sources, dtype)
 
 
 def test_window_of_strided_features_and_a_summed_gradient(device):

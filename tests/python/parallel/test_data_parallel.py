@@ -111,6 +111,24 @@ def test_data_parallel(batch, batch_first, order):
         assert_wrapper_matches(wrapper, module, *args, **kwargs)
 
 
+class FirstResult(nn.Module):
+    def __init__(self, rnn):
+        super().__init__()
+        self.rnn = rnn
+
+    def forward(self, x):
+        return self.rnn(x)[0]
+
+
+@two_gpus
+def test_torchs_data_parallel_refuses_a_scripted_save_prev_x_before_any_wrong_result():
+    module, x = QRNN(3, 4, window=2, save_prev_x=True).cuda(), torch.randn(5, 4, 3).cuda()
+    wrapper = nn.DataParallel(torch.jit.script(FirstResult(module)), dim=1)
+    # The first call has no history to lose. Whether it is refused depends on the replicas' timing.
+    with pytest.raises(Exception, match="replica has lost prevX"):
+        [wrapper(x) for _ in range(2)]
+
+
 @two_gpus
 def test_data_parallel_refusals():
     module, x = QRNN(3, 4, window=2, save_prev_x=True).cuda(), torch.randn(5, 4, 3).cuda()

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from helpers import assert_close, assert_same_with_gradients, gradients, leaf, tensors
 from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QuasiGRU, QuasiLSTM, parallel
-from torchqrnn_cpp._native import extension
+from torchqrnn_cpp._core.native import extension
 
 two_gpus = pytest.mark.two_gpus
 PIPELINES = [
@@ -165,9 +165,9 @@ def test_shared_layers_shared_maps_and_tied_weights(devices):
 
 def test_layers_that_share_a_tensor_share_a_stage_with_those_between():
     a, b, c, d = torch.ones(4).unbind()
-    assert extension.stages_of([[a], [b], [c], [d]], 3) == [0, 0, 1, 2]
-    assert extension.stages_of([[a], [b], [c], [b]], 4) == [0, 1, 1, 1]
-    assert extension.stages_of([[a], [b], [a], [b], [c]], 5) == [0, 0, 0, 0, 4]
+    assert extension.assign_layers([[a], [b], [c], [d]], 3) == [0, 0, 1, 2]
+    assert extension.assign_layers([[a], [b], [c], [b]], 4) == [0, 1, 1, 1]
+    assert extension.assign_layers([[a], [b], [a], [b], [c]], 5) == [0, 0, 0, 0, 4]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ def test_the_packages_modules_import_one_way():
             for name in node.names
         }
     order = list(TopologicalSorter(imports).static_order())
-    assert order.index("torchqrnn_cpp._stack") < order.index("torchqrnn_cpp.qrnn")
+    assert order.index("torchqrnn_cpp._core.stack") < order.index("torchqrnn_cpp.qrnn")
 
 
 def test_importing_replaces_nothing_of_torchs_and_leaves_the_compiler_out():

@@ -3,11 +3,8 @@
 
 #include <torch/arg.h>
 #include <torch/nn/module.h>
-#include <torch/ordered_dict.h>
 
 #include <filesystem>
-#include <string>
-#include <vector>
 
 namespace torchqrnn {
 

@@ -1,11 +1,6 @@
 #pragma once
 
-#include <torch/nn/modules/container/modulelist.h>
-#include <torch/nn/modules/linear.h>
-#include <torchqrnn/nn/module.h>
-#include <torchqrnn/nn/state.h>
-
-#include <tuple>
+#include <torchqrnn/nn/qrnn.h>
 
 namespace torchqrnn {
 
@@ -55,10 +50,6 @@ class QRNNDecoderImpl : public detail::Module<QRNNDecoderImpl> {
                            {4, torch::nn::AnyValue(at::Tensor())})
 
  private:
-  std::int64_t features(std::int64_t layer) const {
-    return layer == 0 ? options.input_size() : options.hidden_size();
-  }
-
   std::vector<std::int64_t> windows_;
 };
 

@@ -1,3 +1,4 @@
+// What all the modules share.
 #pragma once
 
 #include <torch/arg.h>
@@ -5,12 +6,31 @@
 #include <torch/nn/modules/common.h>
 #include <torch/nn/modules/container/any_value.h>
 #include <torch/nn/pimpl.h>
-
-#include <cstdint>
-#include <initializer_list>
-#include <vector>
+#include <torch/nn/utils/rnn.h>
 
 namespace torchqrnn {
+
+using torch::nn::utils::rnn::PackedSequence;
+
+/// All that a QRNN carries from one piece of a sequence to the next. Undefined stands for zeros.
+struct QRNNState {
+  /// (L, B, H); float32 when the model runs in half precision.
+  at::Tensor cell = {};
+  /// (L, B, n): each layer's last k − 1 inputs, oldest first, flattened and padded with zeros on
+  /// the right to the largest (k − 1)·I of any layer.
+  at::Tensor history = {};
+
+  /// Applies `function` to each defined tensor.
+  template <typename Function>
+  QRNNState map(const Function& function) const {
+    return {cell.defined() ? function(cell) : cell,
+            history.defined() ? function(history) : history};
+  }
+
+  QRNNState detach() const {
+    return map([](const at::Tensor& part) { return part.detach(); });
+  }
+};
 
 /// One window for all layers, or one per layer: `.window(2)` or `.window({3, 1})`.
 class Windows {
@@ -30,19 +50,6 @@ class Windows {
 
 namespace detail {
 
-/// Puts a device's default generator back as it found it.
-class KeepGenerator {
- public:
-  explicit KeepGenerator(at::Device device);
-  KeepGenerator(const KeepGenerator&) = delete;
-  KeepGenerator& operator=(const KeepGenerator&) = delete;
-  ~KeepGenerator();
-
- private:
-  at::Generator generator_;
-  at::Tensor state_;
-};
-
 /// LibTorch clones a module by building a new one, whose initialisation is slow, wasted, and uses
 /// up random numbers. While this lives, this thread builds our layers unfilled, and afterwards it
 /// gives back what other modules drew.
@@ -56,7 +63,7 @@ class SkipInitialization {
   static bool is_active();
 
  private:
-  std::optional<KeepGenerator> outermost_;
+  at::Tensor generator_state_;  ///< Only the outermost of nested ones has it.
 };
 
 /// The entry by which an archive of a QuasiLSTM or a QuasiGRU differs from a DropInLSTM's of the
@@ -82,4 +89,5 @@ class Module : public torch::nn::Cloneable<Derived> {
 };
 
 }  // namespace detail
+
 }  // namespace torchqrnn

@@ -1,12 +1,105 @@
+// The modules of the QRNN paper and of pytorch-qrnn: ForgetMult, one layer, and a stack of layers.
 #pragma once
 
 #include <torch/nn/modules/container/modulelist.h>
-#include <torch/nn/utils/rnn.h>
-#include <torchqrnn/nn/qrnn_layer.h>
+#include <torch/nn/modules/linear.h>
+#include <torchqrnn/nn/module.h>
 
 namespace torchqrnn {
 
-using torch::nn::utils::rnn::PackedSequence;
+struct ForgetMultOptions {
+  TORCH_ARG(bool, reverse) = false;
+  TORCH_ARG(bool, batch_first) = false;
+};
+
+/// `forget_mult` as a module.
+class ForgetMultImpl : public detail::Module<ForgetMultImpl> {
+ public:
+  explicit ForgetMultImpl(const ForgetMultOptions& options = {}) : options(options) {}
+
+  void reset() override {}
+  void pretty_print(std::ostream& stream) const override;
+
+  at::Tensor forward(const at::Tensor& f, const at::Tensor& x, const at::Tensor& hidden_init = {});
+
+  ForgetMultOptions options;
+
+ protected:
+  FORWARD_HAS_DEFAULT_ARGS({2, torch::nn::AnyValue(at::Tensor())})
+};
+
+TORCH_MODULE(ForgetMult);
+
+struct QRNNLayerOptions {
+  QRNNLayerOptions(std::int64_t input_size) : QRNNLayerOptions(input_size, input_size) {}
+  QRNNLayerOptions(std::int64_t input_size, std::int64_t hidden_size)
+      : input_size_(input_size), hidden_size_(hidden_size) {}
+
+  TORCH_ARG(std::int64_t, input_size);
+  TORCH_ARG(std::int64_t, hidden_size);
+  /// Keep the last inputs in `prev_x` for the next call's window, until `reset_state()`.
+  TORCH_ARG(bool, save_prev_x) = false;
+  /// The chance that a unit keeps its state for a step in training.
+  TORCH_ARG(double, zoneout) = 0;
+  /// How many steps the linear map sees.
+  TORCH_ARG(std::int64_t, window) = 1;
+  /// fo-pooling rather than f-pooling.
+  TORCH_ARG(bool, output_gate) = true;
+  /// ifo-pooling.
+  TORCH_ARG(bool, input_gate) = false;
+  TORCH_ARG(bool, bias) = true;
+  TORCH_ARG(bool, batch_first) = false;
+  /// Run each sequence from its end to its start.
+  TORCH_ARG(bool, reverse) = false;
+};
+
+/// A window over time, one linear map, and pooling.
+class QRNNLayerImpl : public detail::Module<QRNNLayerImpl> {
+ public:
+  QRNNLayerImpl(std::int64_t input_size, std::int64_t hidden_size)
+      : QRNNLayerImpl(QRNNLayerOptions(input_size, hidden_size)) {}
+  explicit QRNNLayerImpl(const QRNNLayerOptions& options);
+
+  void reset() override;
+  void reset_parameters();
+  /// Forgets the saved history, as at the start of a new sequence.
+  void reset_state() { prev_x.reset(); }
+  void pretty_print(std::ostream& stream) const override;
+
+  /// Returns the output and the last cell, (1, B, H). `hidden` is (B, H) or (1, B, H). `resets` is
+  /// a bool per step, true where a new sequence starts.
+  std::tuple<at::Tensor, at::Tensor> forward(const at::Tensor& input, const at::Tensor& hidden = {},
+                                             const at::Tensor& lengths = {},
+                                             const at::Tensor& resets = {});
+
+  /// Runs one piece of a sequence, and leaves `prev_x` alone.
+  std::tuple<at::Tensor, QRNNState> stream(const at::Tensor& input, const QRNNState& state = {},
+                                           const at::Tensor& lengths = {},
+                                           const at::Tensor& resets = {}) const;
+
+  std::shared_ptr<torch::nn::Module> clone(
+      const std::optional<at::Device>& device = std::nullopt) const override;
+  void to(at::Device device, at::ScalarType dtype, bool non_blocking = false) override;
+  void to(at::ScalarType dtype, bool non_blocking = false) override;
+  void to(at::Device device, bool non_blocking = false) override;
+
+  bool saves_history() const { return options.save_prev_x() && options.window() > 1; }
+
+  QRNNLayerOptions options;
+  torch::nn::Linear linear = nullptr;
+  /// (window − 1, B, I), oldest step first. No buffer, so it is neither saved nor broadcast.
+  at::Tensor prev_x;
+
+ protected:
+  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())},
+                           {2, torch::nn::AnyValue(at::Tensor())},
+                           {3, torch::nn::AnyValue(at::Tensor())})
+
+ private:
+  void match_history_to_weight();
+};
+
+TORCH_MODULE(QRNNLayer);
 
 struct QRNNOptions {
   QRNNOptions(std::int64_t input_size, std::int64_t hidden_size)

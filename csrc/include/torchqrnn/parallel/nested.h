@@ -1,17 +1,9 @@
 // How the wrappers call a module, and reach the tensors in its arguments and results.
 #pragma once
 
-#include <torch/nn/utils/rnn.h>
-#include <torchqrnn/nn/state.h>
-
-#include <optional>
-#include <tuple>
-#include <type_traits>
-#include <vector>
+#include <torchqrnn/nn/module.h>
 
 namespace torchqrnn::parallel::detail {
-
-using torch::nn::utils::rnn::PackedSequence;
 
 template <typename Value, template <typename...> typename Template>
 inline constexpr bool kIs = false;
@@ -33,7 +25,7 @@ auto call(Module& module, const Input& input, const Rest&... rest) {
   }
 }
 
-/// A packed sequence of the same shape, on the device of `data`.
+/// Returns a packed sequence of the same shape, on the device of `data`.
 inline PackedSequence with_data(const PackedSequence& packed, const at::Tensor& data) {
   const auto moved = [&](const at::Tensor& order) {
     return order.defined() ? order.to(data.device()) : order;
@@ -42,30 +34,50 @@ inline PackedSequence with_data(const PackedSequence& packed, const at::Tensor& 
                         moved(packed.unsorted_indices()));
 }
 
+/// One tensor of an argument or a result, with what its owner knows of the batch.
+struct Leaf {
+  at::Tensor data;           ///< It may be undefined.
+  at::Tensor batch_sizes{};  ///< Only a PackedSequence has this, and perhaps the next.
+  at::Tensor sorted_indices{};
+  bool is_state = false;  ///< True for a part of a QRNNState, whose batch is in dimension 1.
+};
+
+/// Rebuilds a value with `on_leaf(leaf)` in the place of each tensor, in order. It looks into
+/// tuples, pairs, optionals that have a value, and vectors if asked. All else goes through
+/// `on_other`.
+template <bool IntoVectors = true, typename Value, typename OnLeaf, typename OnOther>
+std::decay_t<const Value> map_leaves(const Value& value, const OnLeaf& on_leaf,
+                                     const OnOther& on_other) {
+  const auto map = [&](const auto& part) {
+    return map_leaves<IntoVectors>(part, on_leaf, on_other);
+  };
+  if constexpr (std::is_same_v<Value, at::Tensor>) {
+    return on_leaf(Leaf{value}).data;
+  } else if constexpr (std::is_same_v<Value, PackedSequence>) {
+    const Leaf leaf = on_leaf(Leaf{value.data(), value.batch_sizes(), value.sorted_indices()});
+    return with_data(PackedSequence(leaf.data, leaf.batch_sizes, leaf.sorted_indices), leaf.data);
+  } else if constexpr (std::is_same_v<Value, QRNNState>) {
+    return {on_leaf(Leaf{.data = value.cell, .is_state = true}).data,
+            on_leaf(Leaf{.data = value.history, .is_state = true}).data};
+  } else if constexpr (kIs<Value, std::optional>) {
+    return value ? Value(map(*value)) : on_other(value);
+  } else if constexpr (kIs<Value, std::tuple> || kIs<Value, std::pair>) {
+    return std::apply([&](const auto&... parts) { return Value{map(parts)...}; }, value);
+  } else if constexpr (IntoVectors && kIs<Value, std::vector>) {
+    return c10::fmap(value, map);
+  } else {
+    return on_other(value);
+  }
+}
+
 /// Applies `function` to each defined tensor, in order. Types that it does not know are copied.
 template <typename Value, typename Function>
 std::decay_t<const Value> map_tensors(const Value& value, const Function& function) {
-  if constexpr (std::is_same_v<Value, at::Tensor>) {
-    return value.defined() ? function(value) : value;
-  } else if constexpr (std::is_same_v<Value, PackedSequence>) {
-    return with_data(value, function(value.data()));
-  } else if constexpr (std::is_same_v<Value, QRNNState>) {
-    return value.map(function);
-  } else if constexpr (kIs<Value, std::optional>) {
-    return value ? Value(map_tensors(*value, function)) : value;
-  } else if constexpr (kIs<Value, std::tuple> || kIs<Value, std::pair>) {
-    return std::apply([&](const auto&... parts) { return Value{map_tensors(parts, function)...}; },
-                      value);
-  } else if constexpr (kIs<Value, std::vector>) {
-    Value mapped;
-    mapped.reserve(value.size());
-    for (const auto& entry : value) {
-      mapped.push_back(map_tensors(entry, function));
-    }
-    return mapped;
-  } else {
-    return value;
-  }
+  const auto on_leaf = [&](Leaf leaf) {
+    leaf.data = leaf.data.defined() ? function(leaf.data) : leaf.data;
+    return leaf;
+  };
+  return map_leaves(value, on_leaf, std::identity());
 }
 
 template <typename Value>

@@ -1,0 +1,76 @@
+// Chooses how each level runs: its path, its padding, and what it saves for backward.
+#include "kernels/cuda/sm90/tiling.h"
+#include "ops/levels/paths.h"
+
+namespace torchqrnn::ops::levels {
+namespace {
+
+void pad_sizes(Level& level, std::int64_t alignment) {
+  // The step kernel uses no tensor cores.
+  level.alignment = level.path == Path::Step ? 1 : alignment;
+  const auto padded = [&](std::int64_t count) {
+    const auto multiple =
+        std::max<std::int64_t>(level.alignment / c10::elementSize(level.dtype), 1);
+    return kernels::ceil_div(count, multiple) * multiple;
+  };
+  level.padded_features = padded(level.features);
+  level.padded_cells = padded(level.units[0]);
+  level.stage_offsets = {0, padded(level.rows_of(0))};
+  level.padded_gate_rows = level.stage_offsets[1] + padded(level.rows_of(1));
+  // Grouping pays in the library's GEMMs on a GPU, which every path's backward has.
+  const bool has_library_gemms = level.training || level.path == Path::Portable;
+  level.group_size = has_library_gemms && level.window == 1 && alignment > 1 ? level.directions : 1;
+}
+
+/// A compiled graph made its plan when it was traced. It may now run at other sizes, or with TF32
+/// switched, and must still save the same tensors.
+void follow_saved_plan(const Call& call, PerLevel<Level>& levels) {
+  const at::IntArrayRef saves_gates = call.plan.slice(kSavesGates);
+  const bool stays_small = levels[0].path == Path::Small && std::ranges::count(saves_gates, 0) == 0;
+  for (std::size_t depth = 0; depth < levels.size(); ++depth) {
+    Level& level = levels[depth];
+    level.saves_gates = saves_gates[depth] != 0;
+    if (!stays_small) {
+      level.path = !level.saves_gates && level.may_fuse() ? Path::Fused : Path::Portable;
+    }
+  }
+}
+
+}  // namespace
+
+PerLevel<Level> plan_levels(const Call& call, bool training) {
+  PerLevel<Shape> shapes = checked_shapes(call);
+  const Backend& backend = backend_of(call.input);
+  const bool tf32 = call.dtype == at::kFloat && backend.uses_tf32(shapes[0].kind->precision());
+  PerLevel<Level> levels;
+  for (Shape& shape : shapes) {
+    levels.push_back({std::move(shape), {.training = training, .tf32 = tf32}});
+  }
+  if constexpr (kWithCuda) {
+    // A relay reads the gates, and only the portable path stores those.
+    if (call.input.is_cuda() && CurrentRelay::get() == nullptr) {
+      choose_gpu_paths(call, levels);
+    }
+  }
+  if (call.trains()) {
+    TORCH_CHECK(call.plan[kAlignment] == backend.alignment() || call.input.is_meta(),
+                "the plan was made for another device");
+    follow_saved_plan(call, levels);
+  }
+  for (Level& level : levels) {
+    pad_sizes(level, call.trains() ? std::max<std::int64_t>(call.plan[kAlignment], 1)
+                                   : backend.alignment());
+  }
+  return levels;
+}
+
+c10::SymInt Level::checkpoint_count(int stage, const at::Tensor& input) const {
+  const Rule& rule = kind->rules[stage];
+  const c10::SymInt of_direction = saves_gates ? checkpoint_size(layout, input, rule, units[stage])
+                                               : kernels::cuda::sm90::count_checkpoints(
+                                                     layout.steps(input), layout.sequences(input),
+                                                     layout.is_ragged(), rule.gates, units[stage]);
+  return of_direction * directions;
+}
+
+}  // namespace torchqrnn::ops::levels

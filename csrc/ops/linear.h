@@ -1,0 +1,18 @@
+// Linear maps for the plain route and the composed path.
+//
+// ATen's `linear` chooses TF32 only by a global switch, and does not guard against cuBLASLt's
+// split-K fault. So the `_linear` operator runs the back end's GEMM, in the precision of nn.LSTM.
+#pragma once
+
+#include "ops/backend/backend.h"
+
+namespace torchqrnn::ops {
+
+/// Calls `_linear` where it differs from ATen's `linear`, and otherwise that.
+at::Tensor linear_map(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
+                      Precision precision);
+
+/// `packed` holds the weight and the bias of one of torch's dynamically quantized Linears.
+at::Tensor quantized_linear(const at::Tensor& input, const c10::IValue& packed);
+
+}  // namespace torchqrnn::ops

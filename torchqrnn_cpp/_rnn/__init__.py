@@ -1,0 +1,1 @@
+"""What the layers that stand in for `nn.LSTM` and `nn.GRU` share."""

@@ -1,1 +1,0 @@
-"""What `torch.jit.script` compiles in place of each module's `forward`."""
