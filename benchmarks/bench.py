@@ -16,6 +16,7 @@ import scans
 import sequences
 import serving
 import small
+import streaming
 import workloads
 from reporting import hardware_name, markdown_table, usable_devices
 from timing import Row, geometric_mean
@@ -43,6 +44,7 @@ SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
     "resets": ("cuda", sequences.resets),
     "cpu-workloads": ("cpu", workloads.quasi_lstm),
     "cpu-serving": ("cpu", serving.by_threads),
+    "cpu-stream": ("cpu", streaming.one_stream),
     "cpu-growth": ("cpu", serving.growth_of_memory),
     "cpu-step": ("cpu", workloads.streamed_steps),
     "cpu-int8": ("cpu", quantized.against_float_and_lstm),

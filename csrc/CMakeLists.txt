@@ -24,7 +24,8 @@ add_source_group(scan
   ops/scan/scan.cpp)
 add_source_group(levels
   ops/levels/autograd.cpp ops/levels/call.cpp ops/levels/composed.cpp ops/levels/execute.cpp
-  ops/levels/gemms.cpp ops/levels/operands.cpp ops/levels/plan.cpp ops/levels/portable.cpp)
+  ops/levels/fused_cpu.cpp ops/levels/gemms.cpp ops/levels/operands.cpp ops/levels/plan.cpp
+  ops/levels/portable.cpp)
 add_source_group(stack
   ops/kind.cpp ops/legacy.cpp ops/plain.cpp ops/stack/loop.cpp
   ops/stack/operators.cpp ops/stack/pipeline.cpp ops/stack/stack.cpp)
@@ -32,7 +33,8 @@ add_source_group(nn nn/decoder.cpp nn/module.cpp nn/qrnn.cpp nn/rnn.cpp)
 add_source_group(parallel
   parallel/data_parallel.cpp parallel/pieces.cpp parallel/pipeline.cpp parallel/sequence_parallel.cpp)
 add_source_group(io io/checkpoint.cpp io/pickle.cpp io/state_dict_reader.cpp io/tensor_archive.cpp)
-target_sources(torchqrnn PRIVATE kernels/cuda/path.cpp kernels/cuda/scan/launch_plan.cpp build_info.cpp)
+target_sources(torchqrnn PRIVATE
+  kernels/cpu/layer.cpp kernels/cuda/path.cpp kernels/cuda/scan/launch_plan.cpp build_info.cpp)
 
 # at::parallel_for is serial without OpenMP. The runtime is torch's own, found when it is loaded.
 target_compile_options(torchqrnn PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fopenmp>")
@@ -40,18 +42,18 @@ target_link_options(torchqrnn PRIVATE -fopenmp)
 
 # The linker keeps the first copy of an inline function, so the portable build must come first.
 function(add_cpu_kernel capability)
-  add_library(scan_${capability} OBJECT kernels/cpu/scan.cpp)
-  target_include_directories(scan_${capability} PRIVATE .)
-  target_link_libraries(scan_${capability} PRIVATE torchqrnn::torch)
-  target_compile_definitions(scan_${capability} PRIVATE
+  add_library(cpu_${capability} OBJECT kernels/cpu/gemm.cpp kernels/cpu/scan.cpp)
+  target_include_directories(cpu_${capability} PRIVATE .)
+  target_link_libraries(cpu_${capability} PRIVATE torchqrnn::torch)
+  target_compile_definitions(cpu_${capability} PRIVATE
                              CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
-  target_compile_options(scan_${capability} PRIVATE -fopenmp -Wno-psabi ${ARGN})
+  target_compile_options(cpu_${capability} PRIVATE -fopenmp -Wno-psabi ${ARGN})
   # With so many instances, GCC would run out of its budget and call the exponential.
   # Nor would it interleave a step's activations, each of which is one long chain.
-  target_compile_options(scan_${capability} PRIVATE
+  set_source_files_properties(kernels/cpu/scan.cpp PROPERTIES COMPILE_OPTIONS
     "$<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=400;-fschedule-insns;-fsched-pressure>")
-  target_link_libraries(torchqrnn PRIVATE "$<BUILD_INTERFACE:$<TARGET_OBJECTS:scan_${capability}>>")
-  add_dependencies(torchqrnn scan_${capability})
+  target_link_libraries(torchqrnn PRIVATE "$<BUILD_INTERFACE:$<TARGET_OBJECTS:cpu_${capability}>>")
+  add_dependencies(torchqrnn cpu_${capability})
 endfunction()
 add_cpu_kernel(DEFAULT)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -45,7 +45,7 @@ struct WindowArgs : Sequences {
   std::int64_t width = 1;
   Strided input;
   Strided history;               ///< Optional (width − 1, sequences, units), oldest step first.
-  Strided windows;               ///< (steps, batch, width · units)
+  Strided windows{};             ///< (steps, batch, width · units)
   std::int64_t accumulates = 0;  ///< Backward adds to what the input holds.
 
   /// One window. Its taps from `taps` on are zero: they lie behind a reset, or it is padding.
@@ -60,7 +60,10 @@ struct WindowArgs : Sequences {
   TORCHQRNN_INLINE Window window(std::int64_t index) const {
     const std::int64_t t = index / batch;
     const std::int64_t b = index - t * batch;
-    const std::int64_t sequence = owner(t, b);
+    return window_at(t, b, owner(t, b));
+  }
+
+  TORCHQRNN_INLINE Window window_at(std::int64_t t, std::int64_t b, std::int64_t sequence) const {
     const Span valid = span(sequence);
     std::int64_t taps = resets.data == nullptr ? width : 1;
     while (taps < width && !is_reset(valid, t - taps + 1, b)) {

@@ -40,6 +40,29 @@ TEST_P(Operators, LongSequencesShareOutByTime) {
   }
 }
 
+// The modules leave large GEMMs to the BLAS on most processors, so this calls the kernel itself.
+TEST(CpuGemm, SumsOfIntegersAreExactInEveryLayout) {
+  for (const auto& [rows, columns, depth] :
+       {std::array{1, 9, 35}, {7, 5, 3}, {50, 203, 530}, {401, 51, 67}, {197, 197, 1025}}) {
+    for (int layout = 0; layout < 8; ++layout) {
+      const auto integers = [&](int lines, int terms, bool transposed) {
+        return transposed ? torch::randint(-8, 9, {terms, lines}, torch::kFloat).t()
+                          : torch::randint(-8, 9, {lines, terms}, torch::kFloat);
+      };
+      const at::Tensor left = integers(rows, depth, (layout & 1) != 0);
+      const at::Tensor right = integers(columns, depth, (layout & 2) != 0);
+      const bool accumulates = (layout & 4) != 0;
+      const at::Tensor bias = integers(1, columns, false);
+      const at::Tensor output = integers(rows, columns, false);
+      const at::Tensor expected =
+          left.to(torch::kDouble).mm(right.to(torch::kDouble).t()) + (accumulates ? output : bias);
+      kernels::cpu::instruction_set().gemm({ops::cpu_matrix(left), ops::cpu_matrix(right),
+                                            ops::cpu_matrix(output), bias.data_ptr(), accumulates});
+      EXPECT_TRUE(output.to(torch::kDouble).equal(expected)) << rows << " rows, layout " << layout;
+    }
+  }
+}
+
 /// Draws tensors that are usually as asked, and otherwise wrong in a size, the rank or the dtype.
 class Spoiler {
  public:
@@ -117,15 +140,35 @@ TEST_P(Operators, KernelsRefuseOrStayInBounds) {
     }
     attempt([&] { ops::call_scan(layout, inputs, options, true); });
     attempt([&] {
-      const ops::ScanOutputGrads grads{draw.tensor(sequence(units), dtype),
-                                       draw.maybe({1, sequences, units}, torch::kFloat),
-                                       draw.maybe({1, sequences, units}, dtype)};
       const std::int64_t size = kernels::ceil_div(steps, kernels::kCheckpointSteps) * rows * units;
-      ops::scan_backward(layout, grads, inputs, draw.tensor({size}, torch::kFloat), options);
+      torch::jit::Stack stack{draw.tensor(sequence(units), dtype),
+                              draw.maybe({1, sequences, units}, torch::kFloat),
+                              draw.maybe({1, sequences, units}, dtype),
+                              draw.tensor({size}, torch::kFloat),
+                              inputs.x,
+                              inputs.f,
+                              inputs.cell,
+                              inputs.mask,
+                              options.rule.number,
+                              false,
+                              1.0,
+                              layout.lengths,
+                              layout.resets,
+                              layout.tokens,
+                              layout.bounds,
+                              layout.batch_first,
+                              layout.reverse};
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("torchqrnn::_sequence_scan_backward", "")
+          .callBoxed(stack);
     });
-    // The pair runs the window's kernels, in both passes.
+    // The pair runs the window's kernels, in both passes. An empty call goes to ATen instead, which
+    // answers a spoilt table of tokens with an assertion that ends the GPU's context.
+    const at::Tensor input = draw.tensor(sequence(units), dtype);
+    if (ragged && (input.numel() == 0 || units == 0)) {
+      continue;
+    }
     attempt([&] {
-      const at::Tensor input = draw.tensor(sequence(units), dtype);
       const std::vector histories{draw.tensor({width - 1, sequences, units}, dtype)};
       const std::vector weights{torch::randn({6, width * units}, device()).requires_grad_()};
       const std::int64_t reversed = layout.reverse ? 1 : 0;

@@ -31,7 +31,7 @@ def paths_taken():
     with torch.autograd.profiler.profile(use_kineto=True) as profile:
         yield passes
     pattern = re.compile(
-        r"torchqrnn::((?:fused|portable|step|small|composed)_(?:forward|backward))"
+        r"torchqrnn::((?:fused|fused_cpu|portable|step|small|composed)_(?:forward|backward))"
     )
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     passes += [found[1] for event in events if (found := pattern.fullmatch(event.name()))]
@@ -42,7 +42,7 @@ def on_path(name):
     """Asserts that levels ran, and all on this path."""
     with paths_taken() as passes:
         yield
-    assert {own.partition("_")[0] for own in passes} == {name}
+    assert {own.rpartition("_")[0] for own in passes} == {name}
 
 
 @contextmanager

@@ -26,9 +26,8 @@ def _batch_dim_of_layer(module: nn.Module) -> int | None:
     A `forward` of the user's, or a hook, may take and return anything.
     """
     forward = getattr(module.forward, "__func__", None)
-    is_bare = any(forward is layer.forward for layer in _LAYERS) and not (
-        module._forward_pre_hooks or module._forward_hooks
-    )
+    has_hooks = module._forward_pre_hooks or module._forward_hooks
+    is_bare = any(forward is layer.forward for layer in _LAYERS) and not has_hooks
     return int(not module.batch_first) if is_bare else None
 
 

@@ -31,12 +31,16 @@ class BlockScan {
 
   /// Moves on to another block, and reuses the buffers.
   void start(const Block& block) {
+    [[maybe_unused]] const bool has_other_units =
+        block.first_unit != block_.first_unit || block.units != block_.units;
     block_ = block;
     vectors_per_row_ = ceil_div(block.units, kVectorUnits);
     carries_.resize(vectors_per_row_ * (block.end_sequence - block.first_sequence));
     read_cells(states(args_.carry_in), args_.units, carries_.data());
     if constexpr (kHasConstants) {
-      find_constants();
+      if (has_other_units) {
+        find_constants();
+      }
     }
   }
 

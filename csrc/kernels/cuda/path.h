@@ -12,6 +12,7 @@ enum class Path : std::uint8_t {
   Fused,     ///< The kernels in sm90/.
   Step,      ///< In stack/. If one level of a call takes this or the next path, all do.
   Small,     ///< In stack/. It saves for backward what the portable path saves.
+  FusedCpu,  ///< The kernel in kernels/cpu/layer.cpp, for inference.
 };
 
 struct LayerSizes {

@@ -80,6 +80,9 @@ class Backend {
 const Backend& backend_of(const at::Tensor& tensor);
 const Backend& cuda_backend();
 
+/// True if the GEMM in kernels/cpu should multiply this many rows, and false if torch's should.
+bool prefers_own_cpu_gemm(at::ScalarType dtype, std::int64_t rows);
+
 /// cublas.cpp has this, for the GPU's back end. The caller has set the device.
 void cublas_gemm(const Gemm& gemm, const at::Tensor& output);
 

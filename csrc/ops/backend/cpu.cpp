@@ -1,66 +1,20 @@
-// The CPU's back end. Its GEMMs go to the BLAS of nn.Linear. On x86 that is MKL, which is far
-// slower than oneDNN on AMD's processors. So there large float32 GEMMs go to oneDNN, as nn.LSTM's
-// do.
+// The CPU's back end.
 #include <ATen/EmptyTensor.h>
-#include <c10/util/env.h>
 
-#include "kernels/cpu/kernels.h"
 #include "ops/backend/backend.h"
 
 namespace torchqrnn::ops {
-namespace {
 
-constexpr std::int64_t kMultiplicationsWorthOneDnn = 1 << 24;
-constexpr std::int64_t kFewestOneDnnRows = 32;
-constexpr std::int64_t kMostOneDnnRows = 4096;
-
-/// oneDNN needs a contiguous weight, and transposing one takes as long as this many rows do.
-constexpr std::int64_t kRowsWorthTransposing = 1024;
-
-bool prefers_onednn() {
-#ifdef TORCHQRNN_X86
-  return c10::utils::check_env("TORCHQRNN_ONEDNN").value_or(__builtin_cpu_is("amd") != 0);
-#else
-  return false;
-#endif
+bool prefers_own_cpu_gemm(at::ScalarType dtype, std::int64_t rows) {
+  // A BLAS packs the weight at every call, which few rows cannot repay. On AMD's processors, MKL is
+  // slow at any size. Below the highest precision, torch may use a processor's bfloat16 units.
+  constexpr std::int64_t kRowsThatRepayPacking = 128;
+  return dtype == at::kFloat &&
+         (rows < kRowsThatRepayPacking ||
+          (kernels::cpu::is_amd() &&
+           at::globalContext().float32Precision(
+               at::Float32Backend::MKLDNN, at::Float32Op::MATMUL) != at::Float32Precision::BF16));
 }
-
-/// oneDNN keeps megabytes of code for each shape that it meets, so it only gets powers of two.
-std::int64_t next_onednn_rows(const Gemm& gemm, std::int64_t done) {
-  const auto rows = static_cast<std::int64_t>(
-      std::bit_floor<std::uint64_t>(std::min(gemm.left.size(0) - done, kMostOneDnnRows)));
-  return rows >= kFewestOneDnnRows && rows * gemm.right.numel() >= kMultiplicationsWorthOneDnn
-             ? rows
-             : 0;
-}
-
-/// Returns how many of the first rows it has done.
-std::int64_t gemm_by_onednn(const Gemm& gemm, const at::Tensor& output) {
-  static const auto op = c10::Dispatcher::singleton().findSchema({"mkldnn::_linear_pointwise", ""});
-  const auto& [left, right, bias, tf32, accumulates] = gemm;
-  if (next_onednn_rows(gemm, 0) == 0 || left.scalar_type() != at::kFloat || left.stride(1) != 1 ||
-      (right.stride(1) != 1 && left.size(0) < kRowsWorthTransposing) || !op.has_value() ||
-      !at::globalContext().userEnabledMkldnn() || !prefers_onednn()) {
-    return 0;
-  }
-  const at::Tensor weight = right.contiguous();
-  std::int64_t done = 0;
-  while (const std::int64_t rows = next_onednn_rows(gemm, done)) {
-    torch::jit::Stack stack{left.narrow(0, done, rows).contiguous(),
-                            weight,
-                            bias.defined() ? c10::IValue(bias.contiguous()) : c10::IValue(),
-                            "none",
-                            c10::List<std::optional<at::Scalar>>(),
-                            ""};
-    op->callBoxed(stack);
-    const at::Tensor target = output.narrow(0, done, rows);
-    accumulates ? target.add_(stack[0].toTensor()) : target.copy_(stack[0].toTensor());
-    done += rows;
-  }
-  return done;
-}
-
-}  // namespace
 
 const Backend& backend_of(const at::Tensor& tensor) {
   static const Backend cpu_backend;
@@ -98,13 +52,17 @@ void Backend::gemm(const Gemm& gemm, const at::Tensor& output) const {
     gemm.accumulates ? output.add_(rounded) : output.copy_(rounded);
     return;
   }
-  const std::int64_t done = gemm_by_onednn(gemm, output);
-  const at::Tensor left = subview(gemm.left, 0, done, output.size(0) - done);
-  at::Tensor rest = subview(output, 0, done, output.size(0) - done);
-  if (const at::Tensor& addend = gemm.accumulates ? rest : gemm.bias; addend.defined()) {
-    at::addmm_out(rest, addend, left, transpose_view(gemm.right));
+  if (prefers_own_cpu_gemm(output.scalar_type(), output.size(0))) {
+    const at::Tensor bias = contiguous_if_given(gemm.bias);
+    kernels::cpu::instruction_set().gemm({cpu_matrix(gemm.left), cpu_matrix(gemm.right),
+                                          cpu_matrix(output), address(bias), gemm.accumulates});
+    return;
+  }
+  at::Tensor target = output;
+  if (const at::Tensor& addend = gemm.accumulates ? output : gemm.bias; addend.defined()) {
+    at::addmm_out(target, addend, gemm.left, transpose_view(gemm.right));
   } else {
-    at::mm_out(rest, left, transpose_view(gemm.right));
+    at::mm_out(target, gemm.left, transpose_view(gemm.right));
   }
 }
 

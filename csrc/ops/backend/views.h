@@ -3,7 +3,7 @@
 
 #include <ATen/ops/as_strided_native.h>
 
-#include "kernels/args.h"
+#include "kernels/cpu/kernels.h"
 #include "ops/sequence/layout.h"
 
 namespace torchqrnn::ops {
@@ -68,6 +68,10 @@ inline void* address(const at::Tensor& tensor, std::int64_t offset = 0) {
   }
   return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())) +
          offset * tensor.element_size();
+}
+
+inline kernels::cpu::Matrix cpu_matrix(const at::Tensor& matrix) {
+  return {address(matrix), matrix.size(0), matrix.size(1), matrix.stride(0), matrix.stride(1)};
 }
 
 inline at::Tensor contiguous_if_given(const OptionalTensor& tensor) {

@@ -131,10 +131,10 @@ at::Tensor run_levels(Execution& execution, std::vector<at::Tensor>& results) {
       execution.activations[depth] = {};
     }
   }
-  // Only the portable path's scans do not write the rounded cells themselves.
+  // Only the GPU's fused kernel writes the rounded cells itself.
   const States& states = execution.states[0];
   if (states.rounded_cells.defined() &&
-      std::ranges::count(levels, Path::Portable, &Level::path) > 0) {
+      (features.is_cpu() || std::ranges::count(levels, Path::Portable, &Level::path) > 0)) {
     backend_of(features).copy(Copy{states.leaving, states.rounded_cells});
   }
   return features;
@@ -363,6 +363,9 @@ Execution::Execution(const Call& call)
 
 at::Tensor Forward::run() const {
   allocate_checkpoints();
+  if (level.path == Path::FusedCpu) {
+    return fused_on_cpu();
+  }
   if constexpr (kWithCuda) {
     if (level.path == Path::Fused) {
       return fused();

@@ -1,6 +1,5 @@
 // Chooses among a GPU's paths. kernels/cuda/path.cpp has the estimates of their times.
 #include <ATen/cuda/CUDAContextLight.h>
-#include <c10/util/env.h>
 
 #include "ops/levels/paths.h"
 
@@ -8,19 +7,6 @@ namespace torchqrnn::ops::levels {
 namespace {
 
 namespace gpu = kernels::cuda;
-
-std::optional<Path> forced_path() {
-  const std::string name = c10::utils::get_env("TORCHQRNN_PATH").value_or("");
-  for (const auto& [known, path] :
-       {std::pair("portable", Path::Portable), {"fused", Path::Fused}, {"small", Path::Small}}) {
-    if (name == known) {
-      return path;
-    }
-  }
-  TORCH_CHECK_VALUE(name.empty() || name == "auto",
-                    "TORCHQRNN_PATH must be auto, portable, fused or small, got '", name, "'");
-  return std::nullopt;
-}
 
 /// While a graph is traced, these are the sizes of its example.
 gpu::LayerSizes sizes_of(const Level& level, const at::Tensor& input) {
@@ -66,8 +52,7 @@ std::optional<Path> one_launch_path(const Call& call, const PerLevel<Level>& lev
 
 }  // namespace
 
-void choose_gpu_paths(const Call& call, PerLevel<Level>& levels) {
-  const std::optional<Path> forced = forced_path();
+void choose_gpu_paths(const Call& call, PerLevel<Level>& levels, std::optional<Path> forced) {
   // A graph may be traced for a card that is not here.
   if (call.input.get_device() >= c10::cuda::device_count()) {
     return;

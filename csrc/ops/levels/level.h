@@ -76,6 +76,9 @@ struct Level : Shape, Plan {
   bool may_fuse() const { return fits_fused && has_tensor_core_type(); }
   bool is_one_launch() const { return path == Path::Step || path == Path::Small; }
 
+  /// True if the kernel reads the caller's two biases, so that no operand need hold their sum.
+  bool adds_biases() const { return is_one_launch() || path == Path::FusedCpu; }
+
   int groups() const { return directions / group_size; }
   int group_of(int direction) const { return direction / group_size; }
   std::int64_t group_gate_rows() const { return group_size * padded_gate_rows; }
@@ -103,7 +106,7 @@ struct Operands {
   PerDirection<at::Tensor> biases{};   ///< For each group, the sum of the caller's.
   PerDirection<at::Tensor> cell_weights{};  ///< A second stage's, over the first one's cells.
   PerDirection<at::Tensor> histories{};
-  /// The caller's biases, which turning rules and the one-launch kernels read unrounded.
+  /// The caller's biases, which turning rules and some kernels read unrounded.
   PerDirection<std::array<at::Tensor, 2>> bias_terms{};
   PerStage<PerDirection<at::Tensor>> zoneout_masks{};
   at::Tensor dropout_mask{};  ///< For the input.
@@ -122,18 +125,16 @@ struct Activations {
 /// One stage's states, for all the layers of a call. Each is contiguous (layers, B, units), or
 /// undefined. The scans of either pass read `entering` and write `leaving`.
 struct States {
-  at::Tensor entering{};            ///< The first cells, or the gradient of the last.
-  at::Tensor leaving{};             ///< The last cells, or the gradient of the first.
-  at::Tensor last_outputs{};        ///< In backward, their gradient.
-  at::Tensor first_cells{};         ///< The backward of a ragged batch needs them too.
-  at::Tensor rounded_cells{};       ///< The last cells once more, in the level's dtype.
-  std::int64_t first_sequence = 0;  ///< It is above 0 where a scan has only some of the sequences.
-  const Relay* relay = nullptr;     ///< With a relay, `entering` is a copy to which the scans add.
+  at::Tensor entering{};         ///< The first cells, or the gradient of the last.
+  at::Tensor leaving{};          ///< The last cells, or the gradient of the first.
+  at::Tensor last_outputs{};     ///< In backward, their gradient.
+  at::Tensor first_cells{};      ///< The backward of a ragged batch needs them too.
+  at::Tensor rounded_cells{};    ///< The last cells once more, in the level's dtype.
+  const Relay* relay = nullptr;  ///< With a relay, `entering` is a copy to which the scans add.
 
   /// Returns the address of a layer's rows in one of these tensors, or null if that is undefined.
   void* address_in(const at::Tensor& all, std::size_t layer) const {
-    return all.defined() ? address(all, (layer * all.size(1) + first_sequence) * all.size(2))
-                         : nullptr;
+    return all.defined() ? address(all, layer * all.size(1) * all.size(2)) : nullptr;
   }
 };
 

@@ -107,7 +107,7 @@ struct OperandMaker {
     for (int group = 0; group < level.groups(); ++group) {
       gate_rows(operands.weights[group], weight_shape(level, 0), group,
                 [&](std::size_t layer) { return call.weights.slice(layer * stages, 1); });
-      if (!call.biases.empty() && !level.is_one_launch()) {
+      if (!call.biases.empty() && !level.adds_biases()) {
         gate_rows(operands.biases[group], level.group_gate_rows(), group,
                   [&](std::size_t layer) { return call.biases_of(layer); });
       }
@@ -118,7 +118,7 @@ struct OperandMaker {
     }
     for (int direction = 0; direction < level.directions; ++direction) {
       const std::size_t layer = level.layer(direction);
-      if (level.kind->rules[0].turns || level.is_one_launch()) {
+      if (level.kind->rules[0].turns || level.adds_biases()) {
         std::ranges::transform(
             call.biases_of(layer), operands.bias_terms[direction].begin(),
             [&](const at::Tensor& term) { return dense_as(term, mixed_type(term, level)); });

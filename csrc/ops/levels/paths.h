@@ -48,9 +48,7 @@ struct Forward : LevelPass {
   at::Tensor run() const;
   at::Tensor portable() const;
   at::Tensor fused() const;
-
-  /// Runs a direction's scans, and the GEMM between them, from its group's gates to the output.
-  void scan_direction(int direction, const at::Tensor& gates, const at::Tensor& output) const;
+  at::Tensor fused_on_cpu() const;
 
   /// Adds the GEMM over a direction's cells to the gates of its second stage.
   void add_cell_gemm(int direction, const at::Tensor& gates) const;
@@ -131,7 +129,7 @@ inline constexpr bool kWithHopperKernels = false;
 #endif
 
 /// Sets each level's `path` to the one that should be fastest, and its `fits_fused`.
-void choose_gpu_paths(const Call& call, PerLevel<Level>& levels);
+void choose_gpu_paths(const Call& call, PerLevel<Level>& levels, std::optional<Path> forced);
 
 /// Returns how many blocks of the small path fit on a card, or 0 if the build has no code for it.
 int small_blocks(at::DeviceIndex device);

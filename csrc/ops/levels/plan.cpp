@@ -1,9 +1,24 @@
 // Chooses how each level runs: its path, its padding, and what it saves for backward.
+#include <c10/util/env.h>
+
 #include "kernels/cuda/sm90/tiling.h"
 #include "ops/levels/paths.h"
 
 namespace torchqrnn::ops::levels {
 namespace {
+
+std::optional<Path> forced_path() {
+  const std::string name = c10::utils::get_env("TORCHQRNN_PATH").value_or("");
+  for (const auto& [known, path] :
+       {std::pair("portable", Path::Portable), {"fused", Path::Fused}, {"small", Path::Small}}) {
+    if (name == known) {
+      return path;
+    }
+  }
+  TORCH_CHECK_VALUE(name.empty() || name == "auto",
+                    "TORCHQRNN_PATH must be auto, portable, fused or small, got '", name, "'");
+  return std::nullopt;
+}
 
 void pad_sizes(Level& level, std::int64_t alignment) {
   // The step kernel uses no tensor cores.
@@ -46,10 +61,12 @@ PerLevel<Level> plan_levels(const Call& call, bool training) {
   for (Shape& shape : shapes) {
     levels.push_back({std::move(shape), {.training = training, .tf32 = tf32}});
   }
+  // A relay reads the gates, and only the portable path stores those.
+  const std::optional<Path> forced =
+      CurrentRelay::get() != nullptr ? Path::Portable : forced_path();
   if constexpr (kWithCuda) {
-    // A relay reads the gates, and only the portable path stores those.
-    if (call.input.is_cuda() && CurrentRelay::get() == nullptr) {
-      choose_gpu_paths(call, levels);
+    if (call.input.is_cuda()) {
+      choose_gpu_paths(call, levels, forced);
     }
   }
   if (call.trains()) {
@@ -58,6 +75,10 @@ PerLevel<Level> plan_levels(const Call& call, bool training) {
     follow_saved_plan(call, levels);
   }
   for (Level& level : levels) {
+    if (call.input.is_cpu() && !training && call.zoneout_masks.empty() &&
+        forced.value_or(Path::Fused) == Path::Fused) {
+      level.path = Path::FusedCpu;
+    }
     pad_sizes(level, call.trains() ? std::max<std::int64_t>(call.plan[kAlignment], 1)
                                    : backend.alignment());
   }

@@ -54,24 +54,30 @@ ScanOutputs scan_kernel(const SequenceLayout& layout, const ScanInputs& inputs,
   return {std::move(output), std::move(last_cell), std::move(last_output), std::move(checkpoints)};
 }
 
-ScanGrads scan_backward_kernel(const SequenceLayout& layout, const ScanOutputGrads& grads,
-                               const ScanInputs& inputs, const at::Tensor& checkpoints,
-                               const ScanOptions& options) {
+/// Returns the gradients of x, of f (empty for a pooling) and of the first cell. Only a ragged
+/// batch needs `cell`. Other first cells are among the checkpoints.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> scan_backward_kernel(
+    const SequenceLayout& layout, const at::Tensor& grad_output,
+    const OptionalTensor& grad_last_cell, const OptionalTensor& grad_last_output,
+    const at::Tensor& checkpoints, const at::Tensor& x, const OptionalTensor& f,
+    const OptionalTensor& cell, const OptionalTensor& mask, std::int64_t rule, bool lstm_sign,
+    double gate_scale) {
+  const ScanInputs inputs{x, f, cell, mask};
+  const ScanOptions options{rule_numbered(rule), gate_scale, lstm_sign};
   const c10::SymInt units = check_scan(layout, inputs, options);
   TORCH_CHECK(options.rule.has_backward, "the ", options.rule.name, " rule has no fused backward");
-  const at::Tensor& x = inputs.x;
   const at::ScalarType dtype = x.scalar_type();
   const at::ScalarType cell_type = at::toOpMathType(dtype);
   const std::array<c10::SymInt, 3> state_shape{1, layout.sequences(x), units};
-  check_tensor("grad_output", grads.output, {x.sym_size(0), x.sym_size(1), units}, dtype, x);
+  check_tensor("grad_output", grad_output, {x.sym_size(0), x.sym_size(1), units}, dtype, x);
   check_tensor("checkpoints", checkpoints, {checkpoint_size(layout, x, options.rule, units)},
                cell_type, x);
-  if (is_given(grads.last_cell)) {
-    check_tensor("grad_last_cell", *grads.last_cell, state_shape, cell_type, x);
+  if (is_given(grad_last_cell)) {
+    check_tensor("grad_last_cell", *grad_last_cell, state_shape, cell_type, x);
   }
-  if (is_given(grads.last_output)) {
+  if (is_given(grad_last_output)) {
     TORCH_CHECK(options.rule.is_pooling, "only pooling has a last output");
-    check_tensor("grad_last_output", *grads.last_output, state_shape, dtype, x);
+    check_tensor("grad_last_output", *grad_last_output, state_shape, dtype, x);
   }
 
   at::Tensor grad_x = empty_as(x, x.sym_sizes(), dtype);
@@ -79,18 +85,18 @@ ScanGrads scan_backward_kernel(const SequenceLayout& layout, const ScanOutputGra
       options.rule.is_pooling ? empty_as(x, {0}, dtype) : empty_as(x, x.sym_sizes(), dtype);
   at::Tensor grad_cell = empty_as(x, state_shape, cell_type);
   if (!x.is_meta()) {
-    const at::Tensor cell = contiguous_if_given(inputs.cell);
-    const at::Tensor grad_last_cell = contiguous_if_given(grads.last_cell);
-    const at::Tensor grad_last_output = contiguous_if_given(grads.last_output);
+    const at::Tensor dense_cell = contiguous_if_given(cell);
+    const at::Tensor dense_cell_grad = contiguous_if_given(grad_last_cell);
+    const at::Tensor dense_output_grad = contiguous_if_given(grad_last_output);
     const at::Tensor dense_checkpoints = checkpoints.contiguous();
     ScanArgs args;
     describe_gates(args.gate_grads, layout, grad_x, grad_f, options.rule);
-    args.first_cells = address(cell);
-    args.carry_in = address(grad_last_cell);
+    args.first_cells = address(dense_cell);
+    args.carry_in = address(dense_cell_grad);
     args.carry_out = address(grad_cell);
-    args.last_output = address(grad_last_output);
+    args.last_output = address(dense_output_grad);
     args.checkpoints = address(dense_checkpoints);
-    launch_scan(args, layout, inputs, grads.output, options, ScanPass::Backward);
+    launch_scan(args, layout, inputs, grad_output, options, ScanPass::Backward);
   }
   return {std::move(grad_x), std::move(grad_f), std::move(grad_cell)};
 }
@@ -102,17 +108,6 @@ ScanOutputs flat_scan(const SequenceLayout& layout, const at::Tensor& x, const O
                       bool lstm_sign, double gate_scale, bool keep_checkpoints) {
   return Body(layout, {x, f, cell, mask}, {rule_numbered(rule), gate_scale, lstm_sign},
               keep_checkpoints);
-}
-
-ScanGrads flat_scan_backward(const SequenceLayout& layout, const at::Tensor& grad_output,
-                             const OptionalTensor& grad_last_cell,
-                             const OptionalTensor& grad_last_output, const at::Tensor& checkpoints,
-                             const at::Tensor& x, const OptionalTensor& f,
-                             const OptionalTensor& cell, const OptionalTensor& mask,
-                             std::int64_t rule, bool lstm_sign, double gate_scale) {
-  return scan_backward_kernel(layout, {grad_output, grad_last_cell, grad_last_output},
-                              {x, f, cell, mask}, checkpoints,
-                              {rule_numbered(rule), gate_scale, lstm_sign});
 }
 
 template <auto Body>
@@ -175,9 +170,11 @@ struct ScanFunction : torch::autograd::Function<ScanFunction> {
         grads[0].defined() ? grads[0]
                            : x.new_zeros({}).expand_symint({x.sym_size(0), x.sym_size(1),
                                                             check_scan(layout, inputs, options)});
-    auto [grad_x, grad_f, grad_cell] =
-        scan_backward(layout, {grad_output, if_defined(grads[1]), if_defined(grads[2])}, inputs,
-                      checkpoints, options);
+    auto [grad_x, grad_f, grad_cell] = WithLayout<scan_backward_kernel>::call(
+        "torchqrnn::_sequence_scan_backward", layout, grad_output, if_defined(grads[1]),
+        if_defined(grads[2]), checkpoints, x, inputs.f,
+        layout.is_ragged() ? inputs.cell : std::nullopt, inputs.mask, options.rule.number,
+        options.lstm_sign, options.gate_scale);
     return {grad_x, inputs.f ? grad_f : at::Tensor(),
             inputs.cell ? grad_cell.view_symint(inputs.cell->sym_sizes()) : at::Tensor()};
   }
@@ -295,16 +292,6 @@ ScanOutputs scan(const SequenceLayout& layout, const ScanInputs& inputs,
   return call_scan(layout, inputs, options, needs_grad({inputs.x, inputs.f, inputs.cell}));
 }
 
-ScanGrads scan_backward(const SequenceLayout& layout, const ScanOutputGrads& grads,
-                        const ScanInputs& inputs, const at::Tensor& checkpoints,
-                        const ScanOptions& options) {
-  return WithLayout<flat_scan_backward>::call(
-      "torchqrnn::_sequence_scan_backward", layout, grads.output, grads.last_cell,
-      grads.last_output, checkpoints, inputs.x, inputs.f,
-      layout.is_ragged() ? inputs.cell : std::nullopt, inputs.mask, options.rule.number,
-      options.lstm_sign, options.gate_scale);
-}
-
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
   implement_kernel(library, "_sequence_scan", TORCH_FN(ScanOperator<scan_kernel>::kernel));
   library.impl("_sequence_scan", c10::DispatchKey::Autograd,
@@ -314,7 +301,7 @@ TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
   implement_composite(library, "_decomposed_sequence_scan",
                       TORCH_FN(ScanOperator<decomposed_scan>::kernel));
   implement_kernel(library, "_sequence_scan_backward",
-                   TORCH_FN(WithLayout<flat_scan_backward>::kernel));
+                   TORCH_FN(WithLayout<scan_backward_kernel>::kernel));
   library.impl("_sequence_scan_backward", c10::DispatchKey::Autograd,
                torch::autograd::autogradNotImplementedFallback());
 }

@@ -26,25 +26,11 @@ struct ScanOptions {
 /// two.
 using ScanOutputs = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 
-/// The gradients of x, of f (empty for a pooling) and of the first cell.
-using ScanGrads = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
-
-struct ScanOutputGrads {
-  at::Tensor output;
-  OptionalTensor last_cell;
-  OptionalTensor last_output;
-};
-
 /// Calls the operator, and asks for checkpoints if a backward pass may follow.
 ScanOutputs scan(const SequenceLayout& layout, const ScanInputs& inputs,
                  const ScanOptions& options);
 ScanOutputs call_scan(const SequenceLayout& layout, const ScanInputs& inputs,
                       const ScanOptions& options, bool keep_checkpoints);
-
-/// Only a ragged batch needs `inputs.cell`. Other first cells are among the checkpoints.
-ScanGrads scan_backward(const SequenceLayout& layout, const ScanOutputGrads& grads,
-                        const ScanInputs& inputs, const at::Tensor& checkpoints,
-                        const ScanOptions& options);
 
 /// Computes the same by ATen's operators and `recurrence`, for second derivatives, torch.func and
 /// ONNX. Its checkpoints are zeros, and it takes no ragged batch.

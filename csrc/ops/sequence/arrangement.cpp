@@ -223,16 +223,6 @@ at::Tensor upload(const at::Tensor& vector, const at::Tensor& like) {
   return uploaded.copy_(vector, /*non_blocking=*/true);
 }
 
-TokenRange token_range(const SequenceLayout& whole, std::int64_t first, std::int64_t count) {
-  const auto owners = whole.tokens->accessor<const std::int32_t, 2>()[1];
-  std::vector<std::int64_t> lengths(owners[first + count - 1] - owners[first] + 1);
-  for (std::int64_t token = first; token < first + count; ++token) {
-    ++lengths[owners[token] - owners[first]];
-  }
-  return {ragged_layout(lengths, *whole.tokens, in_token_order),
-          whole.tokens->select(0, 0).narrow(0, first, count).to(at::kLong), owners[first]};
-}
-
 std::vector<std::int64_t> even_bounds(std::int64_t size, std::int64_t parts) {
   const std::int64_t count = std::clamp<std::int64_t>(size, 1, parts);
   std::vector<std::int64_t> bounds;

@@ -57,16 +57,6 @@ class Arrangement {
   at::Tensor inverse_order_;  ///< It is undefined if a sequence was left out.
 };
 
-/// Some consecutive tokens of a ragged batch, as a ragged batch that is stored in order.
-struct TokenRange {
-  SequenceLayout layout;
-  at::Tensor places;  ///< Where the whole batch stores these tokens.
-  std::int64_t first_sequence;
-};
-
-/// The batch must be on the CPU, and have no resets.
-TokenRange token_range(const SequenceLayout& whole, std::int64_t first, std::int64_t count);
-
 /// Copies a vector from the host to the device of `like`, without waiting for that device.
 at::Tensor upload(const at::Tensor& vector, const at::Tensor& like);
 

@@ -283,7 +283,8 @@ def test_only_a_policy_with_memory_beats_chance(device, flags, lowest, highest):
 @pytest.mark.slow
 def test_one_sequence_over_three_ranks_trains_as_over_one(device):
     command = [EXAMPLES / "long_sequence.py", "--steps=20000", "--updates=30"]
-    env = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else None
+    # One rank and three take different kernels, whose TF32 roundings would grow over the updates.
+    env = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {"NVIDIA_TF32_OVERRIDE": "0"}
     outputs = [torchrun(ranks, *command, env=env).stdout for ranks in (1, 3)]
     alone, split = ([float(n) for n in re.findall(r"\d+\.\d+", output)] for output in outputs)
     assert split == pytest.approx(alone, rel=0.01)

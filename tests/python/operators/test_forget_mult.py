@@ -229,3 +229,5 @@ def test_other_instruction_sets(name):
     assert f'"{name}"' in run(sys.executable, "-m", "torchqrnn_cpp", env=chosen).stdout
     files = [__file__, ROOT / "tests/python/operators/test_pool.py"]
     run(sys.executable, "-m", "pytest", *files, "-k", "cpu and (loop or extreme)", env=chosen)
+    kernels = ROOT / "tests/python/operators/test_cpu_kernels.py"
+    run(sys.executable, "-m", "pytest", kernels, env=chosen)

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import reference
 from helpers import (
@@ -109,19 +108,3 @@ def test_compiled_autograd_runs_its_backward(device):
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
         loss.backward()
     assert_close(*([parameter.grad for parameter in m.parameters()] for m in (compiled, eager)))
-
-
-@pytest.mark.parametrize("lengths", [None, [700, 3, 1500, 1, 431]], ids=str)
-@pytest.mark.parametrize(("with_state", "stages"), [(False, 1), (True, 1), (True, 2)])
-def test_long_cpu_inference_in_pieces_equals_the_loop(with_state, stages, lengths):
-    units, proj_size = (1024, 0) if stages == 1 else (1536, 8)
-    module = DropInLSTM(
-        3, units, bidirectional=True, proj_size=proj_size, stages=stages, forget_bias=5
-    )
-    x = torch.randn(561 if lengths is None else 1500, 5, 3)
-    h, c = (torch.randn(2, 5, size) if with_state else None for size in (proj_size or units, units))
-    batch = x if lengths is None else pack_padded_sequence(x, lengths, enforce_sorted=False)
-    with torch.no_grad():
-        output, state = module(batch, (h, c) if with_state else None)
-        expected = reference.drop_in_lstm(module, x, c, lengths, h=h)
-    assert_close((output if lengths is None else pad_packed_sequence(output)[0], state), expected)

@@ -131,9 +131,10 @@ def test_window_equals_the_loop(device, dtype, width, features):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_portable_paths_window_equals_the_loop(monkeypatch, device, dtype, width, features):
     monkeypatch.setenv("TORCHQRNN_PATH", "portable")
-    lengths, like = [6, 0, 2], {"device": device, "dtype": dtype}
-    x = with_nan_padding(leaf(6, 3, features, **like), lengths)
-    history = leaf(1, 3, (width - 1) * features, **like)
+    # The tolerance follows a tensor's largest entry, so even the history needs more than a few.
+    lengths, like = [6, 0, 2] * 5, {"device": device, "dtype": dtype}
+    x = with_nan_padding(leaf(6, 15, features, **like), lengths)
+    history = leaf(1, 15, (width - 1) * features, **like)
     for reverse in (False, True):
         module = QRNN(features, 8, window=width, reverse=reverse, **like)
         actual = module(x, QRNNState(None, history), lengths=lengths)[0]

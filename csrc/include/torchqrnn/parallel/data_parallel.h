@@ -131,14 +131,12 @@ auto data_parallel(const Holder& module, const DataParallelOptions& options, con
                              shards.argument(rest, Position, shard)...);
     }(std::index_sequence_for<Input, Rest...>());
   }
-  std::vector<std::optional<decltype(detail::call(*pointer, input, rest...))>> results(
-      shards.count());
+  using Result = decltype(detail::call(*pointer, input, rest...));
+  std::vector<std::optional<Result>> results(shards.count());
   shards.run([&](torch::nn::Module& replica, std::size_t shard) {
-    results[shard] = std::apply(
-        [&](const auto&... parts) {
-          return detail::call(dynamic_cast<Module&>(replica), parts...);
-        },
-        arguments[shard]);
+    auto& typed = dynamic_cast<Module&>(replica);
+    const auto call = [&](const auto&... parts) { return detail::call(typed, parts...); };
+    results[shard] = std::apply(call, arguments[shard]);
   });
   return shards.result(results);
 }
