@@ -76,7 +76,7 @@ def measure_chunk(units: int, steps: int, device: torch.device) -> Iterator[Row]
         tolerance = 0.05 if name == "int8" else 1e-4
         require_close(torch.as_tensor(call()[0][:, 0]), expected, tolerance, name)
     small_cells = torch.ao.quantization.quantize_dynamic(cells)
-    rivals = {
+    rivals: dict[str, Callable[[], Any]] = {
         "nn.LSTM": partial(lstm, x, state),
         "LSTMCells": partial(loop_of_cells, cells, x, state),
         "ONNX Runtime": in_onnx_runtime(lstm_file, x, state),

@@ -94,8 +94,9 @@ class Spoiler {
 };
 
 // Under the sanitizers, this shows that whatever is not refused stays in bounds.
-TEST_P(Operators, KernelsRefuseOrStayInBounds) {
-  Spoiler draw(device());
+/// Makes calls of the scan, or of the operator pair, many of which are spoilt in some way.
+void expect_refused_or_in_bounds(at::Device device, bool of_pair) {
+  Spoiler draw(device);
   int refused = 0;
   int accepted = 0;
   const auto attempt = [&](const auto& call) {
@@ -130,38 +131,42 @@ TEST_P(Operators, KernelsRefuseOrStayInBounds) {
     if (options.rule.takes_cuts && draw.flip()) {
       layout.resets = draw.tensor({sequence(1)[0], sequence(1)[1]}, torch::kFloat) > 20;
     }
-    ops::ScanInputs inputs{
-        .x = draw.tensor(sequence(units * (pooling ? options.rule.gates : 1)), dtype),
-        .cell = draw.maybe({sequences, units}, torch::kFloat)};
-    if (pooling) {
-      inputs.mask = draw.maybe(sequence(units), torch::kBool);
-    } else {
-      inputs.f = draw.tensor(sequence(units), dtype);
+    if (!of_pair) {
+      ops::ScanInputs inputs{
+          .x = draw.tensor(sequence(units * (pooling ? options.rule.gates : 1)), dtype),
+          .cell = draw.maybe({sequences, units}, torch::kFloat)};
+      if (pooling) {
+        inputs.mask = draw.maybe(sequence(units), torch::kBool);
+      } else {
+        inputs.f = draw.tensor(sequence(units), dtype);
+      }
+      attempt([&] { ops::call_scan(layout, inputs, options, true); });
+      attempt([&] {
+        const std::int64_t size =
+            kernels::ceil_div(steps, kernels::kCheckpointSteps) * rows * units;
+        torch::jit::Stack stack{draw.tensor(sequence(units), dtype),
+                                draw.maybe({1, sequences, units}, torch::kFloat),
+                                draw.maybe({1, sequences, units}, dtype),
+                                draw.tensor({size}, torch::kFloat),
+                                inputs.x,
+                                inputs.f,
+                                inputs.cell,
+                                inputs.mask,
+                                options.rule.number,
+                                false,
+                                1.0,
+                                layout.lengths,
+                                layout.resets,
+                                layout.tokens,
+                                layout.bounds,
+                                layout.batch_first,
+                                layout.reverse};
+        c10::Dispatcher::singleton()
+            .findSchemaOrThrow("torchqrnn::_sequence_scan_backward", "")
+            .callBoxed(stack);
+      });
+      continue;
     }
-    attempt([&] { ops::call_scan(layout, inputs, options, true); });
-    attempt([&] {
-      const std::int64_t size = kernels::ceil_div(steps, kernels::kCheckpointSteps) * rows * units;
-      torch::jit::Stack stack{draw.tensor(sequence(units), dtype),
-                              draw.maybe({1, sequences, units}, torch::kFloat),
-                              draw.maybe({1, sequences, units}, dtype),
-                              draw.tensor({size}, torch::kFloat),
-                              inputs.x,
-                              inputs.f,
-                              inputs.cell,
-                              inputs.mask,
-                              options.rule.number,
-                              false,
-                              1.0,
-                              layout.lengths,
-                              layout.resets,
-                              layout.tokens,
-                              layout.bounds,
-                              layout.batch_first,
-                              layout.reverse};
-      c10::Dispatcher::singleton()
-          .findSchemaOrThrow("torchqrnn::_sequence_scan_backward", "")
-          .callBoxed(stack);
-    });
     // The pair runs the window's kernels, in both passes. An empty call goes to ATen instead, which
     // answers a spoilt table of tokens with an assertion that ends the GPU's context.
     const at::Tensor input = draw.tensor(sequence(units), dtype);
@@ -170,7 +175,7 @@ TEST_P(Operators, KernelsRefuseOrStayInBounds) {
     }
     attempt([&] {
       const std::vector histories{draw.tensor({width - 1, sequences, units}, dtype)};
-      const std::vector weights{torch::randn({6, width * units}, device()).requires_grad_()};
+      const std::vector weights{torch::randn({6, width * units}, device).requires_grad_()};
       const std::int64_t reversed = layout.reverse ? 1 : 0;
       const std::vector<at::Tensor> results = ops::levels::forward(
           {.input = input.is_floating_point() ? input.requires_grad_() : input,
@@ -189,8 +194,16 @@ TEST_P(Operators, KernelsRefuseOrStayInBounds) {
       results[0].sum().backward();
     });
   }
-  EXPECT_GT(refused, 300);
-  EXPECT_GT(accepted, 750);
+  EXPECT_GT(refused, of_pair ? 75 : 250);
+  EXPECT_GT(accepted, of_pair ? 300 : 400);
+}
+
+TEST_P(Operators, TheScanRefusesOrStaysInBounds) {
+  expect_refused_or_in_bounds(device(), /*of_pair=*/false);
+}
+
+TEST_P(Operators, ThePairRefusesOrStaysInBoundsWithProducts) {
+  expect_refused_or_in_bounds(device(), /*of_pair=*/true);
 }
 
 ON_CPU_AND_CUDA(Operators);

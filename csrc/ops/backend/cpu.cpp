@@ -8,7 +8,7 @@ namespace torchqrnn::ops {
 bool prefers_own_cpu_gemm(at::ScalarType dtype, std::int64_t rows) {
   // A BLAS packs the weight at every call, which few rows cannot repay. On AMD's processors, MKL is
   // slow at any size. Below the highest precision, torch may use a processor's bfloat16 units.
-  constexpr std::int64_t kRowsThatRepayPacking = 128;
+  constexpr std::int64_t kRowsThatRepayPacking = 48;
   return dtype == at::kFloat &&
          (rows < kRowsThatRepayPacking ||
           (kernels::cpu::is_amd() &&

@@ -20,6 +20,15 @@ std::optional<Path> forced_path() {
   return std::nullopt;
 }
 
+/// The CPU's fused layer copies the tokens of a batch with lengths or resets one by one. A
+/// narrow layer does not repay that.
+bool suits_fused_cpu(const Level& level) {
+  constexpr std::int64_t kFewestWeights = 32768;
+  const SequenceLayout& layout = level.layout;
+  return !(layout.is_ragged() || layout.has_padding() || layout.has_resets()) ||
+         level.gate_rows() * level.window * level.features >= kFewestWeights;
+}
+
 void pad_sizes(Level& level, std::int64_t alignment) {
   // The step kernel uses no tensor cores.
   level.alignment = level.path == Path::Step ? 1 : alignment;
@@ -76,7 +85,7 @@ PerLevel<Level> plan_levels(const Call& call, bool training) {
   }
   for (Level& level : levels) {
     if (call.input.is_cpu() && !training && call.zoneout_masks.empty() &&
-        forced.value_or(Path::Fused) == Path::Fused) {
+        (forced ? forced == Path::Fused : suits_fused_cpu(level))) {
       level.path = Path::FusedCpu;
     }
     pad_sizes(level, call.trains() ? std::max<std::int64_t>(call.plan[kAlignment], 1)

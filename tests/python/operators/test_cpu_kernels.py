@@ -64,7 +64,8 @@ LENGTHS = [
 
 @pytest.mark.parametrize("lengths", LENGTHS, ids=lambda lengths: str(lengths[:4]))
 @pytest.mark.parametrize("kind", [QuasiLSTM, QuasiGRU, DropInLSTM, QRNN])
-def test_the_fused_layer_equals_the_loop(kind, lengths, threads):
+def test_the_fused_layer_equals_the_loop(monkeypatch, kind, lengths, threads):
+    monkeypatch.setenv("TORCHQRNN_PATH", "fused")
     draw = random.Random(f"{kind.__name__}{lengths}{torch.get_num_threads()}").choice
     units, window, both_ways = draw([2, 7, 35]), draw([1, 2, 3]), draw([False, False, True])
     options = {"batch_first": draw([False, True]), "zoneout": draw([0, 0.25]), "window": window}

@@ -1,5 +1,6 @@
 """The fused pooling and the window, as operators."""
 
+import copy
 import random
 
 import pytest
@@ -138,9 +139,17 @@ def test_the_portable_paths_window_equals_the_loop(monkeypatch, device, dtype, w
     for reverse in (False, True):
         module = QRNN(features, 8, window=width, reverse=reverse, **like)
         actual = module(x, QRNNState(None, history), lengths=lengths)[0]
-        expected = reference.qrnn(module, x, history=history, lengths=lengths)[0]
-        sources = [x, *module.parameters()] + [history] * (width > 1)
-        assert_same_with_gradients(actual, expected, sources, dtype)
+        # The reference gets float64 parameters, or it would add up its gradients in their dtype.
+        exact = copy.deepcopy(module).double()
+        expected = reference.qrnn(exact, x, history=history, lengths=lengths)[0]
+        inputs = [x] + [history] * (width > 1)
+        assert_close(actual, expected, dtype)
+        with torch.autograd.set_multithreading_enabled(False):
+            assert_close(
+                gradients(actual, [*inputs, *module.parameters()]),
+                gradients(expected, [*inputs, *exact.parameters()]),
+                dtype,
+            )
 
 
 def test_window_of_strided_features_and_a_summed_gradient(device):

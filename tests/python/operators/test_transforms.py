@@ -165,8 +165,12 @@ def test_activation_checkpointing(device, build, reentrant):
 def test_inference_mode_copies_and_pickles(model, device):
     arguments = example(6, 2, device)
     expected = model(*arguments)
+    # Without gradients a call may take another path, and so differ in the last bits.
+    with torch.no_grad():
+        inferred = model(*arguments)
+    assert_close(inferred, expected)
     with torch.inference_mode():
-        assert_equal(model(*arguments), expected)
+        assert_equal(model(*arguments), inferred)
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_equal(other(*arguments), expected)
 
