@@ -106,9 +106,9 @@ std::tuple<at::Tensor, QRNNState> QRNNDecoderImpl::forward(const at::Tensor& inp
   if (memory_lengths.defined()) {
     lengths = ops::checked_lengths(memory_lengths, memory, batch_first, "memory_lengths");
   }
-  std::vector<at::Tensor> terms;
+  std::vector<at::Tensor> terms(depth);
   for (std::int64_t index = 0; index < depth; ++index) {
-    terms.push_back(apply_linear(conditions->at<torch::nn::LinearImpl>(index), summaries[index]));
+    terms[index] = apply_linear(conditions->at<torch::nn::LinearImpl>(index), summaries[index]);
   }
   const ops::DecoderResult last =
       ops::run_decoder_layers(input, layers, terms, {{state.cell}, state.history}, batch_first,

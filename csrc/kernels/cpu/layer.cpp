@@ -284,9 +284,8 @@ class BlockRunner {
 c10::SmallVector<std::int64_t> share_out(const LayerArgs& args, std::int64_t tokens) {
   constexpr double kMostImbalance = 1.15;
   const std::int64_t threads = at::get_num_threads();
-  const c10::SmallVector<std::int64_t> single{0, args.count()};
   if (args.library_gemm || tokens < threads * kBlockTokens / 4) {
-    return single;
+    return {0, args.count()};
   }
   c10::SmallVector<std::int64_t> bounds{0};
   std::int64_t in_share = 0;
@@ -299,7 +298,7 @@ c10::SmallVector<std::int64_t> share_out(const LayerArgs& args, std::int64_t tok
     before += length;
     in_share += length;
     if (static_cast<double>(in_share * threads) > kMostImbalance * static_cast<double>(tokens)) {
-      return single;
+      return {0, args.count()};
     }
   }
   bounds.push_back(args.count());

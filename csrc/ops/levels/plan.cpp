@@ -20,13 +20,15 @@ std::optional<Path> forced_path() {
   return std::nullopt;
 }
 
-/// The CPU's fused layer copies the tokens of a batch with lengths or resets one by one. A
-/// narrow layer does not repay that.
-bool suits_fused_cpu(const Level& level) {
-  constexpr std::int64_t kFewestWeights = 32768;
+/// The CPU's fused layer always wins with our own GEMM on whole sequences. In other cases its
+/// copies of the tokens pay only once the whole batch's gates would leave the cache.
+bool suits_fused_cpu(const Level& level, const at::Tensor& input) {
+  constexpr std::int64_t kGatesInCache = 1 << 19;
   const SequenceLayout& layout = level.layout;
-  return !(layout.is_ragged() || layout.has_padding() || layout.has_resets()) ||
-         level.gate_rows() * level.window * level.features >= kFewestWeights;
+  const std::int64_t tokens = example_size(input.sym_size(0) * input.sym_size(1));
+  const bool is_whole = !layout.is_ragged() && !layout.has_padding() && !layout.has_resets();
+  return (is_whole && prefers_own_cpu_gemm(level.dtype, tokens)) ||
+         tokens * level.gate_rows() >= kGatesInCache;
 }
 
 void pad_sizes(Level& level, std::int64_t alignment) {
@@ -85,7 +87,7 @@ PerLevel<Level> plan_levels(const Call& call, bool training) {
   }
   for (Level& level : levels) {
     if (call.input.is_cpu() && !training && call.zoneout_masks.empty() &&
-        (forced ? forced == Path::Fused : suits_fused_cpu(level))) {
+        (forced ? forced == Path::Fused : suits_fused_cpu(level, call.input))) {
       level.path = Path::FusedCpu;
     }
     pad_sizes(level, call.trains() ? std::max<std::int64_t>(call.plan[kAlignment], 1)

@@ -102,7 +102,8 @@ def test_the_fused_layer_equals_the_loop(monkeypatch, kind, lengths, threads):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("batch", [1, 6])
-def test_threads_share_wide_blocks(batch, dtype, threads):
+def test_threads_share_wide_blocks(monkeypatch, batch, dtype, threads):
+    monkeypatch.setenv("TORCHQRNN_PATH", "fused")
     module = QRNN(260, 131, window=2, dtype=dtype)
     x = torch.randn(1200 // batch, batch, 260, dtype=dtype)
     with torch.no_grad(), on_path("fused_cpu"):
