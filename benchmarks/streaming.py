@@ -52,7 +52,7 @@ def in_onnx_runtime(model: bytes, x: Tensor, state: State, int8: bool = False) -
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.onnx")
             path.write_bytes(model)
-            quantize_dynamic(path, path)
+            quantize_dynamic(path, path, reduce_range=True)
             model = path.read_bytes()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3

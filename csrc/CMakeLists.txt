@@ -20,8 +20,8 @@ add_source_group(sequence
   ops/sequence/layout.cpp ops/sequence/lengths.cpp ops/sequence/packing.cpp ops/sequence/window.cpp
   ops/backend/cpu.cpp kernels/cpu/instruction_set.cpp kernels/cpu/window.cpp)
 add_source_group(scan
-  ops/linear.cpp ops/scan/decomposed.cpp ops/scan/forget_mult.cpp ops/scan/recurrence.cpp
-  ops/scan/scan.cpp)
+  ops/linear.cpp ops/quantized.cpp ops/scan/decomposed.cpp ops/scan/forget_mult.cpp
+  ops/scan/recurrence.cpp ops/scan/scan.cpp)
 add_source_group(levels
   ops/levels/autograd.cpp ops/levels/call.cpp ops/levels/composed.cpp ops/levels/execute.cpp
   ops/levels/fused_cpu.cpp ops/levels/gemms.cpp ops/levels/operands.cpp ops/levels/plan.cpp
@@ -42,7 +42,8 @@ target_link_options(torchqrnn PRIVATE -fopenmp)
 
 # The linker keeps the first copy of an inline function, so the portable build must come first.
 function(add_cpu_kernel capability)
-  add_library(cpu_${capability} OBJECT kernels/cpu/gemm.cpp kernels/cpu/scan.cpp)
+  add_library(cpu_${capability} OBJECT
+              kernels/cpu/gemm.cpp kernels/cpu/int8_gemm.cpp kernels/cpu/scan.cpp)
   target_include_directories(cpu_${capability} PRIVATE .)
   target_link_libraries(cpu_${capability} PRIVATE torchqrnn::torch)
   target_compile_definitions(cpu_${capability} PRIVATE

@@ -15,11 +15,12 @@ from .layer import QRNNLayer
 from .lstm import DropInLSTM
 from .patching import patched
 from .qrnn import QRNN
+from .quantized import quantize
 from .quasi import QuasiGRU, QuasiLSTM
 from .state import QRNNState
 
 # Each of these plugs into a part of torch that is private or being retired.
-for _name in ("_core.flops", "_exporting.onnx_dynamo", "_exporting.onnx_torchscript", "quantized"):
+for _name in ("_core.flops", "_exporting.onnx_dynamo", "_exporting.onnx_torchscript"):
     with suppress(ImportError):
         import_module(f".{_name}", __name__)
 
@@ -45,4 +46,5 @@ __all__ = [
     "onnx",
     "parallel",
     "patched",
+    "quantize",
 ]

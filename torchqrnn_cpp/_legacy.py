@@ -25,3 +25,14 @@ def forget_guessed_layout(state: dict[str, Any]) -> None:
     was_told = state.pop("_was_told_batch_first", False)
     if state.pop("_argument_names", None) is not None and not was_told:
         state["batch_first"] = None
+
+
+def take_packed_linear(state_dict: dict[str, Any], prefix: str) -> tuple[Any, Any] | None:
+    """Remove the entries of torch's quantized Linear, and return its weight and bias.
+
+    Up to format 3, int8 weights were stored so.
+    """
+    for unused in ("scale", "zero_point", "_packed_params.dtype"):
+        state_dict.pop(prefix + unused, None)
+    packed: tuple[Any, Any] | None = state_dict.pop(prefix + "_packed_params._packed_params", None)
+    return packed

@@ -9,6 +9,7 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from ._core import arguments, hooks, now
 from ._core.arguments import Lengths
+from ._core.int8 import taken_from_torch
 from ._core.module import Resets, Scriptable, ScriptLengths, as_tensor, record_in_fx
 from ._core.native import ops
 from ._core.stack import Layout, StackCall, call_stack
@@ -46,8 +47,9 @@ class QRNNLayer(Scriptable):
         reverse: Run each sequence from its end to its start.
     """
 
-    __constants__ = ["_is_fused", "_pooling", "history_size", "batch_first", "reverse"]  # noqa: RUF012
-    __jit_unused_properties__ = [*__constants__[:3], "gate_count"]  # noqa: RUF012
+    __constants__ = ["_is_fused", "_fused_names", "_pooling", "history_size"]  # noqa: RUF012
+    __jit_unused_properties__ = [*__constants__, "gate_count"]  # noqa: RUF012
+    __constants__ += ["batch_first", "reverse"]
 
     # It is no buffer, since DistributedDataParallel would overwrite it with rank 0's.
     prevX: Tensor | None
@@ -132,7 +134,6 @@ class QRNNLayer(Scriptable):
         self,
         X: Tensor,
         hidden: Tensor | QRNNState | None = None,
-        *,
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | QRNNState]:
@@ -182,14 +183,20 @@ class QRNNLayer(Scriptable):
             self._history_set_in = _running_backward()
         super().__setattr__(name, value)
 
+    def __delattr__(self, name: str) -> None:
+        # `quantize_dynamic` ends by deleting each module's qconfig. It may have put torch's int8
+        # Linear here, which rounds a token by the range of the whole batch.
+        if name == "qconfig" and hooks.is_plain(self.linear, type(self.linear)):
+            self.linear = taken_from_torch(self.linear)
+        super().__delattr__(name)
+
     # TorchScript compiles the methods from here on, and eager calls share them.
 
     def _overloads(self) -> dict[str, list[str]]:
         return {"forward": ["_forward", "_forward_with_state"]}
 
-    def __prepare_scriptable__(self) -> nn.Module:
+    def _add_script_attributes(self) -> None:
         vars(self).update(_calls=0, _calls_with_replicas=[0])
-        return super().__prepare_scriptable__()
 
     @property
     def _compiles_overloads(self) -> None:
@@ -198,7 +205,11 @@ class QRNNLayer(Scriptable):
 
     @property
     def _is_fused(self) -> bool:
-        return hooks.is_fused(self.linear)
+        return bool(self._fused_names)
+
+    @property
+    def _fused_names(self) -> str:
+        return hooks.fused_names(self.linear)
 
     def _forward(
         self,
@@ -255,9 +266,14 @@ class QRNNLayer(Scriptable):
         """Return the output, the last cell, and the next history if one is streamed or saved."""
         parameters: list[Tensor] = []
         if self._is_fused:
-            weight, bias = self.linear.weight, self.linear.bias
-            parameters = [weight] if bias is None else [weight, bias]
-        names = "weight_ih bias_ih" if len(parameters) > 1 else "weight_ih"
+            weight = self.linear.weight
+            second = (
+                self.linear.coefficients
+                if hasattr(self.linear, "coefficients")
+                else self.linear.bias
+            )
+            parameters = [weight] if second is None else [weight, second]
+        names = self._fused_names
         call = StackCall(
             input, lengths, resets, None, parameters, names, self._pooling, [self.window],
             [int(bool(self.reverse))], [float(self.zoneout)], self.training, bool(self.batch_first),

@@ -33,9 +33,21 @@ def export(
         dynamic_shapes = _all_free_dimensions(model, args, kwargs)
     options = {"verbose": False, **options, "dynamo": True}
     exported = torch.onnx.export(
-        model, args, f, kwargs=kwargs, dynamic_shapes=dynamic_shapes, **options
+        model, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes, **options
     )
-    return cast("torch.onnx.ONNXProgram", exported)
+    program = cast("torch.onnx.ONNXProgram", exported)
+    # Torch does not rename the free sizes of a body's inputs, so tract would see two batch sizes.
+    for body in program.model.graph.subgraphs():
+        for value in body.inputs:
+            value.shape = None
+    if f is not None:
+        program.save(
+            f,
+            include_initializers=options.get("export_params", True),
+            keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
+            external_data=options.get("external_data", True),
+        )
+    return program
 
 
 def _all_free_dimensions(

@@ -161,7 +161,6 @@ class QRNN(Scriptable):
         self,
         input: Batch,
         hidden: Tensor | list[Tensor] | QRNNState | None = None,
-        *,
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> tuple[Batch, Tensor | QRNNState]:
@@ -224,11 +223,11 @@ class QRNN(Scriptable):
     def runs_in_engine(self, layers: list[Any]) -> bool:
         """Whether one call of the engine would do all that calling these layers does."""
         for layer in layers:
-            is_plain = hooks.is_plain(layer, QRNNLayer) and hooks.is_fused(layer.linear)
-            if not is_plain or layer.training != self.training:
+            if not hooks.is_plain(layer, QRNNLayer) or layer.training != self.training:
                 return False
-        # The operator takes a bias for each layer, or for none.
-        return len({layer.linear._parameters.get("bias", True) is None for layer in layers}) == 1
+        # The operator takes the same tensors for each layer.
+        names = {hooks.fused_names(layer.linear) for layer in layers}
+        return len(names) == 1 and "" not in names
 
     def _run_in_engine(
         self,
@@ -248,15 +247,13 @@ class QRNN(Scriptable):
             saved = [layer._saved_history(data, batch) for layer in wide]
         parameters, kinds, windows, directions, zoneouts = [], [], [], [], []
         for layer in layers:
-            linear = layer.linear
-            weight, bias = hooks.parameter_of(linear, "weight"), hooks.parameter_of(linear, "bias")
-            parameters += [weight] if bias is None else [weight, bias]
+            parameters += hooks.fused_tensors(layer.linear)
             kinds.append(layer._pooling)
             windows.append(layer.window)
             directions.append(1 if layer.reverse else 0)
             zoneouts.append(layer.zoneout)
         call = StackCall(
-            *sequences, parameters, "weight_ih" if bias is None else "weight_ih bias_ih",
+            *sequences, parameters, hooks.fused_names(layers[0].linear),
             " ".join(kinds), windows, directions, zoneouts, self.training, self.batch_first,
             "with_history" if streams else "cells", state.cell, None, state.history, saved,
             self.bidirectional, self.dense, self.dropout, chunks=chunks_of(self),

@@ -137,16 +137,6 @@ at::Tensor linear_map(const at::Tensor& input, const at::Tensor& weight, const O
   return differs ? call_linear(input, weight, bias) : at::linear(input.contiguous(), weight, bias);
 }
 
-at::Tensor quantized_linear(const at::Tensor& input, const c10::IValue& packed) {
-  // It is looked up only now, since torch may be built without it.
-  static const auto op =
-      c10::Dispatcher::singleton().findSchemaOrThrow("quantized::linear_dynamic", "");
-  // Torch's own modules use seven bits too. With eight, processors without VNNI overflow.
-  torch::jit::Stack stack{input, packed, /*reduce_range=*/true};
-  op.callBoxed(stack);
-  return stack.front().toTensor();
-}
-
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
   implement_kernel(library, "_linear", TORCH_FN(linear_kernel));
   library.impl("_linear", c10::DispatchKey::Autograd, TORCH_FN(autograd_linear));

@@ -12,7 +12,4 @@ namespace torchqrnn::ops {
 at::Tensor linear_map(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
                       Precision precision);
 
-/// `packed` holds the weight and the bias of one of torch's dynamically quantized Linears.
-at::Tensor quantized_linear(const at::Tensor& input, const c10::IValue& packed);
-
 }  // namespace torchqrnn::ops

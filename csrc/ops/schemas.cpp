@@ -66,6 +66,9 @@ TORCH_LIBRARY(torchqrnn, library) {
   // linear.cpp
   define("_linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor");
 
+  // quantized.cpp
+  define("_int8_linear(Tensor input, Tensor weight, Tensor coefficients) -> Tensor");
+
   // levels/
   const std::string call =
       "Tensor input, Tensor[]? cells, Tensor[]? histories, Tensor[]? weights, Tensor[]? biases, "

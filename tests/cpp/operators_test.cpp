@@ -63,6 +63,29 @@ TEST(CpuGemm, SumsOfIntegersAreExactInEveryLayout) {
   }
 }
 
+// The kernel reads whole vectors. Under the sanitizer, this shows that it stays inside the weight.
+TEST(CpuGemm, Int8SumsAreExact) {
+  for (const auto& [rows, columns, depth] :
+       {std::array{1, 9, 35}, {7, 5, 3}, {35, 203, 530}, {4, 8, 64}, {6, 8, 65}}) {
+    // With these ends, a token's steps are 1.
+    const at::Tensor left = torch::randint(-27, 101, {rows, depth}, torch::kFloat);
+    left.select(1, 0).fill_(-27);
+    left.select(1, -1).fill_(100);
+    const at::Tensor right = torch::randint(-128, 128, {columns, depth}, torch::kChar);
+    const at::Tensor coefficients =
+        torch::stack({torch::ones(columns), right.sum(1), torch::arange(columns)});
+    const at::Tensor output = torch::randint(-8, 9, {rows, columns}, torch::kFloat);
+    const at::Tensor expected =
+        left.to(torch::kDouble).mm(right.to(torch::kDouble).t()) + output + coefficients[2];
+    kernels::cpu::instruction_set().int8_gemm({.left = ops::cpu_matrix(left),
+                                               .right = ops::cpu_matrix(right),
+                                               .output = ops::cpu_matrix(output),
+                                               .accumulates = true,
+                                               .coefficients = coefficients.data_ptr<float>()});
+    EXPECT_TRUE(output.to(torch::kDouble).equal(expected)) << rows << " rows";
+  }
+}
+
 /// Draws tensors that are usually as asked, and otherwise wrong in a size, the rank or the dtype.
 class Spoiler {
  public:

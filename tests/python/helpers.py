@@ -68,6 +68,13 @@ def assert_close(actual, expected, dtype=None):
         torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance * largest + 1e-14)
 
 
+def assert_near(actual, expected, share):
+    """For quantized results: each error is at most this share of its tensor's norm."""
+    for got, wanted in zip(tensors(actual), tensors(expected), strict=True):
+        assert got.dtype == torch.float32
+        assert (got - wanted).norm() <= share * wanted.norm()
+
+
 def assert_equal(actual, expected):
     torch.testing.assert_close(tensors(actual), tensors(expected), rtol=0, atol=0)
 

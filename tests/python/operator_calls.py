@@ -72,6 +72,11 @@ def valid_arguments(name, device):
         "_join_histories": ([history, real(1, 2, 7)],),
         "_layer": layer,
         "_stream_layer": layer,
+        "_int8_linear": (
+            x.detach().cpu(),
+            torch.randint(-127, 128, (5, 4), dtype=torch.int8),
+            torch.ones(3, 5),
+        ),
         "_linear": (x, real(5, 4), real(5)),
         "_lstm_stack": (
             x, real(1, 2, 3), cell, history, lengths, *lists, 2, 0.0, 0.0, True, False, False, True,

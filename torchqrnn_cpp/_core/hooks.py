@@ -1,7 +1,7 @@
 """Whether the engine may do a module's work, or the module has to be called.
 
-There is one rule. An `nn.Linear` without hooks is fused into the engine, and any other `linear` is
-called. The rest of this file is about calling one.
+There is one rule. An `nn.Linear` or an `Int8Linear` without hooks is fused into the engine, and any
+other `linear` is called. The rest of this file is about calling one.
 """
 
 from functools import partial
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.overrides import TorchFunctionMode
 
+from .int8 import Int8Linear
 from .native import ops
 
 
@@ -40,8 +41,20 @@ def _is_ordinary(tensor: Tensor | None) -> bool:
     return type(tensor) in (nn.Parameter, Tensor, type(None)) or torch.compiler.is_exporting()
 
 
-def is_fused(linear: nn.Module) -> bool:
-    return is_plain(linear, nn.Linear) and all(map(_is_ordinary, linear._parameters.values()))
+def fused_names(linear: nn.Module) -> str:
+    """Return the engine's names for the tensors of `linear`, or nothing if it has to be called."""
+    if is_plain(linear, nn.Linear) and all(map(_is_ordinary, linear._parameters.values())):
+        has_bias = linear._parameters.get("bias", True) is not None
+        return "weight_ih bias_ih" if has_bias else "weight_ih"
+    return "weight_ih coefficients" if is_plain(linear, Int8Linear) else ""
+
+
+def fused_tensors(linear: Any) -> list[Tensor]:
+    """Return the tensors that `fused_names` names."""
+    if type(linear) is Int8Linear:
+        return [linear._buffers["weight"], linear._buffers["coefficients"]]
+    weight, bias = parameter_of(linear, "weight"), parameter_of(linear, "bias")
+    return [weight] if bias is None else [weight, bias]
 
 
 def parameter_of(module: nn.Module, name: str) -> Any:

@@ -85,19 +85,35 @@ class Scriptable(Module):
     def _overloads(self) -> dict[str, list[str]]:
         raise NotImplementedError
 
+    def _add_script_attributes(self) -> None:
+        """Put into `__dict__` whatever only the scripted form needs."""
+
+    def _is_hooked(self) -> bool:
+        return bool(self._forward_hooks or self._forward_pre_hooks or "forward" in self.__dict__)
+
     def __prepare_scriptable__(self) -> nn.Module:
-        if self._forward_hooks or self._forward_pre_hooks or "forward" in self.__dict__:
+        if self._is_hooked():
             raise RuntimeError(
                 f"torch.jit.script cannot keep the hooks of a {type(self).__name__}. Remove them, "
                 "or use torch.jit.trace."
             )
+        return self
+
+    @property
+    @torch.jit.unused
+    def __overloads__(self) -> dict[str, list[str]]:
+        # A ScriptModule does not prepare the layers that it holds. It does read this first.
+        self._add_script_attributes()
         # A user's own method is compiled as it is, and ours must not go around their `forward`.
-        self.__overloads__ = {
+        return {
             name: methods
             for name, methods in self._overloads().items()
-            if _is_ours(getattr(self, name)) and _is_ours(self.forward)
+            if not self._is_hooked() and _is_ours(getattr(self, name)) and _is_ours(self.forward)
         }
-        return self
+
+    @__overloads__.setter
+    def __overloads__(self, overloads: object) -> None:
+        """TorchScript writes back what it has read."""
 
 
 def own_method(name: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -63,7 +63,10 @@ def _recurrence_by_doubling(
     return x
 
 
+RECURRENCE: Decompositions = {ops._reset_recurrence.default: _recurrence_by_doubling}
+
+
 def decompositions() -> Decompositions:
     """Return torch's default table for `run_decompositions`, and all that leaves only ATen."""
     table: Decompositions = torch.export.default_decompositions().materialize()
-    return table | FUSED | REWRITES | {ops._reset_recurrence.default: _recurrence_by_doubling}
+    return table | FUSED | REWRITES | RECURRENCE

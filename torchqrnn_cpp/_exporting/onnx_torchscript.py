@@ -1,7 +1,7 @@
 """Our operators for `torch.onnx.export(dynamo=False)`.
 
 Its tracer cannot follow sizes through C++. So each call is exported by itself, with T and B free,
-and the ATen graph that results is translated.
+and the ATen graph that results is translated. That graph is the one which `dynamo=True` gets.
 """
 
 from collections.abc import Callable
@@ -66,6 +66,24 @@ def _sizes(name: str, value: torch.Value, traced: torch.Value) -> list[Any]:
     return [next((n for n in sizes if n is not None), None) for sizes in zip(*known, strict=True)]
 
 
+def _has_known_sizes(g: Any, value: torch.Value) -> bool:
+    """Behind a dynamic axis, the exporter may take a size of the example for a fixed one."""
+    inputs = list(g.graph.inputs())
+    return value in inputs or all(given.isCompleteTensor() for given in inputs)
+
+
+def _sizes_in_example(call: torch.Node, shape: list[Any]) -> dict[str, int]:
+    """Return the example's value of each free size in `shape`. They choose the form of the scan."""
+    # The exporter has erased those of the arguments. The output of a traced call still has them.
+    output: Any = call.output()
+    users = [use.user for use in output.uses() if use.user.kind() == "prim::ListUnpack"]
+    kind = (users[0].outputsAt(0) if users else output).type()
+    traced = (isinstance(kind, torch.TensorType) and kind.varyingSizes()) or [None] * len(shape)
+    # torch.export would fix a size of 0 or 1.
+    pairs = zip(shape, traced, strict=True)
+    return {name: max(size or 0, 2) for name, size in pairs if isinstance(name, str)}
+
+
 def _constant(value: torch.Value, kind: str) -> Any:
     if symbolic_helper._is_none(value):
         return None
@@ -95,18 +113,28 @@ def _symbolic(operator: Any, free_sizes: Callable[..., None], g: Any, *given: to
             values[name], seen[name] = value, (value, traced)
 
     shapes = {name: _sizes(name, *pair) for name, pair in seen.items()}
+    is_stack = free_sizes is _free_stack_sizes
+    time = int(is_stack and constants["batch_first"] and len(shapes["input"]) == 3)
+    is_one_step = is_stack and shapes["input"][time] == 1 and _has_known_sizes(g, values["input"])
     free_sizes(shapes, constants)
+    if is_one_step:
+        shapes = {
+            name: [1 if size == "T" else size for size in own] for name, own in shapes.items()
+        }
+        # T may still depend on the data. The runtime then refuses this Split.
+        one = g.op("Constant", value_t=torch.tensor([1]))
+        values["input"] = g.op("Split", values["input"], one, axis_i=time)
     examples = []
     dynamic: Any = torch.export.ShapesCollection()
-    free = sorted({size for shape in shapes.values() for size in shape if isinstance(size, str)})
+    hints = _sizes_in_example(g.original_node, shapes["input" if is_stack else "x"])
     for name, shape in shapes.items():
         if None in shape:
             raise RuntimeError(f"Only the steps and the batch of {name} may be dynamic axes")
-        sizes: list[Any] = [2 + free.index(size) if size in free else size for size in shape]
+        sizes: list[Any] = [hints[size] if isinstance(size, str) else size for size in shape]
         dtype = JitScalarType.from_value(seen[name][0], JitScalarType.FLOAT).dtype()
         examples.append(example := torch.zeros(sizes, dtype=dtype))
         dynamic[example] = {
-            dim: torch.export.Dim.DYNAMIC for dim, n in enumerate(shape) if n in free
+            dim: torch.export.Dim.DYNAMIC for dim, n in enumerate(shape) if n in hints
         }
 
     flat, structure = _pytree.tree_flatten(values)
@@ -116,7 +144,6 @@ def _symbolic(operator: Any, free_sizes: Callable[..., None], g: Any, *given: to
     del table[torch.ops.aten.linear.default]
     program = torch.export.export(call, args, dynamic_shapes=dynamic).run_decompositions(table)
     results = translate(g, program.graph_module, [*program.constants.values(), *flat])
-    is_stack = free_sizes is _free_stack_sizes
     return g.op("prim::ListConstruct", *results) if is_stack else results[0]
 
 

@@ -1,5 +1,6 @@
 """Adds a graph of ATen operators to the TorchScript exporter's ONNX graph."""
 
+import itertools
 import operator
 import sys
 from collections.abc import Sequence
@@ -7,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.onnx._internal.torchscript_exporter import jit_utils
 from torch.onnx._internal.torchscript_exporter._type_utils import JitScalarType
 from torch.onnx._internal.torchscript_exporter.registration import registry
 
@@ -15,7 +15,24 @@ __all__ = ["JitScalarType", "translate"]
 
 aten = torch.ops.aten
 
-_ON_SIZES = {operator.add: "Add", operator.sub: "Sub", operator.mul: "Mul"}
+_ON_SIZES = {
+    operator.add: "Add",
+    operator.sub: "Sub",
+    operator.mul: "Mul",
+    operator.floordiv: "Div",
+}
+
+#: All that the body of a Scan holds.
+_IN_A_SCAN = {
+    aten.add.Tensor: "Add",
+    aten.mul.Tensor: "Mul",
+    aten.where.self: "Where",
+    aten.clone.default: "Identity",
+    aten.flip.default: "Gather",
+}
+
+#: No two values of a file may have one name, even in different bodies.
+_NAMES_IN_SCANS = map("qrnn_scan_{}".format, itertools.count())
 
 #: The exporter knows these by older names.
 _NAMES = {"aten::sym_size": "aten::size"}
@@ -29,6 +46,8 @@ def translate(g: Any, module: fx.GraphModule, inputs: Sequence[Any]) -> list[tor
         # The others are assertions.
         if node.op == "call_function" and node.users:
             values[node] = _call(g, node, *fx.map_arg((node.args, node.kwargs), values.get))
+            if isinstance(example := node.meta["val"], torch.Tensor):
+                _typed(values[node], example)
         elif node.op == "get_attr":
             values[node] = getattr(module, node.target)
     return [values[result] for result in graph.output_node().args[0]]  # type: ignore[union-attr,index]
@@ -77,18 +96,36 @@ def _value(g: Any, argument: Any) -> Any:
     return g.op("Constant", value_t=torch.as_tensor(argument, dtype=dtype))
 
 
-def _scan(g: Any, body: fx.GraphModule, carried: list[Any], steps: list[Any]) -> Any:
-    """As a Loop, since this exporter cannot write a Scan's body."""
-    counter, goes_on = g.op("Gather", g.op("Shape", steps[0]), _value(g, 0)), _value(g, True)
-    outputs, (inner,), _ = jit_utils.add_op_with_blocks(
-        g, "Loop", counter, goes_on, *carried, outputs=2
-    )
-    block: Any = inner.block
-    index, goes_on, *carried = (
-        block.addInputToBlock().setType(value.type()) for value in (counter, goes_on, *carried)
-    )
-    rows = [inner.op("Gather", tensor, index) for tensor in steps]
-    for result in (inner.op("Identity", goes_on), *translate(inner, body, [*carried, *rows])):
-        block.registerOutput(result)
-    # The last cell, and each step's.
-    return outputs[0].setType(carried[0].type()), outputs[1].setType(steps[0].type())
+def _typed(value: torch.Value, example: torch.Tensor) -> torch.Value:
+    """The exporter's own functions need each value's dtype and rank."""
+    sizes = [size if isinstance(size, int) else None for size in example.shape]
+    kind: Any = torch._C.TensorType.get()
+    return value.setType(kind.with_dtype(example.dtype).with_sizes(sizes))
+
+
+def _scan(g: Any, step: fx.GraphModule, carried: Any, scanned: Any) -> Any:
+    """The exporter has blocks only for If and Loop, so this writes the body as a graph apart."""
+    body: Any = torch._C.Graph()
+    values: dict[fx.Node, torch.Value] = {}
+    for inner in list(step.graph.nodes)[:-1]:
+        if inner.op == "placeholder":
+            value = body.addInput()
+        else:
+            inputs = [values[own] for own in inner.args if isinstance(own, fx.Node)]
+            if inner.target is aten.flip.default:
+                swap = body.insertNode(body.create("onnx::Constant")).t_(
+                    "value", torch.tensor([1, 0])
+                )
+                inputs.append(swap.output().setDebugName(next(_NAMES_IN_SCANS)))
+            made = body.insertNode(body.create(f"onnx::{_IN_A_SCAN[inner.target]}", inputs))
+            value = (made.i_("axis", -2) if inner.target is aten.flip.default else made).output()
+        # Free sizes would get new names here, which tract takes for other sizes.
+        value.setType(torch._C.TensorType.get().with_dtype(inner.meta["val"].dtype))
+        values[inner] = value.setDebugName(next(_NAMES_IN_SCANS))
+    for result in step.graph.output_node().args[0]:  # type: ignore[union-attr]
+        body.registerOutput(values[result])
+    scan = g.block.addNode("onnx::Scan", [*carried, *scanned])
+    scan.g_("body", body).i_("num_scan_inputs", len(scanned))
+    for _ in list(body.outputs())[1:]:
+        scan.addOutput()
+    return list(scan.outputs())

@@ -14,7 +14,6 @@ from torch.nn.utils.weight_norm import WeightNorm
 from .._core import hooks
 from .._core.arguments import Sequences, check_probabilities, check_sizes, warn, warn_unless_flags
 from .._core.native import extension
-from .._core.stack import StackCall, call_stack, chunks_of
 from .interface import RNNInterface, StackState
 
 #: Torch takes this many when it registers a spectral norm.
@@ -166,15 +165,9 @@ class RNNBase(RNNInterface):
         if not is_scripting():
             self._refuse_unfit_tools()
         # The weights are looked up at each call: weight drop and parametrizations replace them.
-        call = StackCall(
-            *sequences, self._flat_weights, " ".join(self._all_weights[0]), self._kind,
-            [self.window], [0, 1] * self.num_layers if bool(self.bidirectional) else [0],
-            [float(self.zoneout)], self.training, bool(self.batch_first),
-            "with_history" if self._carries_history else "cells", *state,
-            bidirectional=bool(self.bidirectional), dropout=float(self.dropout),
-            chunks=0 if is_scripting() else chunks_of(self),
-        )  # fmt: skip
-        return call_stack(call)
+        return self._run_in_engine(
+            sequences, state, self._flat_weights, " ".join(self._all_weights[0])
+        )
 
     def _refuse_unfit_tools(self) -> None:
         if "activation_post_process" in self._modules:
@@ -182,10 +175,9 @@ class RNNBase(RNNInterface):
         if self._backward_hooks or hooks.is_expanded(self._parameters.get("weight_ih_l0")):
             hooks.refuse_per_example_hooks(self, self._name_for_users())
 
-    def __prepare_scriptable__(self) -> nn.Module:
+    def _add_script_attributes(self) -> None:
         # TorchScript takes an attribute's type from here, and its value from the property.
         self.__dict__["_flat_weights"] = [torch.empty(0)]
-        return super().__prepare_scriptable__()
 
     def __setattr__(self, name: str, value: Tensor | nn.Module | object) -> None:
         if name == "qconfig" and value is None:

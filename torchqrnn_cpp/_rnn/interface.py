@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Proxy
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn.utils.rnn import PackedSequence
 
 from .._core.arguments import (
@@ -23,6 +24,7 @@ from .._core.arguments import (
     with_data,
 )
 from .._core.module import Resets, Scriptable, ScriptLengths, as_tensor, record_in_fx
+from .._core.stack import StackCall, call_stack, chunks_of
 from .checkpoints import check_kind
 
 Pair = tuple[Tensor, Tensor]
@@ -74,6 +76,19 @@ class RNNInterface(Scriptable):
     def _run(self, sequences: Sequences, state: StackState) -> list[Tensor]:
         """Return the output and the parts of the state. TorchScript compiles this too."""
         raise NotImplementedError
+
+    def _run_in_engine(
+        self, sequences: Sequences, state: StackState, parameters: list[Tensor], names: str
+    ) -> list[Tensor]:
+        call = StackCall(
+            *sequences, parameters, names, self._kind, [self.window],
+            [0, 1] * self.num_layers if bool(self.bidirectional) else [0],
+            [float(self.zoneout)], self.training, bool(self.batch_first),
+            "with_history" if self._carries_history else "cells", *state,
+            bidirectional=bool(self.bidirectional), dropout=float(self.dropout),
+            chunks=0 if is_scripting() else chunks_of(self),
+        )  # fmt: skip
+        return call_stack(call)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -131,7 +146,6 @@ class LSTMInterface(RNNInterface):
         self,
         input: Batch,
         hx: Sequence[Tensor] | None = None,
-        *,
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> tuple[Batch, tuple[Tensor, ...]]:
@@ -206,7 +220,6 @@ class GRUInterface(RNNInterface):
         self,
         input: Batch,
         hx: Tensor | Sequence[Tensor | None] | None = None,
-        *,
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> tuple[Batch, Tensor | tuple[Tensor, ...]]:

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._core.hooks import is_fused
 from .._core.native import extension
 from .._rnn.base import RNNBase
 from ..layer import QRNNLayer
@@ -22,7 +21,7 @@ with suppress(ImportError):
 def _check_runs_in_one_call(module: nn.Module) -> None:
     """A layer that ran by itself would see only this rank's piece."""
     if (isinstance(module, QRNN) and not module.runs_in_engine(module.all_layers())) or (
-        isinstance(module, QRNNLayer) and not is_fused(module.linear)
+        isinstance(module, QRNNLayer) and not module._is_fused
     ):
         raise TypeError(
             "SequenceParallel needs plain QRNNLayers in the stack's mode, each with a plain "

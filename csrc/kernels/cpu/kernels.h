@@ -1,4 +1,4 @@
-// The CPU kernels. scan.cpp and gemm.cpp are compiled once for each of the instruction sets.
+// The CPU kernels. The scan and the two GEMMs are compiled once for each of the instruction sets.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -42,23 +42,30 @@ struct GemmArgs {
   bool accumulates = false;  ///< Add to what the output holds, in place of a bias.
   /// Optional: what `pack_weight` made of `right`, for a weight that many GEMMs share.
   const void* packed_right = nullptr;
+  /// For `int8_gemm`, in place of the bias: (3, rows) with the scale, the sum and the bias of each
+  /// row of `right`. That weight is contiguous, and `left` has contiguous rows.
+  const float* coefficients = nullptr;
 };
+
+/// `int8_gemm` rounds each element of a token to a code from 0 to this.
+inline constexpr int kLargestCode = 127;
 
 namespace DEFAULT {
 void scan(const ScanArgs& args, const Rule& rule, Element element, bool backward);
 void gemm(const GemmArgs& args);
+void int8_gemm(const GemmArgs& args);
 c10::DataPtr pack_weight(const Matrix& weight);
 }  // namespace DEFAULT
 
 namespace AVX2 {
 decltype(DEFAULT::scan) scan;
-decltype(DEFAULT::gemm) gemm;
+decltype(DEFAULT::gemm) gemm, int8_gemm;
 decltype(DEFAULT::pack_weight) pack_weight;
 }  // namespace AVX2
 
 namespace AVX512 {
 decltype(DEFAULT::scan) scan;
-decltype(DEFAULT::gemm) gemm;
+decltype(DEFAULT::gemm) gemm, int8_gemm;
 decltype(DEFAULT::pack_weight) pack_weight;
 }  // namespace AVX512
 
@@ -66,6 +73,7 @@ struct InstructionSet {
   const char* name;  ///< "AVX512", "AVX2" or "DEFAULT".
   decltype(&DEFAULT::scan) scan;
   decltype(&DEFAULT::gemm) gemm;  ///< It takes float32.
+  decltype(&DEFAULT::gemm) int8_gemm;
   decltype(&DEFAULT::pack_weight) pack_weight;
 };
 
@@ -82,8 +90,9 @@ struct LayerStage {
   std::int64_t units = 0;
   /// The first stage's has the rows of both stages. A second one's reads the first one's cells.
   Matrix weight;
-  Strided output;                     ///< Optional: where the stage's outputs go.
-  const void* first_cells = nullptr;  ///< Optional.
+  const float* coefficients = nullptr;  ///< With these, the weight is int8.
+  Strided output;                       ///< Optional: where the stage's outputs go.
+  const void* first_cells = nullptr;    ///< Optional.
   void* last_cells = nullptr;
   void* last_outputs = nullptr;
 };

@@ -180,7 +180,8 @@ class BlockRunner {
                       windows_.at<T>(row, lag * args_.units));
       }
     });
-    multiply({windows_, first.weight, gates_, bias_.data, false, packed_weights_[0].get()});
+    multiply({windows_, first.weight, gates_, bias_.data, false, packed_weights_[0].get(),
+              first.coefficients});
     if (args_.stage_count == 1) {
       return scan(first, gates_, /*feeds_cells=*/false);
     }
@@ -208,7 +209,8 @@ class BlockRunner {
     });
     const Matrix second_gates =
         gates_.part<T>(0, capacity_, gates_.columns - second.weight.rows, second.weight.rows);
-    multiply({cells_, second.weight, second_gates, nullptr, true, packed_weights_[1].get()});
+    multiply({cells_, second.weight, second_gates, nullptr, true, packed_weights_[1].get(),
+              second.coefficients});
     scan(second, second_gates, /*feeds_cells=*/false);
   }
 
@@ -220,7 +222,9 @@ class BlockRunner {
   void multiply(GemmArgs gemm) const {
     gemm.left.rows = gemm.output.rows = std::ssize(tokens_);
     if (!tokens_.empty()) {
-      args_.library_gemm ? args_.library_gemm(gemm) : instruction_set().gemm(gemm);
+      const auto own =
+          gemm.coefficients != nullptr ? instruction_set().int8_gemm : instruction_set().gemm;
+      args_.library_gemm ? args_.library_gemm(gemm) : own(gemm);
     }
   }
 
@@ -321,7 +325,8 @@ void fused_layer(const LayerArgs& args, Element element) {
   for (int stage = 0; stage < args.stage_count; ++stage) {
     // For fewer tokens, the GEMM does better to pack those.
     const Matrix& weight = args.stages[stage].weight;
-    if (!args.library_gemm && tokens > std::max(capacity, weight.columns)) {
+    if (!args.library_gemm && args.stages[stage].coefficients == nullptr &&
+        tokens > std::max(capacity, weight.columns)) {
       packed_weights[stage] = instruction_set().pack_weight(weight);
     }
   }

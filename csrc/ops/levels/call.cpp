@@ -139,6 +139,12 @@ bool needs_composed_path(const at::Tensor& tensor) {
 }
 
 std::vector<at::Tensor> forward(const Call& call) {
+  if (!call.quantized.empty()) {
+    const bool has_kernel = std::ranges::all_of(call.quantized, &QuantizedLinear::has_kernel) &&
+                            std::ranges::all_of(call.sources(), is_concrete) &&
+                            call.zoneout_masks.empty() && CurrentRelay::get() == nullptr;
+    return has_kernel ? forward_kernel(call) : composed(call);
+  }
   // The dispatcher takes no keys from an optional list, so it would miss such a tensor there.
   for (const at::TensorList list : {call.cells, call.histories, call.weights, call.biases,
                                     call.zoneout_masks, call.dropout_masks}) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ops/kind.h"
+#include "ops/quantized.h"
 
 namespace torchqrnn::ops::levels {
 
@@ -40,6 +41,10 @@ struct Call {
   bool returns_inputs = false;        ///< Also return the inputs of the later levels.
   at::IntArrayRef plan;               ///< Autograd fills this in: see `PlanEntry`.
   SequenceLayout layout;
+
+  /// No schema has this list. If it is given, `weights` only have their shapes, and there are no
+  /// `biases`: these hold them, multiplied by `Kind::bias_factors`.
+  c10::ArrayRef<QuantizedLinear> quantized{};
 
   std::size_t layers() const { return reversed.size(); }
   std::size_t directions() const { return layers() / windows.size(); }
@@ -82,7 +87,7 @@ enum PlanEntry : std::uint8_t {
   kSavesGates,  ///< From here on, one for each level: 0 if its backward computes the gates again.
 };
 
-/// Calls `_levels`.
+/// Calls `_levels`, or for quantized weights does what it would.
 std::vector<at::Tensor> forward(const Call& call);
 
 /// Calls `_levels_backward`, which returns the gradients of the `wanted` sources.
@@ -94,12 +99,11 @@ std::vector<at::Tensor> backward(const Call& call, const c10::List<OptionalTenso
                                  at::TensorList saved, at::IntArrayRef wanted,
                                  at::ScalarType input_type, bool may_share);
 
-/// Stands in for the GEMM of a layer's stage: `gemm(windows, layer, stage)`. Its bias must have
-/// been multiplied by `Kind::bias_factors`.
-using OtherGemm = std::function<at::Tensor(const at::Tensor&, std::size_t, int)>;
+/// Runs `_levels` without the dispatcher, and so without gradients.
+std::vector<at::Tensor> forward_kernel(const Call& call);
 
 /// The composed path: forward's results from the window, linear and scan operators.
-std::vector<at::Tensor> composed(const Call& call, const OtherGemm& gemm = {});
+std::vector<at::Tensor> composed(const Call& call);
 
 /// True for a tensor under a transform, which must look inside the pair, and for a user's tensor
 /// subclass, which knows only ATen's operators.

@@ -1,5 +1,5 @@
 // The composed path: each stage as a window, a linear map and a scan. Those operators can be looked
-// through, so this serves torch.func, second derivatives, tensor subclasses, int8 and exports.
+// through, so this serves torch.func, second derivatives, tensor subclasses and exports.
 #include <ATen/record_function.h>
 
 #include "ops/levels/level.h"
@@ -38,14 +38,14 @@ at::Tensor gates_from_weights(const Call& call, const Shape& shape, const at::Te
 
 /// Returns the output, the last cell and the last output.
 std::array<at::Tensor, 3> run_layer(const Call& call, const Shape& shape, int direction,
-                                    const at::Tensor& input, const OtherGemm& other) {
+                                    const at::Tensor& input) {
   const std::size_t layer = shape.layer(direction);
   const SequenceLayout layout = shape.layout_of(direction);
   const auto gates_of = [&](int stage, const at::Tensor& steps, const at::Tensor& history) {
     const at::Tensor windows =
         linear_input(layout, steps, if_defined(history), stage == 0 ? shape.window : kCellTaps);
-    return other ? other(windows, layer, stage)
-                 : gates_from_weights(call, shape, windows, layer, stage);
+    return call.quantized.empty() ? gates_from_weights(call, shape, windows, layer, stage)
+                                  : call.quantized[layer * call.stages() + stage](windows);
   };
   const auto first_cell = [&](int stage) {
     return call.cells.empty() ? at::Tensor() : call.cells[stage].narrow(0, layer, 1);
@@ -72,7 +72,7 @@ std::array<at::Tensor, 3> run_layer(const Call& call, const Shape& shape, int di
 }
 
 /// Only the kernels can walk a ragged batch. So this pads one, and takes the results' tokens back.
-std::vector<at::Tensor> composed_by_padding(const Call& ragged, const OtherGemm& gemm) {
+std::vector<at::Tensor> composed_by_padding(const Call& ragged) {
   const SequenceLayout& layout = ragged.layout;
   const at::Tensor lengths = sequence_lengths(layout, ragged.input);
   const std::int64_t longest = layout.longest ? *layout.longest : lengths.max().item().toLong();
@@ -85,7 +85,7 @@ std::vector<at::Tensor> composed_by_padding(const Call& ragged, const OtherGemm&
   padded.zoneout_masks = zoneout_masks;
   padded.dropout_masks = dropout_masks;
   padded.layout = {lengths, layout.has_resets() ? pad(*layout.resets) : OptionalTensor()};
-  std::vector<at::Tensor> results = composed(padded, gemm);
+  std::vector<at::Tensor> results = composed(padded);
 
   const at::Tensor places = layout.tokens->select(0, 0);
   const at::Tensor owners = layout.tokens->select(0, 1);
@@ -99,19 +99,15 @@ std::vector<at::Tensor> composed_by_padding(const Call& ragged, const OtherGemm&
   return results;
 }
 
-std::vector<at::Tensor> composed_kernel(const Call& call) {
-  return composed(call);
-}
-
 }  // namespace
 
-std::vector<at::Tensor> composed(const Call& call, const OtherGemm& gemm) {
+std::vector<at::Tensor> composed(const Call& call) {
   TORCH_CHECK(!call.trains(), "the composed path saves nothing, so it takes no plan");
   TORCH_CHECK(CurrentRelay::get() == nullptr,
               "SequenceParallel takes plain tensors, and has no transform or second derivatives");
   const PerLevel<Shape> shapes = checked_shapes(call);
   if (call.layout.is_ragged()) {
-    return composed_by_padding(call, gemm);
+    return composed_by_padding(call);
   }
   const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
   std::vector<at::Tensor> results(kLaterInputs);
@@ -126,7 +122,7 @@ std::vector<at::Tensor> composed(const Call& call, const OtherGemm& gemm) {
     }
     Tensors outputs;
     for (int direction = 0; direction < shapes[depth].directions; ++direction) {
-      const auto [output, cell, last] = run_layer(call, shapes[depth], direction, features, gemm);
+      const auto [output, cell, last] = run_layer(call, shapes[depth], direction, features);
       outputs.push_back(output);
       last_cells.push_back(call.rounds_cells ? cell.to(call.dtype) : cell);
       last_outputs.push_back(last);
@@ -141,8 +137,8 @@ std::vector<at::Tensor> composed(const Call& call, const OtherGemm& gemm) {
 
 TORCH_LIBRARY_FRAGMENT(torchqrnn, library) {
   library.impl("_levels", c10::DispatchKey::FuncTorchBatchedDecomposition,
-               TORCH_FN(WithCall<composed_kernel>::kernel));
-  implement_composite(library, "_decomposed_levels", TORCH_FN(WithCall<composed_kernel>::kernel));
+               TORCH_FN(WithCall<composed>::kernel));
+  implement_composite(library, "_decomposed_levels", TORCH_FN(WithCall<composed>::kernel));
 }
 
 }  // namespace torchqrnn::ops::levels

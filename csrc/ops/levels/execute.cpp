@@ -140,32 +140,6 @@ at::Tensor run_levels(Execution& execution, std::vector<at::Tensor>& results) {
   return features;
 }
 
-std::vector<at::Tensor> forward_kernel(const Call& call) {
-  if (!call.has_kernels()) {
-    return composed(call);
-  }
-  const BelowAutograd guard(call.input);
-  if (has_lazy_sources(call)) {
-    return forward_kernel(call.with_sources(c10::fmap(call.sources(), materialized)));
-  }
-  Execution execution(call);
-  execution.states = forward_states(call, execution.levels[0]);
-  const States& first = execution.states[0];
-  const States& last = execution.states[call.stages() - 1];
-  std::vector<at::Tensor> results{
-      at::Tensor(), first.rounded_cells.defined() ? first.rounded_cells : first.leaving,
-      call.returns_second_cell() ? last.leaving : last.last_outputs};
-  at::Tensor output = run_levels(execution, results);
-  results[kOutput] = std::move(output);
-  if (call.trains()) {
-    execution.visit_saved([&](at::Tensor& saved, c10::SymIntArrayRef shape, at::ScalarType dtype) {
-      results.push_back(
-          saved.defined() ? saved : at::zeros_symint(shape, call.input.options().dtype(dtype)));
-    });
-  }
-  return results;
-}
-
 /// Says what one of `Call::sources` is.
 struct Source {
   enum Role : std::uint8_t { Input, Cell, History, Weight, Bias } role;
@@ -354,6 +328,32 @@ std::vector<at::Tensor> backward_kernel(const Call& call, const c10::List<Option
 }
 
 }  // namespace
+
+std::vector<at::Tensor> forward_kernel(const Call& call) {
+  if (!call.has_kernels()) {
+    return composed(call);
+  }
+  const BelowAutograd guard(call.input);
+  if (has_lazy_sources(call)) {
+    return forward_kernel(call.with_sources(c10::fmap(call.sources(), materialized)));
+  }
+  Execution execution(call);
+  execution.states = forward_states(call, execution.levels[0]);
+  const States& first = execution.states[0];
+  const States& last = execution.states[call.stages() - 1];
+  std::vector<at::Tensor> results{
+      at::Tensor(), first.rounded_cells.defined() ? first.rounded_cells : first.leaving,
+      call.returns_second_cell() ? last.leaving : last.last_outputs};
+  at::Tensor output = run_levels(execution, results);
+  results[kOutput] = std::move(output);
+  if (call.trains()) {
+    execution.visit_saved([&](at::Tensor& saved, c10::SymIntArrayRef shape, at::ScalarType dtype) {
+      results.push_back(
+          saved.defined() ? saved : at::zeros_symint(shape, call.input.options().dtype(dtype)));
+    });
+  }
+  return results;
+}
 
 Execution::Execution(const Call& call)
     : call(call),

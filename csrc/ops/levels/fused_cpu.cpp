@@ -38,12 +38,14 @@ at::Tensor Forward::fused_on_cpu() const {
           level.kind->rules[stage],
           level.units[stage],
           cpu_matrix((stage == 0 ? operands.weights : operands.cell_weights)[direction]),
+          static_cast<const float*>(address(operands.coefficients[stage][direction])),
           strided(is_output ? level.output_part(output, direction, stage) : at::Tensor(), layout),
           state.address_in(state.entering, layer),
           state.address_in(state.leaving, layer),
           state.address_in(state.last_outputs, layer)};
     }
-    if (!prefers_own_cpu_gemm(level.dtype, operands.tokens())) {
+    if (args.stages[0].coefficients == nullptr &&
+        !prefers_own_cpu_gemm(level.dtype, operands.tokens())) {
       args.library_gemm = [&](const cpu::GemmArgs& gemm) { gemm_on_tensors(gemm, level.dtype); };
     }
     cpu::fused_layer(args, element_of(output));

@@ -105,6 +105,7 @@ struct Operands {
   PerDirection<at::Tensor> weights{};  ///< For each group, (gate rows, window · features).
   PerDirection<at::Tensor> biases{};   ///< For each group, the sum of the caller's.
   PerDirection<at::Tensor> cell_weights{};  ///< A second stage's, over the first one's cells.
+  PerStage<PerDirection<at::Tensor>> coefficients{};  ///< If the weights are int8.
   PerDirection<at::Tensor> histories{};
   /// The caller's biases, which turning rules and some kernels read unrounded.
   PerDirection<std::array<at::Tensor, 2>> bias_terms{};

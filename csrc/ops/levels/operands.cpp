@@ -104,6 +104,14 @@ struct OperandMaker {
     const int stages = level.kind->stages;
     const bool saves_input = call.trains() && call.plan[kSavesInput] != 0;
     steps(operands.input, input, level.padded_features, saves_input && level.first_layer == 0);
+    for (int direction = 0; !call.quantized.empty() && direction < level.directions; ++direction) {
+      for (int stage = 0; stage < stages; ++stage) {
+        const QuantizedLinear& linear = call.quantized[level.layer(direction) * stages + stage];
+        (stage == 0 ? operands.weights : operands.cell_weights)[direction] =
+            linear.weight.contiguous();
+        operands.coefficients[stage][direction] = linear.coefficients.contiguous();
+      }
+    }
     for (int group = 0; group < level.groups(); ++group) {
       gate_rows(operands.weights[group], weight_shape(level, 0), group,
                 [&](std::size_t layer) { return call.weights.slice(layer * stages, 1); });

@@ -86,8 +86,9 @@ PerLevel<Level> plan_levels(const Call& call, bool training) {
     follow_saved_plan(call, levels);
   }
   for (Level& level : levels) {
-    if (call.input.is_cpu() && !training && call.zoneout_masks.empty() &&
-        (forced ? forced == Path::Fused : suits_fused_cpu(level, call.input))) {
+    const bool may_fuse = call.input.is_cpu() && !training && call.zoneout_masks.empty();
+    if (!call.quantized.empty() ||
+        (may_fuse && (forced ? forced == Path::Fused : suits_fused_cpu(level, call.input)))) {
       level.path = Path::FusedCpu;
     }
     pad_sizes(level, call.trains() ? std::max<std::int64_t>(call.plan[kAlignment], 1)

@@ -46,8 +46,7 @@ at::Tensor window(const SequenceLayout& layout, const at::Tensor& input,
   TORCH_CHECK(!layout.is_ragged(), "the window takes no ragged batch");
   const at::Tensor x = layout.swap(input);
   const at::Tensor table = at::cat(
-      {is_given(history) ? *history : x.new_zeros_symint({width - 1, x.sym_size(1), x.sym_size(2)}),
-       x});
+      {is_given(history) ? *history : zeros(x, {width - 1, x.sym_size(1), x.sym_size(2)}), x});
   // Going forwards, each tap is a slice of the table. Only reversal and resets need step numbers.
   const OptionalTensor resets = valid_resets(layout);
   const at::Tensor times = layout.reverse || resets ? step_numbers(x) : at::Tensor();
@@ -100,7 +99,7 @@ at::Tensor latest_inputs(const SequenceLayout& layout, const at::Tensor& input,
   // The rows that stay in a float32 history are not rounded to a half-precision input's dtype.
   at::Tensor earlier = is_given(history)
                            ? history->to(c10::promoteTypes(history->scalar_type(), x.scalar_type()))
-                           : x.new_zeros_symint({kept, layout.sequences(input), x.sym_size(2)});
+                           : zeros(x, {kept, layout.sequences(input), x.sym_size(2)});
   if (kept == 0 || has_no_steps(x)) {
     return earlier;
   }
@@ -158,8 +157,8 @@ at::Tensor join_histories(at::TensorList histories) {
   for (at::Tensor& row : rows) {
     if (row.sym_size(2) != longest) {
       // Inductor's CPU code for a padding of gathered rows does not compile.
-      const std::array zeros{row.sym_size(0), row.sym_size(1), longest - row.sym_size(2)};
-      row = at::cat({row, row.new_zeros_symint(zeros)}, 2);
+      const std::array missing{row.sym_size(0), row.sym_size(1), longest - row.sym_size(2)};
+      row = at::cat({row, zeros(row, missing)}, 2);
     }
   }
   return at::cat(rows);

@@ -6,6 +6,11 @@
 
 namespace torchqrnn::ops {
 
+/// In ONNX, `new_zeros` would become a ConstantOfShape without a value, which tract misreads.
+inline at::Tensor zeros(const at::Tensor& like, c10::SymIntArrayRef shape) {
+  return like.new_full_symint(shape, 0);
+}
+
 /// Puts the taps [x_t, x_{t−1}, …] side by side. The optional `history` is (width − 1, B, I),
 /// oldest step first, and stands before the first step. Padding gets zeros, and so does a tap that
 /// would reach across a reset. The batch must not be ragged.

@@ -64,6 +64,7 @@ class Loop {
   struct Lists {
     Tensors cells, histories, weights, biases, zoneout_masks, dropout_masks;
     at::DimVector windows, reversed;
+    c10::SmallVector<QuantizedLinear, 4> quantized;
   };
 
   void add_state(Lists& lists, std::size_t row, std::size_t count, const at::Tensor& input) const {
@@ -79,8 +80,7 @@ class Loop {
         lists.histories.push_back(
             is_given(state.histories[index])
                 ? *state.histories[index]
-                : input.new_zeros_symint(
-                      {layer.window - 1, layout_.sequences(input), layer.input_size()}));
+                : zeros(input, {layer.window - 1, layout_.sequences(input), layer.input_size()}));
       }
     }
   }
@@ -105,6 +105,9 @@ class Loop {
     lists.biases.append(layer.biases);
     for (int stage = 0; stage < layer.kind->stages; ++stage) {
       lists.weights.push_back(layer.weights[stage]);
+      if (layer.quantized[0].defined()) {
+        lists.quantized.push_back(layer.quantized[stage]);
+      }
       if (layer.training && layer.zoneout > 0) {
         lists.zoneout_masks.push_back(
             draw(layer.kind->rules[stage].cells(layer.units()[stage]), layer.zoneout));
@@ -140,12 +143,9 @@ class Loop {
                             options_.rounds_cells,
                             returns_inputs,
                             {},
-                            layout_};
-    const auto int8_gemm = [&](const at::Tensor& windows, std::size_t index, int stage) {
-      return quantized_linear(windows, layers[index].quantized[stage]);
-    };
-    std::vector<at::Tensor> results =
-        first.quantized == nullptr ? levels::forward(call) : levels::composed(call, int8_gemm);
+                            layout_,
+                            lists.quantized};
+    std::vector<at::Tensor> results = levels::forward(call);
     for (std::size_t index = 0; index < count && !first_.histories.empty(); ++index) {
       const Layer& layer = layers[index];
       histories_.emplace_back();
@@ -166,12 +166,11 @@ class Loop {
   }
 
   void project(const Layer& layer, at::Tensor& output, at::Tensor& last_output) const {
-    output = layer.quantized != nullptr
-                 ? quantized_linear(output, layer.quantized[1])
+    output = layer.quantized[1].defined()
+                 ? layer.quantized[1](output)
                  : linear_map(output, layer.projection, {}, layer.kind->precision());
-    last_output =
-        last_step(layout_.directed(layer.reverse), layout_.swap(output),
-                  output.new_zeros_symint({1, last_output.sym_size(1), layer.output_size()}));
+    last_output = last_step(layout_.directed(layer.reverse), layout_.swap(output),
+                            zeros(output, {1, last_output.sym_size(1), layer.output_size()}));
   }
 
   /// Returns an LSTM's h_n. A sequence without steps returns the h_0 that it was given.
@@ -186,7 +185,8 @@ class Loop {
     }
     const OptionalTensor& given = first_.last_output;
     const c10::SymInt steps = layout_.steps(input);
-    if (!is_given(given) || layout_.is_ragged() || layout_.has_padding() ||
+    const bool is_a_cell = layers_[0].kind->stages == 2 && !options_.rounds_cells;
+    if (!is_given(given) || is_a_cell || layout_.is_ragged() || layout_.has_padding() ||
         steps.maybe_as_int().value_or(0) > 0) {
       return is_given(given) ? unless_empty(layout_, last, *given) : last;
     }
@@ -223,6 +223,11 @@ bool Layer::take(std::string_view name, const at::Tensor& parameter) {
     projection = parameter;
   } else if (name.starts_with("bias_ih") || name.starts_with("bias_hh")) {
     biases.append(parameter.defined() ? 1 : 0, parameter);
+  } else if (name == "coefficients") {
+    const bool is_second = quantized[0].defined();
+    at::Tensor& weight = is_second ? (projection.defined() ? projection : weights[1]) : weights[0];
+    QuantizedLinear& linear = quantized[is_second ? 1 : 0] = {weight, parameter};
+    weight = linear.checked_stand_in();
   } else {
     return false;
   }

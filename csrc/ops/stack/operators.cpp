@@ -13,7 +13,7 @@ auto of_layer(const char* name, const List& list, std::size_t row, std::size_t l
   return list[list.size() == 1 ? 0 : row];
 }
 
-/// An LSTM's stack in int8.
+/// An LSTM's stack whose weights torch has quantized and packed.
 ///
 /// `products` holds each layer's weight_ih, and after it any weight_hh or weight_hr. `shapes` holds
 /// the rows and the columns of each. Programs from before `kind` say `two_stages`.
@@ -23,9 +23,6 @@ std::vector<at::Tensor> quantized_stack(
     bool batch_first, bool bidirectional, bool carry_history, const OptionalTensor& cell,
     const OptionalTensor& last_output, const OptionalTensor& history, const OptionalTensor& lengths,
     const OptionalTensor& resets, OptionalTensors packing, std::string_view kind_name) {
-  TORCH_CHECK(input.is_cpu() && input.scalar_type() == at::kFloat && !is_autocast(input),
-              "input must be float32 on the CPU for a quantized layer, without autocast, got ",
-              dtype_name(input.scalar_type()), " on ", input.device());
   TORCH_CHECK_TYPE(products.isList(), "products must be a list, got ", products.tagKind());
   const Kind& kind = kind_named(two_stages ? "two_stages" : kind_name);
   const c10::ArrayRef<c10::IValue> packed = products.toListRef();
@@ -44,10 +41,10 @@ std::vector<at::Tensor> quantized_stack(
                         zoneout,
                         training,
                         {shape_alone}});
-      layers.back().quantized = &packed[index];
     } else {
       layers.back().take(kind.stages == 2 ? "weight_hh" : "weight_hr", shape_alone);
     }
+    layers.back().quantized[index % per_layer].packed_by_torch = &packed[index];
   }
   return as_list(stack({input, lengths, resets, as_packing(packing), batch_first}, layers,
                        {{cell, last_output}, history},

@@ -20,6 +20,9 @@ void check_like_lstm(const Batch& batch, const at::Tensor& weight) {
 
 void check_input(const Batch& batch, const Layer& first) {
   const at::Tensor& input = batch.data;
+  if (first.quantized[0].defined()) {
+    check_quantized_input(input);
+  }
   if (first.kind->is_lstm) {
     check_like_lstm(batch, first.weights[0]);
   } else if (!batch.packing) {
@@ -45,6 +48,9 @@ std::array<std::int64_t, 2> check_layer(const Layer& layer) {
               "a layer of one stage has no weight_hh, and one of two no projection");
   TORCH_CHECK(!projection.defined() || (projection.dim() == 2 && projection.sym_size(1) == cells),
               "projection must have shape [proj_size, ", cells, "], got ", projection.sym_sizes());
+  TORCH_CHECK(layer.quantized[1].defined() == (layer.quantized[0].defined() &&
+                                               (layer.kind->stages == 2 || projection.defined())),
+              "a layer's weights must all be quantized, or none of them");
   return {cells, layer.output_size()};
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ops/kind.h"
+#include "ops/quantized.h"
 #include "ops/sequence/batch.h"
 
 namespace torchqrnn::ops {
@@ -19,11 +20,12 @@ struct Layer {
   PerStage<at::Tensor> weights{};
   c10::SmallVector<at::Tensor, 2> biases{};  ///< None, one, or two that add up.
   at::Tensor projection{};                   ///< Optional (P, H), applied to the output.
-  /// In int8, this points to torch's packed form of each weight, and then of the projection. The
-  /// tensors above then only give their shapes.
-  const c10::IValue* quantized = nullptr;
+  /// Optional: the first weight, and then the second or the projection. The tensors above then only
+  /// give their shapes.
+  PerStage<QuantizedLinear> quantized{};
 
   /// Takes a parameter by the start of nn.LSTM's name for it. Returns false for any other name.
+  /// An int8 weight is followed by its `coefficients`.
   bool take(std::string_view name, const at::Tensor& parameter);
 
   std::int64_t input_size() const { return fixed_size(weights[0], 1) / window; }

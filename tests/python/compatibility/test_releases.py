@@ -10,7 +10,7 @@ import torch
 
 import release_cases as cases
 from cpu_replicas import OnCpus
-from helpers import BIN, assert_close, assert_equal, run
+from helpers import BIN, assert_close, assert_equal, assert_near, run
 from shipping import HOLDERS, needs_torchscript
 
 FOLDERS = sorted(path for path in cases.RELEASES.iterdir() if path.is_dir())
@@ -157,12 +157,27 @@ def test_scripted_frozen_and_traced_programs(folder, name, record):
         assert_close(torch.jit.load(as_file(stored))(*record["arguments"]), record["results"])
 
 
+def assert_holds_int8_weights(model, state_dict, arguments, results):
+    """Each weight and bias is exact. Up to format 3, the whole batch's range rounded a token."""
+    suffix = "._packed_params._packed_params"
+    linears = {key.removesuffix(suffix): own for key, own in state_dict.items() if suffix in key}
+    assert linears
+    for path, (weight, bias) in linears.items():
+        linear = model.get_submodule(path)
+        scales, sums, biases = linear.coefficients
+        assert_equal([linear.weight, sums], [weight.int_repr(), weight.int_repr().sum(1).float()])
+        assert_equal(linear.weight * scales[:, None], weight.dequantize())
+        assert_equal(biases, torch.zeros_like(biases) if bias is None else bias)
+    assert_near(model(*arguments), results, 0.03)
+
+
 @each("int8.pt")
 def test_int8_weights_pickles_and_programs(folder, name, record):
     loaded, unpickled = (cases.quantized(HOLDERS[name]("all")) for _ in range(2))
     loaded.load_state_dict(record["state_dict"])
     unpickled.rnn = torch.load(as_file(record["pickle"]), weights_only=False)
-    models = [loaded, unpickled]
+    assert_holds_int8_weights(loaded, record["state_dict"], record["arguments"], record["results"])
+    models = [unpickled]
     if hasattr(torch.jit, "script"):
         models += [torch.jit.load(as_file(record["program"])), torch.jit.script(unpickled)]
     for model in models:
@@ -173,7 +188,7 @@ def test_int8_weights_pickles_and_programs(folder, name, record):
 def test_a_converted_models_programs_and_int8_weights(folder, name, record):
     x, small = record["input"], cases.quantized(cases.BUILDERS[name]().eval())
     small.load_state_dict(record["int8"])
-    assert_close(small(x), record["int8_result"])
+    assert_holds_int8_weights(small, record["int8"], [x], record["int8_result"])
     assert_close(torch.export.load(as_file(record["exported"])).module()(x), record["result"])
     if hasattr(torch.jit, "script"):
         assert_close(torch.jit.load(as_file(record["scripted"]))(x), record["result"])

@@ -170,7 +170,8 @@ class AllMain(torch.nn.Module):
 
 
 @pytest.mark.slow
-def test_an_aotinductor_package_runs_without_python(device, tmp_path):
+def test_an_aotinductor_package_runs_without_python(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHQRNN_PATH", "portable")
     model = AllMain().to(device).eval()
     with torch.no_grad():
         program = torch.export.export(model, example(7, 3, device), dynamic_shapes=DYNAMIC)

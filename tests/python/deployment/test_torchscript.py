@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import release_cases
 from helpers import BIN, assert_close, assert_equal, assert_same_with_gradients, run
 from shipping import HOLDERS, needs_torchscript, saved_and_loaded
-from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState, forget_mult
+from torchqrnn_cpp import QRNN, DropInLSTM, QRNNLayer, QRNNState, QuasiGRU, QuasiLSTM, forget_mult
 
 
 class Model(nn.Module):
@@ -159,6 +159,27 @@ def hooked(kind):
     module = kind(4, 3)
     module.register_forward_hook(lambda _, args, results: (results[0] + 1, results[1]))
     return module
+
+
+@needs_torchscript
+@pytest.mark.parametrize(
+    "make", [DropInLSTM, QuasiLSTM, QuasiGRU, partial(QRNN, window=2, save_prev_x=True)]
+)
+def test_a_script_module_holds_a_layer(make):
+    class Encoder(torch.jit.ScriptModule):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        @torch.jit.script_method
+        def forward(self, steps):
+            return self.layer(steps)
+
+    layer, x = make(4, 6), torch.randn(5, 3, 4)
+    encoder = Encoder(layer)
+    assert_close([encoder(x), encoder(x)], [layer(x), layer(x)])
+    with pytest.raises(Exception, match=r"Proxy|Sequence|annotation|Union"):
+        Encoder(hooked(make))
 
 
 @needs_torchscript

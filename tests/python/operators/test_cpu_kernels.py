@@ -43,6 +43,22 @@ def test_sums_of_integers_are_exact(threads):
             assert_equal(product(left, right, bias), expected.float())
 
 
+def test_int8_sums_are_exact(threads):
+    draw = random.Random(0).choice
+    for rows in (1, 2, 3, 5, 33, 70):
+        for terms in (2, 15, 32, 67, 515):
+            columns = draw([1, 3, 4, 17, 1001])
+            # With these ends, a token's steps are 1.
+            left = torch.randint(-27, 101, (rows, terms)).float()
+            left[:, 0], left[:, -1] = -27, 100
+            right = torch.randint(-128, 128, (columns, terms))
+            left[0, 1:], right[0] = 100, -128
+            scales, bias = 2.0 ** torch.randint(-2, 1, (columns,)), integers(1, columns)[0]
+            coefficients = torch.stack([scales, right.sum(1), bias])
+            actual = torch.ops.torchqrnn._int8_linear(left, right.to(torch.int8), coefficients)
+            assert_equal(actual, (left.double() @ right.double().T * scales + bias).float())
+
+
 def test_training_adds_a_second_stage_to_its_gates(threads):
     module = QuasiLSTM(130, 130, bidirectional=True)
     exact, x = copy.deepcopy(module).double(), leaf(30, 47, 130, dtype=torch.float32)
