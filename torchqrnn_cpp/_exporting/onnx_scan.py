@@ -36,17 +36,21 @@ class _Steps(NamedTuple):
         """Return the drive, the factor of the cell, and any factor of its swapped halves."""
         if self.angle is None:
             return [self.drive, self.keep]
-        sine = self.keep * self.angle.sin()
-        return [self.drive, self.keep * self.angle.cos(), torch.cat([-sine, sine], -2)]
+        signs = torch.arange(-1, 2, 2, device=self.keep.device).to(self.keep.dtype)[:, None]
+        return [self.drive, self.keep * self.angle.cos(), self.keep * self.angle.sin() * signs]
 
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in self if tensor is not None]
 
 
 def _in_blocks(units: Tensor) -> Tensor:
-    """Turn (T, B, units) into (T, B, 2, pairs). An odd last unit gets a partner of zero."""
-    count = int(units.size(2))
-    return _widened(units, count + count % 2).unflatten(2, ((count + 1) // 2, 2)).mT
+    """Turn (T, B, ..., units) into (T, B, 2, pairs). An odd last unit gets a partner of zero."""
+    pairs = (int(units.size(-1)) + 1) // 2
+    return _widened(units, 2 * pairs).reshape(*units.shape[:2], pairs, 2).mT
+
+
+def _from_blocks(blocks: Tensor, units: int) -> Tensor:
+    return blocks.mT.flatten(2)[..., :units]
 
 
 def _widened(tensor: Tensor, count: int) -> Tensor:
@@ -57,7 +61,7 @@ def _activate_pairs(gates: Tensor, turns: bool, scale: Any) -> _Steps:
     units = int(gates.size(2)) // 2
     pairs = (units + 1) // 2
     z, first, second = gates.unsqueeze(2).split([units, pairs, units // 2], 3)
-    z, second = _in_blocks(z.squeeze(2).tanh()), _widened(second, pairs)
+    z, second = _in_blocks(z).tanh(), _widened(second, pairs)
     if not turns:
         keep = first.sigmoid() if scale is None else 1 - (-first).sigmoid() * scale
         return _Steps(z * ((1 - keep) * second.sigmoid()), keep)
@@ -220,7 +224,8 @@ def sequence_scan(
         first = _in_blocks(first) if is_paired else first
     output, last_cell = _recurrence(first, steps, cuts)
     if is_paired:
-        output, last_cell = (own.mT.flatten(2)[..., :units] for own in (output, last_cell))
+        is_one_step, output = output is last_cell, _from_blocks(output, units)
+        last_cell = output if is_one_step else _from_blocks(last_cell, units)
     output = output if output_gate is None else output_gate * output
     output = (output if is_valid is None else output.where(is_valid, 0)).to(dtype)
 
