@@ -19,8 +19,8 @@ endif
 export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export TORCHQRNN_BUILD_DIR := $(abspath $(BUILD))
-# The demo and the CPU tests compile no CUDA for a machine without a GPU, unless that is built already.
-ifeq ($(filter-out demo test test-slow,$(or $(MAKECMDGOALS),build)),)
+# The demo, the manual and the CPU tests compile no CUDA for a machine without a GPU, unless that is built already.
+ifeq ($(filter-out demo docs test test-slow,$(or $(MAKECMDGOALS),build)),)
 TORCHQRNN_CUDA ?= $(shell { nvidia-smi -L || grep '"cuda": "[0-9]' torchqrnn_cpp/_build.json; } \
     > /dev/null 2>&1 && echo AUTO || echo OFF)
 endif
@@ -34,7 +34,7 @@ PYTEST = env OMP_NUM_THREADS=1 $(PYTHON) -m pytest \
 TWO_GPUS = $$(test $$($(PYTHON) -c 'import torch; print(torch.cuda.device_count())') -ge 2 || echo tests/two_gpus/run)
 
 .PHONY: build examples test-programs demo test test-slow test-gpu test-sanitize test-gpu-sanitize
-.PHONY: test-install test-oldest test-aarch64 fuzz bench bench-accuracy lint format clean
+.PHONY: test-install test-oldest test-aarch64 fuzz bench bench-accuracy docs lint format clean
 .NOTPARALLEL:
 
 build: $(ENVIRONMENT)
@@ -141,6 +141,10 @@ bench: build
 # TEXTS="any.txt train.txt valid.txt" adds the tasks on text.
 bench-accuracy: build
 	$(PYTHON) benchmarks/accuracy.py $(if $(TEXTS),--texts $(TEXTS))
+
+docs: build
+	$(PYTHON) -m sphinx --fail-on-warning --fresh-env --quiet --conf-dir docs . build/docs
+	@echo Open build/docs/README.html
 
 CXX_SOURCES = $(shell find csrc examples tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 

@@ -31,6 +31,7 @@ def convert(
     whatever is left or removed. For a model whose code is not your own, prefer `patched`.
 
     Args:
+        model: An untrained model, or one layer. It is changed in place.
         keep_class: Keep plain modules instances of torch's classes too. The compiler then breaks
             its graph there.
         discard: Also replace weights that were trained, loaded, given their own start or frozen.
@@ -38,6 +39,10 @@ def convert(
 
     Returns:
         `model` itself.
+
+    Example:
+        >>> convert(nn.ModuleDict({"encoder": nn.GRU(10, 20)}), window=2)["encoder"]
+        QuasiGRU(10, 20, window=2)
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")

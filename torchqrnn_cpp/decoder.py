@@ -17,9 +17,21 @@ class QRNNDecoder(Module):
     """A QRNN whose gates see an encoder's last cells, and whose last layer attends to its output.
 
     Args:
-        memory_size: Features of the encoder's output.
-        window: One size, or one per layer.
+        input_size: I, the features of each step of the input.
+        hidden_size: H, the features of each layer's cell and of the output.
+        memory_size: M, the features of the encoder's output.
+        num_layers: L, the layers in the stack.
+        window: How many steps the gates see: one size, or one per layer.
         dropout: Applied to the output of each layer but the last.
+        zoneout: The chance that a unit keeps its state for a step in training.
+        batch_first: The input, the memory and the output have the batch first, and time second.
+
+    Example:
+        >>> memory, final = QRNN(10, 16, bidirectional=True)(torch.randn(7, 3, 10))
+        >>> decoder = QRNNDecoder(8, 20, memory_size=32)
+        >>> output, state = decoder(torch.randn(5, 3, 8), memory, final)
+        >>> output.shape
+        torch.Size([5, 3, 20])
     """
 
     def __init__(
@@ -84,12 +96,14 @@ class QRNNDecoder(Module):
         *,
         memory_lengths: arguments.Lengths | None = None,
     ) -> tuple[Tensor, QRNNState]:
-        """Return the output and the state with which decoding goes on.
+        """Return the output, (T, B, H), and the state with which decoding goes on.
 
         Args:
-            input: (T, B, input_size).
-            memory: The encoder's output, (S, B, memory_size).
-            encoder_final: (L, B, memory_size), or a bidirectional (2L, B, memory_size / 2).
+            input: (T, B, I).
+            memory: The encoder's output, (S, B, M).
+            encoder_final: Its last cells, (L, B, M), or a bidirectional one's (2L, B, M / 2).
+            state: What the call before returned. Zeros by default.
+            memory_lengths: Optional (B,). The attention ignores the memory's later steps.
         """
         # Opacus needs the batch in one dimension of every Linear's input. The summaries have it in
         # dimension 0, so the sequences must have it there too.

@@ -33,18 +33,32 @@ def _is_autocast(input: Tensor) -> bool:
 
 
 class QRNNLayer(Scriptable):
-    """A window over time, one linear map, and pooling.
+    """One layer of a QRNN: a window over time, one linear map, and pooling.
 
     Args:
-        input_size: Features of the input.
-        hidden_size: Features of the output; `input_size` by default.
+        input_size: I, the features of each step of the input.
+        hidden_size: H, the features of the output; `input_size` by default.
         save_prev_x: Keep the last inputs in `prevX` for the next call's window, until `reset`.
         zoneout: The chance that a unit keeps its state for a step in training.
         window: How many steps the linear map sees.
         output_gate: fo-pooling rather than f-pooling.
         use_cuda: Ignored: the tensors' device decides.
         input_gate: ifo-pooling.
+        bias: Whether the gates have biases.
+        batch_first: Inputs and outputs have the batch first, and time second.
         reverse: Run each sequence from its end to its start.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
+
+    Shape:
+        - X: (T, B, I) for T steps of B sequences.
+        - hidden: Optional (B, H) or (1, B, H), or a `QRNNState`. Zeros by default.
+        - Returns ``output, c_n``: (T, B, H), and (1, B, H) or a `QRNNState`.
+
+    Example:
+        >>> output, c_n = QRNNLayer(10, 20, window=2)(torch.randn(5, 3, 10))
+        >>> output.shape, c_n.shape
+        (torch.Size([5, 3, 20]), torch.Size([1, 3, 20]))
     """
 
     __constants__ = ["_is_fused", "_fused_names", "_pooling", "history_size"]  # noqa: RUF012

@@ -42,16 +42,23 @@ class DropInLSTM(RNNBase, DropInInterface):
     """The paper's layer behind the interface of `nn.LSTM`. It is fast, but learns far less.
 
     The rows of `weight_ih_l0` are the gates Z, F and O of fo-pooling. F has the LSTM's sign: its
-    sigmoid is the share of the cell that is kept.
+    sigmoid is the share of the cell that is kept. The layer ignores `h_0`.
+
+    It has the arguments and the shapes of `QuasiLSTM`, which suits new models better. These differ:
 
     Args:
-        stages: 2 is only for opening stored weights. docs/python.md describes that layer.
+        stages: 2 is only for opening stored weights. The manual describes that layer.
         window: How many steps each layer's linear map sees.
         zoneout: The chance that a unit keeps its state for a step in training.
         forget_bias: Added to the bias of F or F1 by `reset_parameters`.
         carry_history: With a window above 1, a call that passes a state needs this. True makes the
             state ``(h, c, history)``, so that the window reaches across calls. False starts each
             call from a history of zeros.
+
+    Example:
+        >>> output, (h_n, c_n) = DropInLSTM(10, 20, window=2)(torch.randn(5, 3, 10))
+        >>> output.shape, c_n.shape
+        (torch.Size([5, 3, 20]), torch.Size([1, 3, 20]))
     """
 
     __jit_unused_properties__ = [*RNNBase.__jit_unused_properties__, "_kind"]  # noqa: RUF012

@@ -19,8 +19,22 @@ def export(
 ) -> "torch.onnx.ONNXProgram":
     """Call `torch.onnx.export`, and return the `ONNXProgram`.
 
-    Without `dynamic_shapes` or `dynamic_axes`, every dimension of the inputs that the model leaves
-    free is dynamic. Give examples with T and B above 1, since `torch.export` fixes sizes of 1.
+    The file runs at any size that is left free, and fastest at sizes like the example's.
+
+    Args:
+        model: Any model, in eval mode.
+        args: An example of its positional arguments.
+        f: The path to write to, if any.
+        kwargs: An example of its keyword arguments.
+        dynamic_shapes: As for `torch.export.export`. Without this or `dynamic_axes`, every
+            dimension of the inputs that the model leaves free is dynamic.
+        options: Passed on to `torch.onnx.export`.
+
+    Example:
+        >>> program = onnx.export(QuasiGRU(10, 20).eval(), torch.randn(5, 3, 10))
+        >>> output, h_n = program(torch.randn(9, 2, 10))
+        >>> output.shape
+        torch.Size([9, 2, 20])
     """
     if not options.get("dynamo", True):
         raise ValueError(

@@ -92,7 +92,7 @@ class patched:
     meet our layer. It stays ours afterwards. Unpickling or copying a real LSTM gives a real LSTM.
 
     The scope acts on the thread or task that entered it, and nests. It is also a decorator. At its
-    end it warns of any cells and `nn.RNN`s that were built inside it, since those stay torch's.
+    end it warns of any cell or `nn.RNN` that was built inside it, since those stay torch's.
 
     Args:
         options: `window`, `zoneout` and `carry_history`, for every layer.

@@ -60,14 +60,34 @@ def _call_layer(
 
 
 class QRNN(Scriptable):
-    """A stack of `QRNNLayer`.
+    """The Quasi-Recurrent Neural Network of Bradbury et al. (2016): a stack of `QRNNLayer`.
+
+    Its state is the cells alone. To replace an LSTM or a GRU, prefer `QuasiLSTM` or `QuasiGRU`.
 
     Args:
+        input_size: I, the features of each step of the input.
+        hidden_size: H, the features of each layer's cell and output.
+        num_layers: L, the layers in the stack.
+        bias: Whether the gates have biases.
+        batch_first: Inputs and outputs have the batch first, and time second. States never do.
         dropout: Applied to the output of each layer but the last.
-        bidirectional: Add a reversed layer at each depth, and join the two outputs.
+        bidirectional: Give each layer a reversed one, and join their outputs. D is then 2, else 1.
         layers: Layers to use in place of new ones, each called as ``layer(input, hidden)``.
         dense: Feed each layer the input and the outputs of all earlier layers.
         layer_options: Passed to each `QRNNLayer`. `window` may also be one size per layer.
+
+    Shape:
+        - input: (T, B, I) for T steps of B sequences, or a `PackedSequence`.
+        - hidden: Optional (L·D, B, H), or a `QRNNState`. Zeros by default.
+        - lengths: Optional (B,). Later steps output zeros, and leave the state alone.
+        - resets: Optional (T, B) bools, true where a new sequence starts from a state of zeros.
+        - Returns ``output, c_n``: (T, B, D·H), and a state like `hidden`.
+
+    Example:
+        >>> qrnn = QRNN(10, 20, num_layers=2, window=2)
+        >>> output, c_n = qrnn(torch.randn(5, 3, 10))
+        >>> output.shape, c_n.shape
+        (torch.Size([5, 3, 20]), torch.Size([2, 3, 20]))
     """
 
     __jit_unused_properties__ = ["_state_sizes"]  # noqa: RUF012
@@ -203,7 +223,11 @@ class QRNN(Scriptable):
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> tuple[Batch, QRNNState]:
-        """Run one piece of a sequence, and return the state that the next piece needs."""
+        """Run one piece of a sequence, and return its output and the next piece's `state`.
+
+        The state also holds the inputs that the next piece's window reaches back to. So the pieces
+        give the results of one long call. The other arguments are those of `forward`.
+        """
         if isinstance(input, Proxy):
             return record_in_fx("stream", self, input, state, lengths=lengths, resets=resets)
         state = named_again(state)

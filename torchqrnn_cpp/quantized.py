@@ -168,6 +168,11 @@ def quantize(model: nn.Module) -> nn.Module:
 
     Raises:
         ValueError: There is no such layer, or one has hooks or a subclass that would be lost.
+
+    Example:
+        >>> lstm, x = QuasiLSTM(10, 20), torch.randn(5, 3, 10)
+        >>> torch.allclose(quantize(lstm)(x)[0], lstm(x)[0], atol=0.02)
+        True
     """
     # deepcopy takes these for the copies that it has already made.
     copies: dict[int, Any] = {}

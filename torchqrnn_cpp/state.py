@@ -19,7 +19,14 @@ class QRNNState(NamedTuple):
     Attributes:
         cell: (L, B, H); float32 when the model runs in half precision.
         history: (L, B, n). Each layer's last k - 1 inputs, oldest first, flattened and padded with
-            zeros on the right to the largest (k - 1) * I of any layer.
+            zeros on the right to the largest (k - 1) * I of any layer. k is the window.
+
+    Example:
+        >>> qrnn, state = QRNN(10, 20, window=2), QRNNState()
+        >>> for piece in torch.randn(12, 3, 10).split(4):
+        ...     output, state = qrnn.stream(piece, state.map(torch.Tensor.detach))
+        >>> state.cell.shape, state.history.shape
+        (torch.Size([1, 3, 20]), torch.Size([1, 3, 10]))
     """
 
     cell: Tensor | None = None

@@ -59,7 +59,12 @@ torchqrnn::parallel::ProcessGroup held(c10d::ProcessGroup* group) {
 PYBIND11_MODULE(_C, module) {
   module.def(
       "build_info", build_info,
-      "The versions built against, the CUDA architectures and the CPU instruction set in use.");
+      R"(Return the versions built against, the CUDA architectures and the CPU instruction set.
+
+Example:
+    >>> build_info()["cpu_instruction_set"] in ("AVX512", "AVX2", "DEFAULT")
+    True
+)");
   module.def("run_stack", bound_operator("torchqrnn::_run_stack", ops::run_stack));
   module.def("parameter_shapes", [](std::string_view kind, std::int64_t inputs,
                                     std::int64_t hidden_size, std::int64_t proj_size, bool bias) {

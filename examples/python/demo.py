@@ -1,8 +1,13 @@
-"""Train an nn.LSTM and its replacement for the same steps on Python's own documentation."""
+"""Train an nn.LSTM and its replacement for the same steps on Python's own documentation.
+
+Both models come from the same code, which asks for an `nn.LSTM`. The second is built inside
+`patched()`, as a library's model would be.
+"""
 
 import argparse
 import math
 import time
+from contextlib import nullcontext
 from pydoc_data.topics import topics
 
 import torch
@@ -11,6 +16,7 @@ from tqdm import tqdm
 
 from arguments import default_device, positive, usable_device
 from lm_model import LanguageModel, State, as_streams
+from torchqrnn_cpp import patched
 
 SIZE, LAYERS, BATCH, LENGTH = 128, 2, 16, 128
 SECONDS, FEWEST_STEPS = 35, 300
@@ -73,9 +79,10 @@ def main() -> None:
 
     steps, seconds, reports = arguments.steps, arguments.seconds or SECONDS, []
     fewest_steps = 1 if arguments.seconds else FEWEST_STEPS
-    for kind, name in (("lstm", "nn.LSTM"), ("quasi", "QuasiLSTM")):
+    for name, scope in (("nn.LSTM", nullcontext), ("QuasiLSTM", patched)):
         torch.manual_seed(0)
-        model = LanguageModel(kind, len(alphabet), SIZE, LAYERS).to(arguments.device)
+        with scope():
+            model = LanguageModel("lstm", len(alphabet), SIZE, LAYERS).to(arguments.device)
         steps, elapsed = train(model, streams, name, steps, seconds, fewest_steps)
         seconds = math.inf
         sample = model.generate([numbers[character] for character in PROMPT], 160, 0.6)

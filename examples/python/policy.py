@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from arguments import default_device, positive, usable_device
-from torchqrnn_cpp import QRNN, QRNNState
+from torchqrnn_cpp import QuasiGRU
 
 DOORS, SHORTEST, LONGEST = 4, 3, 12
 ENVIRONMENTS, ROLLOUT_STEPS = 64, 32
@@ -46,13 +46,13 @@ class Corridors:
 class Policy(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.memory = QRNN(DOORS + 1, size)
+        self.memory = QuasiGRU(DOORS + 1, size)
         self.actor = nn.Linear(size, DOORS)
 
     def forward(
-        self, observations: Tensor, state: QRNNState, resets: Tensor
-    ) -> tuple[Categorical, QRNNState]:
-        features, state = self.memory.stream(observations, state, resets=resets)
+        self, observations: Tensor, state: Tensor | None, resets: Tensor
+    ) -> tuple[Categorical, Tensor | None]:
+        features, state = self.memory(observations, state, resets=resets)
         return Categorical(logits=self.actor(features)), state
 
 
@@ -68,8 +68,8 @@ class Rollout(NamedTuple):
 
 @torch.no_grad()
 def act(
-    policy: Policy, corridors: Corridors, state: QRNNState, forgetful: bool
-) -> tuple[Rollout, QRNNState]:
+    policy: Policy, corridors: Corridors, state: Tensor | None, forgetful: bool
+) -> tuple[Rollout, Tensor | None]:
     steps = []
     for _ in range(ROLLOUT_STEPS):
         observations, resets = corridors.observe(), corridors.is_new | forgetful
@@ -85,7 +85,7 @@ def train(arguments: argparse.Namespace) -> None:
     policy, corridors = Policy(arguments.size).to(arguments.device), Corridors(arguments.device)
     optimizer = torch.optim.Adam(policy.parameters(), 0.02)
     print(f"without memory, the best expected return is {1 / DOORS:.2f}")
-    state = QRNNState()
+    state = None
     for update in range(1, arguments.updates + 1):
         rollout, next_state = act(policy, corridors, state, arguments.memoryless)
         choices, _ = policy(rollout.observations, state, rollout.resets)

@@ -67,6 +67,15 @@ RECURRENCE: Decompositions = {ops._reset_recurrence.default: _recurrence_by_doub
 
 
 def decompositions() -> Decompositions:
-    """Return torch's default table for `run_decompositions`, and all that leaves only ATen."""
+    """Return a table for `run_decompositions` that leaves only ATen's operators in a program.
+
+    It is torch's default table, and the entries for this library's operators. ExecuTorch, OpenVINO
+    and Core ML take the result.
+
+    Example:
+        >>> program = torch.export.export(QuasiGRU(10, 20).eval(), (torch.randn(5, 3, 10),))
+        >>> "torchqrnn" in str(program.run_decompositions(decompositions()).graph)
+        False
+    """
     table: Decompositions = torch.export.default_decompositions().materialize()
     return table | FUSED | REWRITES | RECURRENCE

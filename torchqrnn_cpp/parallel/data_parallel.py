@@ -43,6 +43,9 @@ class DataParallel(nn.DataParallel[nn.Module]):
     ours or torch's, needs no statement, and neither does a `QRNNState` or a `PackedSequence`.
 
     Args:
+        module: The model, on the first of the devices.
+        device_ids: The GPUs to use. By default all, and without any it only calls `module`.
+        output_device: Where the results go. By default the first of the devices.
         batch_first: Whether the first argument has its batch in dimension 0 rather than 1.
         input_dims: By the name of every other parameter that gets a tensor or a list: its batch's
             dimension, None to give it whole to each replica, or a structure of those. A list's
@@ -51,11 +54,20 @@ class DataParallel(nn.DataParallel[nn.Module]):
             for each tensor. Scalar tensors need none, and are stacked.
 
     Example:
-        For a model with ``forward(tokens, state, lengths)`` that returns ``(scores, state)``::
-
-            DataParallel(
-                model, batch_first=True, input_dims={"state": 1, "lengths": 0}, output_dims=(0, 1)
-            )
+        >>> class Tagger(nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.rnn = QuasiGRU(10, 20, batch_first=True)
+        ...
+        ...     def forward(self, x, lengths):
+        ...         return self.rnn(x, lengths=lengths)
+        >>> device = "cuda" if torch.cuda.is_available() else "cpu"
+        >>> model = parallel.DataParallel(
+        ...     Tagger().to(device), batch_first=True, input_dims={"lengths": 0}, output_dims=(0, 1)
+        ... )
+        >>> output, h_n = model(torch.randn(4, 5, 10, device=device), [5, 2, 4, 1])
+        >>> output.shape, h_n.shape
+        (torch.Size([4, 5, 20]), torch.Size([1, 4, 20]))
     """
 
     # Wrappers that were pickled before these existed lack them.

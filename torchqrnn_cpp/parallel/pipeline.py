@@ -58,6 +58,18 @@ class Pipeline(nn.Module):
     Pieces are cut along time, or along the batch if that is packed or a layer is reversed. GPU work
     is asynchronous, so one device starts the next piece while another finishes the last. Layers
     that a user replaced or hooked get the batch whole. Results are on the last device.
+
+    Args:
+        qrnn: A `QuasiLSTM`, `QuasiGRU`, `QRNN` or `DropInLSTM`. The wrapper is called as it is.
+        devices: Each gets an even share of the layers, in order.
+        chunks: How many pieces a call is cut into.
+
+    Example:
+        >>> devices = list(range(torch.cuda.device_count())) or ["cpu"]
+        >>> pipeline = parallel.Pipeline(QuasiLSTM(10, 20, num_layers=4), devices)
+        >>> output, (h_n, c_n) = pipeline(torch.randn(100, 3, 10))
+        >>> output.shape
+        torch.Size([100, 3, 20])
     """
 
     def __init__(

@@ -36,6 +36,21 @@ class SequenceParallel(nn.Module):
     that piece of the output. All pass the same state and the same `lengths`, which count over the
     whole sequence, and get the same last state. After each has called backward, each holds the
     gradient of the sum of their losses. The constructor gives all the first rank's parameters.
+
+    Args:
+        module: One of this library's recurrent layers. The wrapper is called as it is.
+        group: The ranks that share the sequence. By default all of them.
+
+    Example:
+        Under ``torchrun``, `init_process_group` needs only its first argument.
+
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> model = parallel.SequenceParallel(QuasiLSTM(10, 20))
+        >>> piece = torch.randn(1000, 1, 10).chunk(dist.get_world_size())[dist.get_rank()]
+        >>> output, (h_n, c_n) = model(piece)
+        >>> output.sum().backward()
+        >>> dist.destroy_process_group()
     """
 
     def __init__(

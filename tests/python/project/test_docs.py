@@ -1,5 +1,6 @@
 """The samples in the README and the docs run, and the links lead somewhere."""
 
+import doctest
 import inspect
 import re
 import sys
@@ -8,8 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import torchqrnn_cpp
 from helpers import BIN, ROOT, run
 from release_cases import public_names
+from torchqrnn_cpp import parallel
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -73,3 +76,23 @@ def test_public_functions_name_the_types_that_they_return():
     }
     assert len(returned) > 20
     assert {path: text for path, text in returned.items() if "Any" in text} == {}
+
+
+DOCUMENTED = {
+    **{name: getattr(torchqrnn_cpp, name) for name in torchqrnn_cpp.__all__},
+    **{f"parallel.{name}": getattr(parallel, name) for name in parallel.__all__},
+    "onnx.export": torchqrnn_cpp.onnx.export,
+}
+WITH_EXAMPLES = [name for name, own in DOCUMENTED.items() if callable(own)]
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+@pytest.mark.slow
+def test_each_public_docstring_has_an_example_that_runs(name, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    assert f" torchqrnn_cpp.{name}\n" in (ROOT / "docs/api.md").read_text()
+    names = {"torch": torch, "nn": torch.nn, **DOCUMENTED}
+    test = doctest.DocTestParser().get_doctest(DOCUMENTED[name].__doc__, names, name, None, 0)
+    results = doctest.DocTestRunner().run(test)
+    assert results.attempted > 0
+    assert results.failed == 0
