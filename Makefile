@@ -138,8 +138,9 @@ test-aarch64: $(ENVIRONMENT)
 bench: build
 	$(PYTHON) benchmarks/bench.py
 
-# TEXTS="any.txt train.txt valid.txt" adds the tasks on text.
+# DATA=folder adds the tasks on real data, and TEXTS="any.txt train.txt valid.txt" those on text.
 bench-accuracy: build
+	$(if $(DATA),$(PYTHON) benchmarks/real_accuracy.py $(DATA))
 	$(PYTHON) benchmarks/accuracy.py $(if $(TEXTS),--texts $(TEXTS))
 
 docs: build

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -74,7 +75,8 @@ class Learner:
         ]
         torch.manual_seed(0)
         self.task.restart()
-        step = self._together([run for own in runs for run in own])
+        draw = partial(self.task.draw, "train", BATCH)
+        step = together([run for own in runs for run in own], draw, self.device)
         for _ in range(max(steps for _, steps in plan) - WARM_UP_STEPS):
             step()
         return [[run.score(self.held_out) for run in own] for own in runs]
@@ -90,25 +92,28 @@ class Learner:
         times = time_eagerly(calls, self.device, samples=9, least_seconds=0.02)
         return {name: timing.median / 1e6 for name, timing in times.items()}
 
-    def _together(self, runs: list[Run]) -> Callable[[], None]:
-        """A step of all, after the warm-up. A GPU replays it from a graph, a stream to a run."""
-        module = torch.get_device_module(self.device)
-        streams = [module.Stream() for _ in runs]
 
-        def step() -> None:
-            batch, main = self.task.draw("train", BATCH), module.current_stream()
-            for stream, run in zip(streams, runs, strict=True):
-                stream.wait_stream(main)
-                with module.stream(stream):
-                    run.step(batch)
-            for stream in streams:
-                main.wait_stream(stream)
+def together(
+    runs: Sequence[Run], draw: Callable[[], Batch], device: torch.device
+) -> Callable[[], None]:
+    """Warm the runs up, and return a step of all. A GPU replays it from a graph, a stream each."""
+    module = torch.get_device_module(device)
+    streams = [module.Stream() for _ in runs]
 
-        for _ in range(WARM_UP_STEPS):
-            step()
-        if self.device.type != "cuda":
-            return step
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            step()
-        return graph.replay
+    def step() -> None:
+        batch, main = draw(), module.current_stream()
+        for stream, run in zip(streams, runs, strict=True):
+            stream.wait_stream(main)
+            with module.stream(stream):
+                run.step(batch)
+        for stream in streams:
+            main.wait_stream(stream)
+
+    for _ in range(WARM_UP_STEPS):
+        step()
+    if device.type != "cuda":
+        return step
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay

@@ -68,7 +68,39 @@ def shares_of_the_limit(rows: list[Row], hardware: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def one_stream(rows: list[Row], hardware: str, path: Path) -> None:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure.suptitle(f"{rows[0]['table']} each LSTM, one thread, {hardware.partition(',')[0]}")
+    chunks = list(dict.fromkeys(row["steps"] for row in rows))
+    for axes, steps in zip(figure.subplots(1, len(chunks), sharey=True), chunks, strict=True):
+        for name in dict.fromkeys(row["series"] for row in rows):
+            own = [row for row in rows if row["series"] == name and row["steps"] == steps]
+            axes.plot(
+                [str(row["units"]) for row in own], [row["ratio"] for row in own], "o-", label=name
+            )
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(title=f"T = {steps}", xlabel="units H", yscale="log")
+        axes.set_yticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
+    figure.savefig(path, dpi=110)
+
+
+def error_ratios(ratios: dict[str, dict[str, float]], hardware: str, path: Path) -> None:
+    """`ratios` has each model's error over that of torch's layer, by task."""
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for (name, by_task), marker in zip(ratios.items(), "osD^", strict=False):
+        axes.plot(list(by_task.values()), list(by_task), marker, label=name)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.grid(axis="y")
+    axes.set(title=f"At equal steps, {hardware}", xlabel="test error over torch's: lower is better")
+    figure.legend(loc="outside right center")
+    figure.savefig(path, dpi=110)
+
+
 PLOTS = {
+    "One stream, float32: speed-up over": ("one_stream.png", one_stream),
     workloads.SHARE: ("workloads.png", shares_of_the_limit),
     "speed-up over nn.LSTM": ("lstm_grid.png", grid_heat_map),
     "share of the floor, large shapes": ("memory_floor.png", bars),

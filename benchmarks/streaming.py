@@ -93,7 +93,8 @@ def measure_chunk(units: int, steps: int, device: torch.device) -> Iterator[Row]
     for name, others in tables.items():
         table, case = f"One stream, {name}: speed-up over", f"H = {units}, T = {steps}"
         for other in others:
-            yield compare(table, case, times[name], times[other], series=other)
+            row = compare(table, case, times[name], times[other], series=other)
+            yield row | {"units": units, "steps": steps}
 
 
 def one_stream(device: torch.device) -> Iterator[Row]:

@@ -1,6 +1,8 @@
 """Long sequences that the accuracy tasks cut their samples from."""
 
+import gzip
 import re
+import zlib
 from pathlib import Path
 from typing import Literal
 
@@ -23,15 +25,24 @@ def positions(length: int, split: Split, steps: int, count: int, device: torch.d
     return first + torch.arange(steps, device=device).unsqueeze(1)
 
 
-def read_text(path: Path) -> str:
+def decoded(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise CorpusError(f"cannot read {path}: {error.strerror}") from error
+        with (gzip.open if path.suffix == ".gz" else open)(
+            path, "rt", encoding="utf-8-sig"
+        ) as file:
+            text: str = file.read()
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise CorpusError(f"cannot read {path}: {cause}") from error
     except UnicodeDecodeError as error:
         raise CorpusError(f"{path} is not UTF-8 text (byte {error.start})") from error
     if "\0" in text:
         raise CorpusError(f"{path} is not UTF-8 text (it holds NUL bytes)")
+    return text
+
+
+def read_text(path: Path) -> str:
+    text = decoded(path)
     if len(words_of(text)) < SHORTEST_TEXT:
         raise CorpusError(f"{path} is too short: it must hold {SHORTEST_TEXT:,} letters")
     return text

@@ -1,4 +1,4 @@
-"""Sphinx's settings. `make docs` runs it on the repository's root, with the README as first page."""
+"""Sphinx's settings. `make docs` runs it on the repository's root, starting from the README."""
 
 import re
 

@@ -34,7 +34,7 @@ _OPTIONS = (
 def _float16_linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
     from torch.ao.nn.quantized import dynamic
 
-    linear: Any = dynamic.Linear(weight.size(1), weight.size(0), dtype=torch.float16)
+    linear = dynamic.Linear(weight.size(1), weight.size(0), dtype=torch.float16)
     linear.set_weight_bias(
         weight.detach().float().cpu(), None if bias is None else bias.detach().cpu()
     )
@@ -142,7 +142,7 @@ class QuantizedQuasiGRU(_Quantized, GRUInterface):
     _version = QUASI_VERSION
 
 
-_QUANTIZED: dict[type, type[_Quantized]] = {
+_QUANTIZED: dict[Any, type[_Quantized]] = {
     DropInLSTM: QuantizedDropInLSTM,
     QuasiLSTM: QuantizedQuasiLSTM,
     QuasiLSTMAdapter: QuantizedQuasiLSTM,

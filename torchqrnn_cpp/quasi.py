@@ -8,7 +8,7 @@ from ._rnn.interface import GRUInterface, LSTMInterface
 
 
 class QuasiLSTM(RNNBase, LSTMInterface):
-    """A faster replacement for `nn.LSTM`, with the same arguments, inputs and results.
+    """A faster replacement for `nn.LSTM`. It takes the same arguments, and has the same shapes.
 
     An LSTM multiplies its last output by a matrix at every step, so each step waits for the one
     before. This layer finds the gates of all steps in two large matrix products, and leaves only
@@ -52,7 +52,7 @@ class QuasiLSTM(RNNBase, LSTMInterface):
 
 
 class QuasiGRU(RNNBase, GRUInterface):
-    """A faster replacement for `nn.GRU`, with the same arguments, inputs and results.
+    """A faster replacement for `nn.GRU`. It takes the same arguments, and has the same shapes.
 
     It is `QuasiLSTM`'s cell at half the width, with both parts of that state side by side as its
     output. So it has about half the parameters of a GRU of the same `hidden_size`. It has to be

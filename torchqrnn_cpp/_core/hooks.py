@@ -52,7 +52,8 @@ def fused_names(linear: nn.Module) -> str:
 def fused_tensors(linear: Any) -> list[Tensor]:
     """Return the tensors that `fused_names` names."""
     if type(linear) is Int8Linear:
-        return [linear._buffers["weight"], linear._buffers["coefficients"]]
+        buffers: dict[str, Any] = linear._buffers
+        return [buffers["weight"], buffers["coefficients"]]
     weight, bias = parameter_of(linear, "weight"), parameter_of(linear, "bias")
     return [weight] if bias is None else [weight, bias]
 

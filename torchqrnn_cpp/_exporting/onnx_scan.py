@@ -9,7 +9,6 @@ int8 tool would then not find them.
 """
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -39,8 +38,11 @@ class _Steps(NamedTuple):
         signs = torch.arange(-1, 2, 2, device=self.keep.device).to(self.keep.dtype)[:, None]
         return [self.drive, self.keep * self.angle.cos(), self.keep * self.angle.sin() * signs]
 
-    def tensors(self) -> list[Tensor]:
-        return [tensor for tensor in self if tensor is not None]
+    def with_idle(self) -> list[tuple[Tensor, float]]:
+        """Return each tensor, and its value in a step that leaves the cell as it is."""
+        return [
+            (own, idle) for own, idle in zip(self, (0.0, 1.0, 0.0), strict=True) if own is not None
+        ]
 
 
 def _in_blocks(units: Tensor) -> Tensor:
@@ -151,7 +153,7 @@ def _recurrence(first: Tensor, steps: _Steps, cuts: Tensor | None) -> tuple[Tens
 
     # ONNX Runtime cannot loop over no steps, so we add one that changes nothing.
     one_more = (0, 0) * (first.dim() - 1) + (0, 1)
-    tensors = [pad(own, one_more, value=float(own is steps.keep)) for own in steps.tensors()]
+    tensors = [pad(own, one_more, value=idle) for own, idle in steps.with_idle()]
     first = first.squeeze(0)
     is_long = _in_example(count) >= _FEWEST_STEPS_TO_CHUNK
     if is_long and _in_example(first.numel()) <= _WIDEST_STEP_TO_CHUNK and not flags:
@@ -206,8 +208,7 @@ def sequence_scan(
         time = torch.arange(gates.size(0), device=x.device)
         is_valid = ((time.flip(0) if reverse else time)[:, None] < lengths).unsqueeze(2)
         # Padding may hold NaN. Its steps leave the cell as it is.
-        where = partial(torch.where, per_cell(is_valid))
-        steps = _Steps(*[where(own, float(own is steps.keep)) for own in steps.tensors()])
+        steps = _Steps(*[own.where(per_cell(is_valid), idle) for own, idle in steps.with_idle()])
     if resets is not None:
         cuts = in_scan_order(resets).unsqueeze(2)
         cuts = cuts if is_valid is None else cuts.logical_and(is_valid)

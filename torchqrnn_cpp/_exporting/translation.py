@@ -122,7 +122,7 @@ def _scan(g: Any, step: fx.GraphModule, carried: Any, scanned: Any) -> Any:
         # Free sizes would get new names here, which tract takes for other sizes.
         value.setType(torch._C.TensorType.get().with_dtype(inner.meta["val"].dtype))
         values[inner] = value.setDebugName(next(_NAMES_IN_SCANS))
-    for result in step.graph.output_node().args[0]:  # type: ignore[union-attr]
+    for result in step.graph.output_node().all_input_nodes:
         body.registerOutput(values[result])
     scan = g.block.addNode("onnx::Scan", [*carried, *scanned])
     scan.g_("body", body).i_("num_scan_inputs", len(scanned))
