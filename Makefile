@@ -130,7 +130,7 @@ test-aarch64: $(ENVIRONMENT)
 	    -DTORCHQRNN_TORCH_ROOT=$(WHEELS)/torch -DTORCHQRNN_CUDA=OFF -DTORCHQRNN_TESTS=ON \
 	    -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=$(GOOGLETEST)
 	cmake --build $(BUILD)-aarch64 --target torchqrnn_tests --parallel $(JOBS)
-	aarch64-linux-gnu-objdump -d $(BUILD)-aarch64/csrc/CMakeFiles/scan_DEFAULT.dir/kernels/cpu/scan.cpp.o | \
+	aarch64-linux-gnu-objdump -d $(BUILD)-aarch64/csrc/CMakeFiles/cpu_DEFAULT.dir/kernels/cpu/scan.cpp.o | \
 	    grep --count 'fmla.*\.4s'
 	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu $(BUILD)-aarch64/bin/torchqrnn_tests \
 	    --gtest_brief=1 --gtest_filter='-cuda/*:two_gpus/*'
