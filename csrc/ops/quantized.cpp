@@ -57,8 +57,8 @@ at::Tensor QuantizedLinear::checked_stand_in() const {
 
 at::Tensor QuantizedLinear::operator()(const at::Tensor& input) const {
   if (packed_by_torch == nullptr) {
-    return has_kernel() && is_concrete(input) ? by_kernel(*this, input.detach())
-                                              : decomposed(*this, input.detach());
+    return has_kernel() && holds_its_values(input) ? by_kernel(*this, input.detach())
+                                                   : decomposed(*this, input.detach());
   }
   // It is looked up only now, since torch may be built without it.
   static const auto op =

@@ -5,6 +5,12 @@
 
 namespace torchqrnn::ops {
 
+/// True if a kernel may read the tensor's memory without the dispatcher: no compiler or transform
+/// is looking at it, and no negation is pending, as after `conj()`.
+inline bool holds_its_values(const at::Tensor& tensor) {
+  return is_concrete(tensor) && !tensor.is_neg() && !tensor._is_zerotensor();
+}
+
 /// A weight and its bias, in one of two forms. kernels/cpu/int8_gemm.cpp explains ours.
 struct QuantizedLinear {
   at::Tensor weight{};        ///< int8, (rows, columns).
@@ -19,9 +25,8 @@ struct QuantizedLinear {
   /// Checks the two tensors, and returns a float32 one that only has the weight's shape.
   at::Tensor checked_stand_in() const;
 
-  /// True if our kernel can read the weight: no compiler or transform is looking at it.
   bool has_kernel() const {
-    return weight.defined() && is_concrete(weight) && is_concrete(coefficients);
+    return weight.defined() && holds_its_values(weight) && holds_its_values(coefficients);
   }
 
   /// The result has no gradient.

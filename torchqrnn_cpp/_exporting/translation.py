@@ -79,6 +79,8 @@ def _call(g: Any, node: fx.Node, args: Any, kwargs: Any) -> Any:
     functions: Any = registry.get_function_group(
         _NAMES.get(target._schema.name, target._schema.name)
     )
+    if functions is None:
+        raise RuntimeError(f"This layer needs {target}, which only dynamo=True can export")
     return functions.get(g.opset)(g, *[_value(g, argument) for argument in args], **count)
 
 

@@ -6,8 +6,7 @@
 // panel of 256 by 3 vectors. A tile then holds the sums of 8 weight rows and 48 tokens in 24
 // registers. For each of the 256 columns it loads 3 vectors, broadcasts 8 weights, and does 24
 // multiply-adds. Its sums are transposed back as they are stored. With more tokens than columns, it
-// is cheaper to pack the weight instead. With too few to fill half a vector, each sum is a dot
-// product.
+// is cheaper to pack the weight instead. With only a few tokens, each sum is a dot product.
 //
 // No result depends on the number of threads.
 #include <ATen/Parallel.h>
@@ -213,21 +212,22 @@ void multiply_block(const Matrix& broadcast, const Matrix& packed, const Floats*
   }
 }
 
-constexpr int kDotRows = kTileRows / 2;
+/// Up to this many tokens, a panel would hold too few sums to keep the multipliers busy.
+constexpr int kMostDotTokens = 8;
 constexpr int kDotTokens = 4;
 constexpr std::int64_t kPrefetchedElements = 512;
 
-/// Multiplies `Tokens` contiguous rows by up to `kDotRows` others, with the depth in the lanes.
-template <int Tokens>
+/// Multiplies `Tokens` contiguous rows by up to `Rows` others, with the depth in the lanes.
+template <int Tokens, int Rows>
 void dot_tile(const Matrix& left, const Matrix& right, const Target& target) {
   // Reading the weight is all that takes time here, and its rows are too short for the hardware to
   // see a stream in them.
   const std::int64_t ahead =
-      kDotRows * right.row_stride * ceil_div(kPrefetchedElements, kDotRows * right.columns);
-  const float* rows[kDotRows];
-  Floats sums[Tokens][kDotRows];
+      Rows * right.row_stride * ceil_div(kPrefetchedElements, Rows * right.columns);
+  const float* rows[Rows];
+  Floats sums[Tokens][Rows];
 #pragma GCC unroll 4
-  for (int row = 0; row < kDotRows; ++row) {
+  for (int row = 0; row < Rows; ++row) {
     rows[row] = right.at<float>(std::min<std::int64_t>(row, right.rows - 1), 0);
 #pragma GCC unroll 4
     for (int token = 0; token < Tokens; ++token) {
@@ -236,7 +236,7 @@ void dot_tile(const Matrix& left, const Matrix& right, const Target& target) {
   }
   const auto add = [&](std::int64_t k, std::int64_t count) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-    for (int row = 0; row < kDotRows; ++row) {
+    for (int row = 0; row < Rows; ++row) {
       const Floats weights = load(rows[row] + k, count);
       __builtin_prefetch(rows[row] + k + ahead);
 #pragma GCC unroll 4
@@ -256,7 +256,7 @@ void dot_tile(const Matrix& left, const Matrix& right, const Target& target) {
 #pragma GCC unroll 4
   for (int token = 0; token < Tokens; ++token) {
 #pragma GCC unroll 4
-    for (int row = 0; row < kDotRows; ++row) {
+    for (int row = 0; row < Rows; ++row) {
       const float sum = at::vec::vec_reduce_all<float>(std::plus<Floats>(), sums[token][row]);
       if (row < right.rows) {
         *target.output.at<float>(token, row) =
@@ -267,13 +267,15 @@ void dot_tile(const Matrix& left, const Matrix& right, const Target& target) {
   }
 }
 
+template <int Rows>
 void multiply_by_dots(const Matrix& left, const Matrix& right, const Target& target) {
-  constexpr std::array kTiles{dot_tile<1>, dot_tile<2>, dot_tile<3>, dot_tile<4>};
-  for (std::int64_t row = 0; row < right.rows; row += kDotRows) {
+  constexpr std::array kTiles{dot_tile<1, Rows>, dot_tile<2, Rows>, dot_tile<3, Rows>,
+                              dot_tile<4, Rows>};
+  for (std::int64_t row = 0; row < right.rows; row += Rows) {
     for (std::int64_t token = 0; token < left.rows; token += kDotTokens) {
       const Matrix tokens = left.part<float>(token, kDotTokens, 0, left.columns);
-      kTiles[tokens.rows - 1](tokens, right.part<float>(row, kDotRows, 0, right.columns),
-                              target.part(token, kDotTokens, row, kDotRows));
+      kTiles[tokens.rows - 1](tokens, right.part<float>(row, Rows, 0, right.columns),
+                              target.part(token, kDotTokens, row, Rows));
     }
   }
 }
@@ -313,7 +315,7 @@ void gemm(const GemmArgs& args) {
   const Target whole = args.accumulates ? with_bias.accumulating() : with_bias;
   const bool may_pack_left =
       kept == nullptr && args.left.column_stride == 1 && args.right.column_stride == 1;
-  const bool takes_dots = may_pack_left && args.left.rows <= kLanes / 2;
+  const bool takes_dots = may_pack_left && args.left.rows <= kMostDotTokens;
   const bool transposes = takes_dots || (may_pack_left && args.left.rows < depth);
   const Matrix& packed = transposes ? args.left : args.right;
   const Matrix& broadcast = transposes ? args.right : args.left;
@@ -332,7 +334,9 @@ void gemm(const GemmArgs& args) {
       const Target target = transposes ? whole.part(lane, block.rows, row, share)
                                        : whole.part(row, share, lane, block.rows);
       if (takes_dots) {
-        multiply_by_dots(block, rows, target);
+        // One or two tokens leave registers for more rows, whose sums do not wait for each other.
+        (block.rows <= 2 ? multiply_by_dots<4> : multiply_by_dots<kTileRows / 2>)(block, rows,
+                                                                                  target);
       } else {
         multiply_block(rows, block, kept != nullptr ? kept + lane / kLanes * depth : nullptr,
                        target, transposes);

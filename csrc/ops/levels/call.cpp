@@ -141,7 +141,7 @@ bool needs_composed_path(const at::Tensor& tensor) {
 std::vector<at::Tensor> forward(const Call& call) {
   if (!call.quantized.empty()) {
     const bool has_kernel = std::ranges::all_of(call.quantized, &QuantizedLinear::has_kernel) &&
-                            std::ranges::all_of(call.sources(), is_concrete) &&
+                            std::ranges::all_of(call.sources(), holds_its_values) &&
                             call.zoneout_masks.empty() && CurrentRelay::get() == nullptr;
     return has_kernel ? forward_kernel(call) : composed(call);
   }

@@ -138,6 +138,15 @@ def test_aten_alone_up_to_the_most_steps(name, most):
     assert_close(program.module()(*arguments), model(*arguments))
 
 
+@pytest.mark.slow
+def test_int8_needs_dynamo():
+    small, x = torchqrnn_cpp.quantize(DropInLSTM(4, 3)), torch.randn(5, 2, 4)
+    program = torchqrnn_cpp.onnx.export(small, x)
+    assert_close(run_onnx(program.model_proto.SerializeToString(), x), small(x))
+    with pytest.raises(RuntimeError, match="only dynamo=True"):
+        torch.onnx.export(small, (x,), io.BytesIO(), dynamo=False)
+
+
 def test_our_onnx_export_refuses_the_other_exporter():
     with pytest.raises(ValueError, match=r"For dynamo=False, call torch\.onnx\.export"):
         torchqrnn_cpp.onnx.export(nn.Linear(2, 2), torch.ones(3, 2), dynamo=False)

@@ -128,6 +128,17 @@ def test_a_stream_equals_one_long_call():
     assert_close((torch.cat(outputs), state), small(x))
 
 
+@pytest.mark.parametrize("part", ["layer", "linear"])
+def test_inputs_whose_memory_does_not_hold_their_values(part):
+    small, x = torchqrnn_cpp.quantize(QRNNLayer(5, 8)), torch.randn(6, 2, 5)
+    small = small if part == "layer" else small.linear
+    negated = torch.complex(x, -x).conj().imag
+    assert negated.is_neg()
+    assert_close(small(negated), small(x))
+    assert_close(small(torch._neg_view(-x)), small(x))
+    assert_close(small(torch._efficientzerotensor(6, 2, 5)), small(torch.zeros(6, 2, 5)))
+
+
 def test_a_hook_on_an_int8_linear_is_called():
     small, x = torchqrnn_cpp.quantize(QRNNLayer(5, 8, window=2)), torch.randn(6, 2, 5)
     expected, shapes = small(x), []
