@@ -335,8 +335,8 @@ void gemm(const GemmArgs& args) {
                                        : whole.part(row, share, lane, block.rows);
       if (takes_dots) {
         // One or two tokens leave registers for more rows, whose sums do not wait for each other.
-        (block.rows <= 2 ? multiply_by_dots<4> : multiply_by_dots<kTileRows / 2>)(block, rows,
-                                                                                  target);
+        constexpr std::array kByRows{multiply_by_dots<4>, multiply_by_dots<kTileRows / 2>};
+        kByRows[block.rows <= 2 ? 0 : 1](block, rows, target);
       } else {
         multiply_block(rows, block, kept != nullptr ? kept + lane / kLanes * depth : nullptr,
                        target, transposes);
