@@ -178,8 +178,14 @@ def test_a_script_module_holds_a_layer(make):
     layer, x = make(4, 6), torch.randn(5, 3, 4)
     encoder = Encoder(layer)
     assert_close([encoder(x), encoder(x)], [layer(x), layer(x)])
-    with pytest.raises(Exception, match=r"Proxy|Sequence|annotation|Union"):
-        Encoder(hooked(make))
+
+    def hook(module, args: tuple[Tensor]) -> None:
+        raise AssertionError
+
+    # The typed forms would go around the hook, so torch meets the eager forward, and refuses it.
+    layer.register_forward_pre_hook(hook)
+    with pytest.raises(RuntimeError, match="Unknown type name|Unknown type constructor"):
+        Encoder(layer)
 
 
 @needs_torchscript
