@@ -31,8 +31,9 @@ _IN_A_SCAN = {
     aten.flip.default: "Gather",
 }
 
-#: No two values of a file may have one name, even in different bodies.
-_NAMES_IN_SCANS = map("qrnn_scan_{}".format, itertools.count())
+#: No two values of a file may have one name, even in different bodies. The exporter names a free
+#: size after its value, and tract takes a name with slashes as unknown, not as another size.
+_NAMES_IN_SCANS = map("/qrnn/scan_{}".format, itertools.count())
 
 #: The exporter knows these by older names.
 _NAMES = {"aten::sym_size": "aten::size"}
@@ -50,7 +51,9 @@ def translate(g: Any, module: fx.GraphModule, inputs: Sequence[Any]) -> list[tor
                 _typed(values[node], example)
         elif node.op == "get_attr":
             values[node] = getattr(module, node.target)
-    return [values[result] for result in graph.output_node().args[0]]  # type: ignore[union-attr,index]
+    # After one step, the state may be the output itself, and a file's outputs must differ in name.
+    results: Any = graph.output_node().args[0]
+    return [_typed(g.op("Identity", values[result]), result.meta["val"]) for result in results]
 
 
 def _call(g: Any, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -121,9 +124,7 @@ def _scan(g: Any, step: fx.GraphModule, carried: Any, scanned: Any) -> Any:
                 inputs.append(swap.output().setDebugName(next(_NAMES_IN_SCANS)))
             made = body.insertNode(body.create(f"onnx::{_IN_A_SCAN[inner.target]}", inputs))
             value = (made.i_("axis", -2) if inner.target is aten.flip.default else made).output()
-        # Free sizes would get new names here, which tract takes for other sizes.
-        value.setType(torch._C.TensorType.get().with_dtype(inner.meta["val"].dtype))
-        values[inner] = value.setDebugName(next(_NAMES_IN_SCANS))
+        values[inner] = _typed(value, inner.meta["val"]).setDebugName(next(_NAMES_IN_SCANS))
     for result in step.graph.output_node().all_input_nodes:
         body.registerOutput(values[result])
     scan = g.block.addNode("onnx::Scan", [*carried, *scanned])
