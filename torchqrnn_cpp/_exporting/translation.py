@@ -124,7 +124,8 @@ def _scan(g: Any, step: fx.GraphModule, carried: Any, scanned: Any) -> Any:
                 inputs.append(swap.output().setDebugName(next(_NAMES_IN_SCANS)))
             made = body.insertNode(body.create(f"onnx::{_IN_A_SCAN[inner.target]}", inputs))
             value = (made.i_("axis", -2) if inner.target is aten.flip.default else made).output()
-        values[inner] = _typed(value, inner.meta["val"]).setDebugName(next(_NAMES_IN_SCANS))
+        value.setDebugName(next(_NAMES_IN_SCANS))
+        values[inner] = _typed(value, inner.meta["val"])
     for result in step.graph.output_node().all_input_nodes:
         body.registerOutput(values[result])
     scan = g.block.addNode("onnx::Scan", [*carried, *scanned])

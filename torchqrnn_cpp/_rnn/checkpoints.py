@@ -57,6 +57,9 @@ def _is_torchs_weight_hh(name: str, value: object, hidden_size: int) -> bool:
     """Whether this is nn.GRU's or nn.LSTM's weight_hh, which has 3H or 4H rows. Ours has fewer."""
     if "weight_hh_l" not in name or not isinstance(value, Tensor) or value.dim() != 2:
         return False
+    # An int8 weight's coefficients have three rows, as a GRU of one unit has.
+    if name.endswith(".coefficients"):
+        return False
     rows, columns = value.shape
     # A checkpoint of another hidden size is told by its aspect ratio. That only holds for the
     # weight itself: under a longer name, weight norm or LoRA may store a tall, thin factor.

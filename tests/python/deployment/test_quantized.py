@@ -198,6 +198,12 @@ def test_it_scripts_freezes_and_traces(module):
         assert_close(saved_and_loaded(form)(*arguments), small(*arguments))
 
 
+def test_a_single_unit_loads():
+    small, other = (torchqrnn_cpp.quantize(QuasiLSTM(2, 1)) for _ in range(2))
+    other.load_state_dict(small.state_dict())
+    assert_equal(other(torch.ones(3, 2)), small(torch.ones(3, 2)))
+
+
 @needs_torchscript
 def test_float16_weights_script():
     small = quantized(HOLDERS["QuasiLSTM"]("all"), dtype=torch.float16)
