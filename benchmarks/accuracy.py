@@ -4,10 +4,11 @@ import argparse
 import json
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -57,6 +58,11 @@ class Outcome:
     equal_time: list[float]
 
 
+def steps_in_equal_time(steps: int, their_seconds: float, our_seconds: float) -> int:
+    """Return how many steps our model takes while torch's takes `steps`, from each one's time."""
+    return max(int(steps * their_seconds / our_seconds), WARM_UP_STEPS)
+
+
 def compare(learner: Learner, chosen: list[str], steps: int, seeds: int) -> dict[str, Outcome]:
     wanted = {*chosen, *(MODELS[name][1] for name in chosen)}
     contenders = {name: contender for name, (contender, _) in MODELS.items() if name in wanted}
@@ -69,7 +75,7 @@ def compare(learner: Learner, chosen: list[str], steps: int, seeds: int) -> dict
     equal_steps = scores(dict.fromkeys(contenders, steps))
     equal_time = equal_steps | scores(
         {
-            name: max(int(steps * seconds[MODELS[name][1]] / seconds[name]), WARM_UP_STEPS)
+            name: steps_in_equal_time(steps, seconds[MODELS[name][1]], seconds[name])
             for name in contenders
             if name != MODELS[name][1]
         }
@@ -84,12 +90,16 @@ def summary(scores: list[float]) -> str:
     return f"{statistics.fmean(scores):.3f} ± {(max(scores) - min(scores)) / 2:.3f}"
 
 
-def report(results: dict[str, dict[str, Outcome]]) -> str:
-    tables: dict[str, Callable[[Outcome], str]] = {
-        "Test scores at equal steps": lambda outcome: summary(outcome.equal_steps),
-        "Test scores at equal time": lambda outcome: summary(outcome.equal_time),
-        "Milliseconds per eager step": lambda outcome: f"{1e3 * outcome.eager_step_seconds:.2f}",
-    }
+#: Each table's title, and how an outcome fills its cell.
+Tables = dict[str, Callable[[Any], str]]
+TABLES: Tables = {
+    "Test scores at equal steps": lambda outcome: summary(outcome.equal_steps),
+    "Test scores at equal time": lambda outcome: summary(outcome.equal_time),
+    "Milliseconds per eager step": lambda outcome: f"{1e3 * outcome.eager_step_seconds:.2f}",
+}
+
+
+def report(results: Mapping[str, Mapping[str, Outcome]], tables: Tables = TABLES) -> str:
     models = list(next(iter(results.values())))
     return "\n".join(
         markdown_table(
@@ -99,8 +109,29 @@ def report(results: dict[str, dict[str, Outcome]]) -> str:
     )
 
 
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    devices, add = usable_devices(), parser.add_argument
+    add("--seeds", type=int, default=3, help="default 3")
+    add("--device", choices=devices, default=devices[-1])
+    add("--out", type=Path, default=Path("results"), help="folder to write to")
+
+
+def prepare_run(folder: Path, device: torch.device) -> str:
+    """Make the folder for the results, and set the precision. Print and return the hardware."""
+    folder.mkdir(parents=True, exist_ok=True)
+    print(hardware := hardware_name(device))
+    if device.type == "cuda":
+        # The recurrent layers use TF32 by default.
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    return hardware
+
+
+def write_results(path: Path, hardware: str, results: Mapping[str, Mapping[str, Outcome]]) -> None:
+    contents = {"hardware": hardware, "build": build_info(), "tasks": results}
+    path.write_text(json.dumps(contents, default=asdict))
+
+
 def parse_arguments() -> argparse.Namespace:
-    devices = usable_devices()
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add(
@@ -113,9 +144,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--tasks", nargs="+", choices=TASKS, help="by default, all that have their texts")
     add("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME")
     add("--steps", type=int, help="by default 3000, and three epochs of words")
-    add("--seeds", type=int, default=3, help="default 3")
-    add("--device", choices=devices, default=devices[-1])
-    add("--out", type=Path, default=Path("results"), help="folder to write to")
+    add_run_options(parser)
     arguments = parser.parse_args()
     too_few_steps = arguments.steps is not None and arguments.steps < WARM_UP_STEPS
     if too_few_steps or arguments.seeds < 1 or len(arguments.texts) > 3:
@@ -136,13 +165,8 @@ def main() -> None:
         texts = [read_text(path) for path in arguments.texts]
     except CorpusError as error:
         sys.exit(f"error: {error}")
-    arguments.out.mkdir(parents=True, exist_ok=True)
     device = torch.device(arguments.device)
-    hardware = hardware_name(device)
-    print(hardware)
-    if device.type == "cuda":
-        # The recurrent layers use TF32 by default.
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    hardware = prepare_run(arguments.out, device)
 
     results: dict[str, dict[str, Outcome]] = {}
     for name in arguments.tasks:
@@ -152,8 +176,7 @@ def main() -> None:
         results[f"{name}, {task.metric.name}"] = compare(
             Learner(task, device), arguments.models, arguments.steps or task.steps, arguments.seeds
         )
-        contents = {"hardware": hardware, "build": build_info(), "tasks": results}
-        (arguments.out / "accuracy.json").write_text(json.dumps(contents, default=asdict))
+        write_results(arguments.out / "accuracy.json", hardware, results)
     print(report(results))
     print(f"\nwrote {arguments.out}/accuracy.json")
 

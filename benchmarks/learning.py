@@ -96,7 +96,10 @@ class Learner:
 def together(
     runs: Sequence[Run], draw: Callable[[], Batch], device: torch.device
 ) -> Callable[[], None]:
-    """Warm the runs up, and return a step of all. A GPU replays it from a graph, a stream each."""
+    """Warm the runs up, and return a function that trains each of them on one new batch.
+
+    On a GPU that function replays a CUDA graph, in which each run has a stream of its own.
+    """
     module = torch.get_device_module(device)
     streams = [module.Stream() for _ in runs]
 

@@ -8,45 +8,36 @@ import argparse
 import bisect
 import copy
 import itertools
-import json
 import math
 import statistics
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
+import accuracy
 import plots
-from accuracy import summary
 from learning import WARM_UP_STEPS, Contender, Run, together
 from real_tasks import REAL_TASKS, RealTask, Split
-from reporting import hardware_name, markdown_table, usable_devices
+from reporting import markdown_table
 from streams import CorpusError
 from tasks import Metric, Task
 from timing import time_eagerly
-from torchqrnn_cpp import QuasiGRU, QuasiLSTM, build_info
 
 RATES, DROPOUTS = (1e-3, 3e-3, 1e-2), (0.1, 0.3, 0.5)
 VALIDATIONS = 20
 
-#: For each of torch's layers, ours that stand in for it.
+#: Each of torch's layers, with the models that share the recipe which is tuned for it.
 FAMILIES = {
-    "nn.LSTM": {
-        "nn.LSTM": Contender(nn.LSTM),
-        "QuasiLSTM": Contender(QuasiLSTM),
-        # A decoder gets the encoder's state, and its window rightly starts empty.
-        "QuasiLSTM,window=2": Contender(partial(QuasiLSTM, window=2, carry_history=False)),
-    },
-    "nn.GRU": {
-        "nn.GRU": Contender(nn.GRU),
-        "QuasiGRU": Contender(QuasiGRU),
-        "QuasiGRU,equal size": Contender(QuasiGRU),
-    },
+    "nn.LSTM": ("nn.LSTM", "QuasiLSTM", "QuasiLSTM,window=2"),
+    "nn.GRU": ("nn.GRU", "QuasiGRU", "QuasiGRU,equal size"),
 }
+CONTENDERS = {name: contender for name, (contender, _) in accuracy.MODELS.items()}
+CONTENDERS["QuasiGRU,equal size"] = CONTENDERS["QuasiGRU"]
 
 
 @dataclass(frozen=True)
@@ -89,16 +80,13 @@ class StoppingRun(Run):
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """One model on one task, with a test score for each seed."""
+class Outcome(accuracy.Outcome):
+    """It adds the recipe that was tuned, and the model's size."""
 
     rate: float
     dropout: float
     units: int
     parameters: int
-    eager_step_seconds: float
-    equal_steps: list[float]
-    equal_time: list[float]
 
 
 def train(
@@ -155,8 +143,8 @@ def eager_step_seconds(
 def compare(
     task: RealTask, family: str, steps: int, seeds: int, device: torch.device
 ) -> dict[str, Outcome]:
-    recipe = tuned(task, FAMILIES[family][family], steps, device)
-    settings = {name: replace(recipe, contender=own) for name, own in FAMILIES[family].items()}
+    recipe = tuned(task, CONTENDERS[family], steps, device)
+    settings = {name: replace(recipe, contender=CONTENDERS[name]) for name in FAMILIES[family]}
     for name in settings:
         if name.endswith("equal size"):
             settings[name] = widened(task, settings[name], count_parameters(task, recipe))
@@ -170,7 +158,7 @@ def compare(
     equal_time = equal_steps | test_scores(
         {
             name: replace(
-                own, steps=max(int(steps * seconds[family] / seconds[name]), WARM_UP_STEPS)
+                own, steps=accuracy.steps_in_equal_time(steps, seconds[family], seconds[name])
             )
             for name, own in settings.items()
             if name != family
@@ -178,8 +166,8 @@ def compare(
     )
     return {
         name: Outcome(
-            own.rate, own.dropout, own.units, count_parameters(task, own), seconds[name],
-            equal_steps[name], equal_time[name],
+            seconds[name], equal_steps[name], equal_time[name],
+            own.rate, own.dropout, own.units, count_parameters(task, own),
         )
         for name, own in settings.items()
     }  # fmt: skip
@@ -200,38 +188,30 @@ def error_ratios(results: dict[str, dict[str, Outcome]]) -> dict[str, dict[str, 
 
 
 def report(results: dict[str, dict[str, Outcome]]) -> str:
-    models = list(next(iter(results.values())))
-    cells = {
-        "Test scores at equal steps": lambda own: summary(own.equal_steps),
-        "Test scores at equal time": lambda own: summary(own.equal_time),
-        "Thousands of parameters": lambda own: f"{own.parameters / 1e3:.0f}",
-        "Rate and dropout": lambda own: f"{own.rate:g}, {own.dropout:g}",
-        "Milliseconds per eager step": lambda own: f"{1e3 * own.eager_step_seconds:.2f}",
+    tables = accuracy.TABLES | {
+        "Thousands of parameters": lambda outcome: f"{outcome.parameters / 1e3:.0f}",
+        "Rate and dropout": lambda outcome: f"{outcome.rate:g}, {outcome.dropout:g}",
     }
-    tables = [
-        markdown_table(
-            title, models, [[task, *map(cell, own.values())] for task, own in results.items()]
-        )
-        for title, cell in cells.items()
-    ]
     means = [
         [name, f"{statistics.geometric_mean(ratios.values()):.3f}"]
         for name, ratios in error_ratios(results).items()
     ]
-    return "\n".join([*tables, markdown_table("Error over torch's", ["geometric mean"], means)])
+    return "\n".join(
+        [
+            accuracy.report(results, tables),
+            markdown_table("Error over torch's", ["geometric mean"], means),
+        ]
+    )
 
 
 def parse_arguments() -> argparse.Namespace:
-    devices = usable_devices()
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("data", type=Path, help="the folder with the data sets; docs/accuracy.md lists them")
     add("--tasks", nargs="+", choices=REAL_TASKS, default=list(REAL_TASKS))
     add("--layers", nargs="+", choices=FAMILIES, default=list(FAMILIES), help="those to replace")
     add("--steps", type=int, help="by default 2000 to 4000, by the task")
-    add("--seeds", type=int, default=3, help="default 3")
-    add("--device", choices=devices, default=devices[-1])
-    add("--out", type=Path, default=Path("results"), help="folder to write to")
+    accuracy.add_run_options(parser)
     arguments = parser.parse_args()
     if (arguments.steps is not None and arguments.steps < WARM_UP_STEPS) or arguments.seeds < 1:
         parser.error(f"give at least {WARM_UP_STEPS} steps and 1 seed")
@@ -245,11 +225,7 @@ def main() -> None:
         tasks = {name: REAL_TASKS[name](arguments.data, device) for name in arguments.tasks}
     except CorpusError as error:
         sys.exit(f"error: {error}. docs/accuracy.md says where to get each data set.")
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    print(hardware := hardware_name(device))
-    if device.type == "cuda":
-        # The recurrent layers use TF32 by default.
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    hardware = accuracy.prepare_run(arguments.out, device)
 
     results: dict[str, dict[str, Outcome]] = {}
     for name, task in tasks.items():
@@ -259,8 +235,7 @@ def main() -> None:
             outcomes |= compare(
                 task, family, arguments.steps or task.steps, arguments.seeds, device
             )
-        contents = {"hardware": hardware, "build": build_info(), "tasks": results}
-        (arguments.out / "real_accuracy.json").write_text(json.dumps(contents, default=asdict))
+        accuracy.write_results(arguments.out / "real_accuracy.json", hardware, results)
     plots.error_ratios(error_ratios(results), hardware, arguments.out / "real_accuracy.png")
     print(report(results))
     print(f"\nwrote {arguments.out}/real_accuracy.json and its plot")
