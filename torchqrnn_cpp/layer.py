@@ -9,7 +9,7 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from ._core import arguments, hooks, now
 from ._core.arguments import Lengths
-from ._core.int8 import taken_from_torch
+from ._core.int8 import replace_torchs_int8_linear
 from ._core.module import Resets, Scriptable, ScriptLengths, as_tensor, record_in_fx
 from ._core.native import ops
 from ._core.stack import Layout, StackCall, call_stack
@@ -201,7 +201,7 @@ class QRNNLayer(Scriptable):
         # `quantize_dynamic` ends by deleting each module's qconfig. It may have put torch's int8
         # Linear here, which rounds a token by the range of the whole batch.
         if name == "qconfig" and hooks.is_plain(self.linear, type(self.linear)):
-            self.linear = taken_from_torch(self.linear)
+            self.linear = replace_torchs_int8_linear(self.linear)
         super().__delattr__(name)
 
     # TorchScript compiles the methods from here on, and eager calls share them.
@@ -278,16 +278,18 @@ class QRNNLayer(Scriptable):
         resets: Resets,
     ) -> list[Tensor]:
         """Return the output, the last cell, and the next history if one is streamed or saved."""
-        parameters: list[Tensor] = []
-        if self._is_fused:
-            weight = self.linear.weight
-            second = (
-                self.linear.coefficients
-                if hasattr(self.linear, "coefficients")
-                else self.linear.bias
-            )
-            parameters = [weight] if second is None else [weight, second]
         names = self._fused_names
+        parameters: list[Tensor] = []
+        if not is_scripting():
+            parameters = hooks.fused_tensors(self.linear) if names else []
+        elif self._is_fused:
+            # This restates `fused_tensors`, since TorchScript cannot pass a module to a function.
+            weight = self.linear.weight
+            if hasattr(self.linear, "coefficients"):
+                parameters = [weight, self.linear.coefficients]
+            else:
+                bias = self.linear.bias
+                parameters = [weight] if bias is None else [weight, bias]
         call = StackCall(
             input, lengths, resets, None, parameters, names, self._pooling, [self.window],
             [int(bool(self.reverse))], [float(self.zoneout)], self.training, bool(self.batch_first),

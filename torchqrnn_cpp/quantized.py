@@ -44,11 +44,11 @@ def _float16_linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
 class _Quantized(RNNInterface):
     """Its `products` are quantized linear maps, and its cells are float32."""
 
-    __jit_unused_properties__ = [*RNNInterface.__jit_unused_properties__, "_is_ours"]  # noqa: RUF012
-    __constants__ = [*RNNInterface.__constants__, "_is_ours"]  # noqa: RUF012
+    __jit_unused_properties__ = [*RNNInterface.__jit_unused_properties__, "_has_int8_linears"]  # noqa: RUF012
+    __constants__ = [*RNNInterface.__constants__, "_has_int8_linears"]  # noqa: RUF012
 
     def __init__(self, lstm: RNNBase, qconfig: Any) -> None:
-        """Of torch's `qconfig` only the weights' dtype counts. None stands for int8."""
+        """Only the weights' dtype is read from `qconfig`. If that is None, the weights are int8."""
         super().__init__()
         dtype = torch.qint8 if qconfig is None else qconfig.weight().dtype
         if dtype not in (torch.qint8, torch.float16):
@@ -71,7 +71,7 @@ class _Quantized(RNNInterface):
                 products[name] = product(weight, bias if name == names[0] else None)
         self.products: Any = nn.ModuleDict(products)
         self._shapes = [size for name in products for size in getattr(lstm, name).shape]
-        self._names = " ".join(f"{name} coefficients" for name in weights)
+        self._tensor_names = " ".join(f"{name} coefficients" for name in weights)
         self.train(lstm.training)
 
     @classmethod
@@ -80,7 +80,7 @@ class _Quantized(RNNInterface):
         return cls(lstm, lstm.qconfig)
 
     @property
-    def _is_ours(self) -> bool:
+    def _has_int8_linears(self) -> bool:
         """False for torch's Linears, which hold float16 weights, or come from an older pickle."""
         return type(self.products["weight_ih_l0"]) is Int8Linear
 
@@ -99,7 +99,7 @@ class _Quantized(RNNInterface):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _run(self, sequences: Sequences, state: StackState) -> list[Tensor]:
-        if not self._is_ours:
+        if not self._has_int8_linears:
             return self._run_torchs_products(sequences, state)
         tensors: list[Tensor] = []
         for linear in self.products.values():
@@ -108,7 +108,7 @@ class _Quantized(RNNInterface):
                 if is_scripting()
                 else hooks.fused_tensors(linear)
             )
-        return self._run_in_engine(sequences, state, tensors, self._names)
+        return self._run_in_engine(sequences, state, tensors, self._tensor_names)
 
     def _run_torchs_products(self, sequences: Sequences, state: StackState) -> list[Tensor]:
         data, lengths, resets, packing = sequences
@@ -174,7 +174,7 @@ def quantize(model: nn.Module) -> nn.Module:
         >>> torch.allclose(quantize(lstm)(x)[0], lstm(x)[0], atol=0.02)
         True
     """
-    # deepcopy takes these for the copies that it has already made.
+    # This is deepcopy's memo. It puts each of these where the original stood, even a shared one.
     copies: dict[int, Any] = {}
     for name, module in model.named_modules():
         kind = type_before_parametrizations(module)

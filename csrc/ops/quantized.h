@@ -5,10 +5,9 @@
 
 namespace torchqrnn::ops {
 
-/// True if a kernel may read the tensor's memory without the dispatcher: no compiler or transform
-/// is looking at it, and no negation is pending, as after `conj()`.
+/// True if a kernel may read the tensor's memory without going through the dispatcher.
 inline bool holds_its_values(const at::Tensor& tensor) {
-  return is_concrete(tensor) && !tensor.is_neg() && !tensor._is_zerotensor();
+  return is_concrete(tensor) && !is_lazy(tensor);
 }
 
 /// A weight and its bias, in one of two forms. kernels/cpu/int8_gemm.cpp explains ours.
@@ -22,7 +21,8 @@ struct QuantizedLinear {
 
   bool defined() const { return weight.defined() || packed_by_torch != nullptr; }
 
-  /// Checks the two tensors, and returns a float32 one that only has the weight's shape.
+  /// Checks the two tensors. Returns a float32 view with the weight's shape and meaningless values,
+  /// which stands in for the weight wherever the engine checks shapes, dtypes and devices.
   at::Tensor checked_stand_in() const;
 
   bool has_kernel() const {

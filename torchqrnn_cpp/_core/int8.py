@@ -55,7 +55,10 @@ class Int8Linear(nn.Module):
 
 
 def _symmetric_scales(weight: Tensor) -> Tensor | None:
-    """Return the scales of a quantized weight, if they spare it a second rounding."""
+    """Return each row's scale, if torch has quantized the weight with zero points of 0.
+
+    With its own scales, such a weight keeps its int8 values, and is not rounded a second time.
+    """
     if weight.dtype != torch.qint8:
         return None
     if weight.qscheme() == torch.per_tensor_affine:
@@ -64,7 +67,7 @@ def _symmetric_scales(weight: Tensor) -> Tensor | None:
     return None if weight.q_per_channel_zero_points().any() else weight.q_per_channel_scales()
 
 
-def taken_from_torch(linear: nn.Module) -> nn.Module:
+def replace_torchs_int8_linear(linear: nn.Module) -> nn.Module:
     """Return an `Int8Linear` for torch's dynamic int8 Linear, and any other module as it is."""
     is_torchs = type(linear).__module__ == "torch.ao.nn.quantized.dynamic.modules.linear"
     given: Any = linear

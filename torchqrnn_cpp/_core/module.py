@@ -102,7 +102,8 @@ class Scriptable(Module):
     @property
     @torch.jit.unused
     def __overloads__(self) -> dict[str, list[str]]:
-        # A ScriptModule does not prepare the layers that it holds. It does read this first.
+        # For a layer inside a ScriptModule subclass, torch never calls `__prepare_scriptable__`. It
+        # always reads this property before the attributes, so they are added here.
         self._add_script_attributes()
         # A user's own method is compiled as it is, and ours must not go around their `forward`.
         return {
@@ -113,7 +114,7 @@ class Scriptable(Module):
 
     @__overloads__.setter
     def __overloads__(self, overloads: object) -> None:
-        """TorchScript writes back what it has read."""
+        """Ignore the value: TorchScript only assigns what it has just read from the getter."""
 
 
 def own_method(name: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:

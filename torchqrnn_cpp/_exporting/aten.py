@@ -63,6 +63,7 @@ def _recurrence_by_doubling(
     return x
 
 
+#: The operator to which those of `FUSED` lead, as a scan by doubling.
 RECURRENCE: Decompositions = {ops._reset_recurrence.default: _recurrence_by_doubling}
 
 

@@ -20,7 +20,8 @@ _FORGET_MULT, _ADDITIVE, _F, _FO, _IFO, _TURNING_SUM, _TURNING, _GATED = range(8
 
 _CHUNK_STEPS = 8
 #: Chunks double the arithmetic to save nodes. That pays for long sequences of small steps.
-#: Both forms take any sizes, and the example chooses between them: tract takes only one If.
+#: Both forms are right at any size. The exporter's example chooses one, since choosing at run time
+#: needs an If node for each scan, and tract refuses a graph with more than one.
 _FEWEST_STEPS_TO_CHUNK, _WIDEST_STEP_TO_CHUNK = 32, 1024
 
 
@@ -62,22 +63,24 @@ def _widened(tensor: Tensor, count: int) -> Tensor:
 def _activate_pairs(gates: Tensor, turns: bool, scale: Any) -> _Steps:
     units = int(gates.size(2)) // 2
     pairs = (units + 1) // 2
-    z, first, second = gates.unsqueeze(2).split([units, pairs, units // 2], 3)
+    # The gate after F is the angle Θ if the rule turns, and otherwise the output gate O.
+    z, forget, second = gates.unsqueeze(2).split([units, pairs, units // 2], 3)
     z, second = _in_blocks(z).tanh(), _widened(second, pairs)
     if not turns:
-        keep = first.sigmoid() if scale is None else 1 - (-first).sigmoid() * scale
+        keep = forget.sigmoid() if scale is None else 1 - (-forget).sigmoid() * scale
         return _Steps(z * ((1 - keep) * second.sigmoid()), keep)
 
     pair = torch.arange(pairs, device=gates.device)
     keep_offset = (pair * 3 % 7 - 2).to(gates.dtype)
     turn_offset = ((pair * 7 % 17 - 8) * (pair < units // 2)).to(gates.dtype) * 0.125
     damping = (4 ** (3 - pair % 4)).to(gates.dtype) * (0.5 / 4**3)
-    # A runtime's sigmoid is too coarse near 0 for the root.
-    lost = ((first + keep_offset).exp() + 1).reciprocal()
+    # This is sigmoid(-F). A runtime's own is inaccurate near 0, and the square root magnifies that.
+    lost = ((forget + keep_offset).exp() + 1).reciprocal()
     gain = (lost * (0.5 - lost * 0.25)).sqrt()
     keep, angle = 1 - lost, (second * damping + turn_offset).tanh() * math.pi
     if scale is None:
         return _Steps(z * gain, keep, angle)
+    # Zoneout mixes the factor with 1. Chunks add up angles, so we take it back to polar form.
     real, imaginary = 1 - scale + scale * keep * angle.cos(), scale * keep * angle.sin()
     size = (real * real + imaginary * imaginary).sqrt()
     return _Steps(z * (gain * scale), size, imaginary.atan2(real.masked_fill(size == 0, 1)))
@@ -97,7 +100,11 @@ def _activate_units(
 
 
 def _advance(cell: Tensor, drive: Tensor, keep: Tensor, *others: Tensor) -> Tensor:
-    """`others` are any third of `_Steps.terms`, and then any flags that cut the cell off."""
+    """Return the cell after one step.
+
+    A Scan's body gets a flat list of tensors, so the two optional ones come as `others`: first the
+    factor of the swapped halves, if the cell turns, and then the step's bool resets, if given.
+    """
     if others and others[-1].dtype == torch.bool:
         return torch.where(others[-1], drive, _advance(cell, drive, keep, *others[:-1]))
     if others:
@@ -119,7 +126,8 @@ def _loop(first: Tensor, terms: list[Tensor], before: bool = False) -> list[Tens
 def _in_chunks(first: Tensor, tensors: list[Tensor]) -> Tensor:
     """A chunk acts as one step, so a loop over the chunks finds the cell that each starts from."""
     count, device = tensors[0].size(0), first.device
-    # With two chunks at least, torch.export assumes nothing of T. The last step fills them up.
+    # torch.export would take a count of 1 for a fixed size, so there are always two chunks or more.
+    # We fill them up by repeating the last step, which leaves the cell as it is.
     chunks = (count - 1) // _CHUNK_STEPS + 2
     numbers = torch.arange(chunks * _CHUNK_STEPS, device=device)
     times = numbers.view(chunks, _CHUNK_STEPS).t().flatten().clamp_max(count - 1)
@@ -143,7 +151,7 @@ def _in_example(size: int | torch.SymInt) -> int:
 
 
 def _recurrence(first: Tensor, steps: _Steps, cuts: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return each step's cell, and the last one. `first` and that have one step."""
+    """Return all cells and the last. `first` and the last have a time dimension of 1."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     count, flags = steps.drive.size(0), [] if cuts is None else [cuts]

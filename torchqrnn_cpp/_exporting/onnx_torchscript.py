@@ -67,7 +67,11 @@ def _sizes(name: str, value: torch.Value, traced: torch.Value) -> list[Any]:
 
 
 def _has_known_sizes(g: Any, value: torch.Value) -> bool:
-    """Behind a dynamic axis, the exporter may take a size of the example for a fixed one."""
+    """Whether the sizes that the exporter reports for `value` hold for every input.
+
+    Where its shape inference fails, it reports the example's sizes, even for a dynamic axis. So we
+    trust it only for an input of the graph, or in a graph without dynamic axes.
+    """
     inputs = list(g.graph.inputs())
     return value in inputs or all(given.isCompleteTensor() for given in inputs)
 

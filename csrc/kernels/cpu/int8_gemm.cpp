@@ -42,6 +42,8 @@ using FourFloats = float __attribute__((vector_size(16)));
 
 constexpr std::int64_t kBytes = sizeof(Vector);
 constexpr int kStripRows = 4;
+
+/// A tile's sums must fit in the registers. AVX2 has 16 of them, and AVX-512 and NEON have 32.
 constexpr int kTileTokens = kBytes == 32 ? 2 : 4;
 
 /// The codes of this many tokens stay in L1 while all the weights pass by.
@@ -95,7 +97,8 @@ TORCHQRNN_INLINE FourSums totals(const Sums (&rows)[kStripRows]) {
   return total;
 }
 
-/// A token's value is step · (code − zero).
+/// A quantized token. An element's value is step · (code − zero), so `step` is what the field calls
+/// the scale, and `zero` is the zero point. `output` is the token's row of the result.
 struct Token {
   const Vector* codes;
   float step;
@@ -114,6 +117,7 @@ Token quantize(const float* values, std::int64_t count, Vector* codes, float* ou
     nan_unless_finite += values[k] * 0;
   }
   if (std::isnan(nan_unless_finite)) {
+    // A step of NaN turns all of this token's results into NaN, whatever its codes are.
     return {codes, nan_unless_finite, 0, output};
   }
   const float step =
@@ -140,6 +144,7 @@ struct Strip {
   bool accumulates;
   FourFloats scales{}, row_sums{}, biases{};
 
+  /// Copies one float for each row. A whole strip's copy has a fixed size, and so is one move.
   TORCHQRNN_INLINE void copy(void* target, const void* source) const {
     rows == kStripRows ? std::memcpy(target, source, sizeof(FourFloats))
                        : std::memcpy(target, source, rows * sizeof(float));
@@ -156,7 +161,7 @@ TORCHQRNN_INLINE void multiply_tile(const Strip& strip, const Token* tokens) {
       const std::int8_t* source = strip.weights + row * strip.depth + vector * kBytes;
       std::memcpy(&weights, source, kBytes);
       if constexpr (Tokens == 1) {
-        // One token only waits for the weights, whose rows are too short to look like a stream.
+        // A single token is bound by memory, and rows are too short for the hardware prefetcher.
         __builtin_prefetch(source + 2 * kStripRows * strip.depth);
       }
 #pragma GCC unroll 4
@@ -224,7 +229,7 @@ void int8_gemm(const GemmArgs& args) {
 #ifdef CPU_CAPABILITY_AVX512
   multiply = __builtin_cpu_supports("avx512vnni") ? multiply_rows<true> : multiply;
 #endif
-  // Reading the weight takes as long as multiplying it by a few tokens.
+  // Reading the weight takes about as long as multiplying it by three more tokens.
   const std::int64_t per_strip = (args.left.rows + 3) * kStripRows * args.left.columns;
   at::parallel_for(0, ceil_div(args.right.rows, kStripRows),
                    ceil_div(kMultiplicationsWorthAThread, per_strip),

@@ -36,6 +36,12 @@ extern std::int64_t (*read_size_hint)(const c10::SymInt& size);
 /// True if the tensor holds real values, and no tracer would bake in what is decided from them.
 bool is_concrete(const at::Tensor& tensor);
 
+/// True if the tensor's memory does not hold its values: a negation is pending, as after `conj()`,
+/// or it is zeros without any memory, as the gradient of `sgn()` is.
+inline bool is_lazy(const at::Tensor& tensor) {
+  return tensor.defined() && (tensor.is_neg() || tensor._is_zerotensor());
+}
+
 /// True if no mode, tracer or transform is watching this thread's operators.
 bool is_unobserved();
 

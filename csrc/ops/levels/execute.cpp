@@ -13,13 +13,6 @@ struct BelowAutograd {
                                           c10::autocast_dispatch_keyset};
 };
 
-/// True if the tensor's memory does not hold its values: a negation is pending, as after `conj()`,
-/// or it is zeros without any memory, as the gradient of `sgn()` is. The dispatcher resolves both
-/// for other arguments, but does not look into optional lists.
-bool is_lazy(const at::Tensor& tensor) {
-  return tensor.defined() && (tensor.is_neg() || tensor._is_zerotensor());
-}
-
 at::Tensor materialized(const at::Tensor& tensor) {
   if (!is_lazy(tensor)) {
     return tensor;
@@ -28,6 +21,7 @@ at::Tensor materialized(const at::Tensor& tensor) {
                          : at::zeros_symint(tensor.sym_sizes(), tensor.options());
 }
 
+/// The dispatcher resolves other lazy arguments, but does not look into optional lists.
 bool has_lazy_sources(const Call& call) {
   return std::ranges::any_of(
       std::array{call.cells, call.histories, call.weights, call.biases},

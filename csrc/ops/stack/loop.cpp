@@ -185,6 +185,7 @@ class Loop {
     }
     const OptionalTensor& given = first_.last_output;
     const c10::SymInt steps = layout_.steps(input);
+    // A second stage's h is its scan's cell, which already equals h_0 after no steps.
     const bool is_a_cell = layers_[0].kind->stages == 2 && !options_.rounds_cells;
     if (!is_given(given) || is_a_cell || layout_.is_ragged() || layout_.has_padding() ||
         steps.maybe_as_int().value_or(0) > 0) {
@@ -224,6 +225,7 @@ bool Layer::take(std::string_view name, const at::Tensor& parameter) {
   } else if (name.starts_with("bias_ih") || name.starts_with("bias_hh")) {
     biases.append(parameter.defined() ? 1 : 0, parameter);
   } else if (name == "coefficients") {
+    // They belong to the weight that was taken last, which a float32 stand-in now replaces.
     const bool is_second = quantized[0].defined();
     at::Tensor& weight = is_second ? (projection.defined() ? projection : weights[1]) : weights[0];
     QuantizedLinear& linear = quantized[is_second ? 1 : 0] = {weight, parameter};
