@@ -24,6 +24,7 @@ from torchqrnn_cpp import build_info
 
 SUITES: dict[str, tuple[str, Callable[[torch.device], Iterator[Row]]]] = {
     "workloads": ("cuda", workloads.quasi_lstm),
+    "float16": ("cuda", workloads.in_float16),
     "small": ("cuda", partial(small.grid, "QuasiLSTM")),
     "step": ("cuda", workloads.streamed_steps),
     "gru": ("cuda", partial(workloads.another_kind, "QuasiGRU")),

@@ -22,6 +22,20 @@ LARGE = [
     REVIEWS,
     Case("awd", 70, 20, 400, 1550, layers=3),
 ]
+NARROW = [
+    Case("river", 365, 256, 32, 256),
+    Case("separation", 256, 512, 64, 128, bidirectional=True),
+]
+#: In float16, cuDNN runs these in its persistent kernel, as it does *large*.
+PERSISTENT = [
+    Case("", *sizes)
+    for sizes in (
+        (1024, 16, 768, 768),
+        (1000, 8, 128, 128),
+        (200, 128, 256, 256),
+        (50, 32, 512, 512),
+    )
+]
 RL = Case("rl", 16, 64, 512, 256)
 SMALL = [
     Case("ptb", 105, 20, 640, 640, layers=2, window=2),
@@ -78,7 +92,7 @@ def measure(case: Case, device: torch.device, versus: str = "", share: str = "")
 
 def workloads_for(device: torch.device, kind: str = "QuasiLSTM") -> Iterator[Case]:
     """A CPU gets a tenth of each batch."""
-    for case in (*LARGE, *SMALL):
+    for case in (*LARGE, *NARROW, *SMALL):
         batch = case.batch if device.type == "cuda" else round(case.batch / 10)
         yield replace(case, batch=batch, kind=kind)
 
@@ -87,6 +101,19 @@ def quasi_lstm(device: torch.device) -> Iterator[Row]:
     for case in workloads_for(device):
         share = SHARE if device.type == "cuda" and case in LARGE else ""
         yield from measure(case, device, f"{device.type} workloads", share)
+
+
+def in_float16(device: torch.device) -> Iterator[Row]:
+    """Both layers hold float16 weights, which is cuDNN at its best."""
+    for case in (*workloads_for(device), *PERSISTENT):
+        name = case.name or str((case.steps, case.batch, case.units))
+        module, rival = case.module(device).half(), case.rival(device).half()
+        batch = case.input(device).half()
+        check(module, batch)
+        for mode in MODES:
+            calls = {"ours": make_call(module, batch, mode), "rival": make_call(rival, batch, mode)}
+            times = time_eagerly(calls, device, 5, SAMPLE_SECONDS).values()
+            yield compare("float16: speed-up over nn.LSTM", name, *times, series=mode)
 
 
 def another_kind(kind: str, device: torch.device) -> Iterator[Row]:

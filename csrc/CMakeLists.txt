@@ -79,13 +79,13 @@ if(TORCHQRNN_WITH_CUDA)
     stack/forward.cu stack/step.cu sum/sum.cu summary/summary.cu window/window.cu)
   # Hopper's own instructions need a target of their own, which runs on no other card.
   if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
-    add_cuda_kernels(sm90_kernels sm90/backward.cu sm90/forward.cu sm90/tables.cu)
+    add_cuda_kernels(sm90_kernels sm90/backward.cu sm90/forward.cu sm90/tables.cu sm90/wgrad/kernel.cu)
     set_target_properties(sm90_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
     target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_SM90)
   endif()
   add_source_group(cuda
-    ops/backend/cublas.cpp ops/backend/cuda.cpp ops/levels/fused.cpp ops/levels/gpu_plan.cpp
-    ops/levels/one_launch.cpp)
+    ops/backend/cublas.cpp ops/backend/cuda.cpp ops/levels/fused.cpp
+    ops/levels/fused_weight_grads.cpp ops/levels/gpu_plan.cpp ops/levels/one_launch.cpp)
   target_compile_definitions(torchqrnn PRIVATE TORCHQRNN_WITH_CUDA)
   target_link_libraries(torchqrnn PRIVATE CUDA::cudart CUDA::cublasLt
     "${TORCHQRNN_TORCH_ROOT}/lib/libtorch_cuda.so" "${TORCHQRNN_TORCH_ROOT}/lib/libc10_cuda.so")

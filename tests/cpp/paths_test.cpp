@@ -52,7 +52,7 @@ TEST(FusedTiling, ThePlanLeavesWhatItWouldLoseOrCannotIndex) {
   };
   EXPECT_TRUE(is_fused({300, 200}, 256, true));
   EXPECT_TRUE(is_fused({300, 200}, 2048, false));
-  EXPECT_FALSE(is_fused({300, 200}, 2048, true));  // It would multiply twice.
+  EXPECT_FALSE(is_fused({40, 16}, 2048, true));    // The library's GEMM is better for few tokens.
   EXPECT_FALSE(is_fused({2, 9000}, 512, false));   // Its segments would be empty.
   EXPECT_FALSE(is_fused({500000, 1}, 64, false));  // Its tiles would be one chain.
   EXPECT_FALSE(is_fused({1 << 20, 1 << 11}, 64, false));
@@ -107,7 +107,7 @@ class OnPath {
 // aligned and not.
 class Paths : public OnDevices {
  protected:
-  /// The gradient of the biases alone needs no product from cuBLAS.
+  /// On the fused path, only the input's gradient needs a product from cuBLAS.
   static void expect_halves_equal_float64(const char* path, std::int64_t steps,
                                           bool with_products = true) {
     const OnPath forced(path, device());
@@ -138,9 +138,9 @@ class Paths : public OnDevices {
       expect_close(actual, expected, tolerance);
       const auto sources = [&](const QRNN& module) {
         std::vector<at::Tensor> all = module->parameters();
-        all.push_back(x);
-        std::erase_if(all,
-                      [&](const at::Tensor& source) { return !with_products && source.dim() > 1; });
+        if (with_products) {
+          all.push_back(x);
+        }
         return all;
       };
       if (trains) {
@@ -150,19 +150,22 @@ class Paths : public OnDevices {
     }
   }
 
-  static void expect_two_stages_equal_float64(const char* path, std::int64_t steps) {
+  static void expect_two_stages_equal_float64(const char* path, std::int64_t steps,
+                                              bool with_products = true) {
     const OnPath forced(path, device());
     for (const std::int64_t units : {80, 37}) {
       expect_lstm_equals_float64(
-          DropInLSTM(DropInLSTMOptions(13, units).bidirectional(true).stages(2)), steps, 0x1p-9);
+          DropInLSTM(DropInLSTMOptions(13, units).bidirectional(true).stages(2)), steps, 0x1p-9,
+          with_products);
       // A turn's error adds up over the steps that a cell remembers.
       expect_lstm_equals_float64(QuasiLSTM(QuasiLSTMOptions(13, units).bidirectional(true)), steps,
-                                 0x1p-7);
+                                 0x1p-7, with_products);
     }
   }
 
   template <typename Layer>
-  static void expect_packed_equals_float64(Layer exact, double tolerance) {
+  static void expect_packed_equals_float64(Layer exact, double tolerance,
+                                           bool with_products = true) {
     Layer layer(std::dynamic_pointer_cast<typename Layer::Impl>(exact->clone(device())));
     exact->to(torch::kDouble);
     const at::Tensor x = torch::randn({700, 5, layer->options.input_size()}).requires_grad_();
@@ -172,13 +175,16 @@ class Paths : public OnDevices {
     };
     const auto actual = run(layer, x.to(device()));
     const auto expected = run(exact, x.to(torch::kDouble));
-    expect_same_with_gradients(actual, expected, {x}, tolerance);
+    if (with_products) {
+      expect_same_with_gradients(actual, expected, {x}, tolerance);
+    }
     expect_close(gradients(actual, layer->parameters()), gradients(expected, exact->parameters()),
                  tolerance);
   }
 
   template <typename Layer>
-  static void expect_lstm_equals_float64(Layer lstm, std::int64_t steps, double tolerance) {
+  static void expect_lstm_equals_float64(Layer lstm, std::int64_t steps, double tolerance,
+                                         bool with_products = true) {
     const std::int64_t units = lstm->options.hidden_size();
     lstm->to(torch::kHalf);
     Layer exact(std::dynamic_pointer_cast<typename Layer::Impl>(lstm->clone()));
@@ -196,7 +202,13 @@ class Paths : public OnDevices {
     const auto expected = run(exact, torch::kDouble);
     expect_close(actual, expected, tolerance);
     if (at::GradMode::is_enabled()) {
-      expect_close(gradients(actual, {x, state}), gradients(expected, {x, state}), tolerance);
+      const auto sources = [&](const Layer& module) {
+        std::vector<at::Tensor> all = with_products ? std::vector{x} : module->parameters();
+        all.push_back(state);
+        return all;
+      };
+      expect_close(gradients(actual, sources(lstm)), gradients(expected, sources(exact)),
+                   tolerance);
     }
   }
 };
@@ -217,12 +229,13 @@ TEST_P(Paths, ASingleStep) {
   expect_halves_equal_float64("step", 1);
 }
 
-// Forward alone, since the backward of the second stage needs cuBLAS.
-TEST_P(Paths, TwoStagesWithTheFusedAndStepKernelsAlone) {
+TEST_P(Paths, TwoStagesWithTheFusedKernelsAlone) {
+  expect_two_stages_equal_float64("fused", 150, /*with_products=*/false);
+}
+
+TEST_P(Paths, TwoStagesInASingleStep) {
   const at::NoGradGuard no_grad;
-  for (const auto& [path, steps] : {std::pair("fused", 150), {"step", 1}}) {
-    expect_two_stages_equal_float64(path, steps);
-  }
+  expect_two_stages_equal_float64("step", 1);
 }
 
 TEST_P(Paths, TwoStagesWithProducts) {
@@ -245,6 +258,12 @@ TEST_P(Paths, APackedBatchInOneLaunch) {
   const OnPath forced("small", device());
   expect_packed_equals_float64(
       QuasiGRU(QuasiGRUOptions(13, 37).num_layers(2).window(2).bidirectional(true)), 0x1p-7);
+}
+
+TEST_P(Paths, APackedBatchInTf32WithTheFusedKernelsAlone) {
+  const OnPath forced("fused", device());
+  expect_packed_equals_float64(QuasiGRU(QuasiGRUOptions(37, 150).window(2)), 0x1p-8,
+                               /*with_products=*/false);
 }
 
 TEST_P(Paths, APackedBatchInTf32WithProducts) {

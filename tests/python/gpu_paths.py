@@ -35,6 +35,13 @@ def call(module, precision, *arguments, **options):
         return module(*arguments, **options)
 
 
+def kernels_of(work):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    return " ".join(event.name for event in profile.events())
+
+
 def assert_near(actual, expected, tolerance):
     """In the norm, and twice as much for any one element."""
     for index, (got, wanted) in enumerate(zip(tensors(actual), tensors(expected), strict=True)):

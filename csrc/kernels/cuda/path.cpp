@@ -25,7 +25,12 @@ struct JobTimes {
   double unaligned_rows;  ///< What they add to the epilogue.
 };
 constexpr JobTimes kForward{0.53, 4.5, 3};
-constexpr JobTimes kBackward{0.65, 10, 12};
+/// These two are fitted to where the paths tie in training, which the card's power limit decides.
+constexpr JobTimes kSavingForward{0.77, 5.5, 3};
+constexpr JobTimes kBackward{0.77, 12, 2};
+
+/// A job of a last stage's backward, which has no GEMM.
+constexpr double kScanJob = 6.5;
 
 /// For a cell to pass from one tile to the next.
 constexpr double kLink = 0.4;
@@ -76,13 +81,12 @@ double call_time(const LayerSizes& layer, int launches, double kernels) {
                   launches * kGap + kernels);
 }
 
-double fused_kernel_time(const LayerSizes& layer, const Stage& stage, int multiprocessors,
-                         const JobTimes& job) {
+/// `lines` are the depth of the kernel's GEMM.
+double fused_kernel_time(const LayerSizes& layer, const Stage& stage, int lines,
+                         int multiprocessors, const JobTimes& job) {
   const sm90::Tiling tiling = tile_stage(layer, stage);
-  const sm90::Window input{static_cast<int>(layer.features), static_cast<int>(layer.window)};
   const double size = layer.gates * tiling.steps / 48.0;
-  const double gemm =
-      job.line * size * (input.lines(layer.element_bytes) + stage.cells.lines(layer.element_bytes));
+  const double gemm = job.line * size * lines;
   const bool is_aligned = stage.units * layer.element_bytes % 16 == 0;
   const double pooling = (job.epilogue + (is_aligned ? 0 : job.unaligned_rows)) * size;
   const double waves =
@@ -92,14 +96,29 @@ double fused_kernel_time(const LayerSizes& layer, const Stage& stage, int multip
   return gemm + pooling + std::max(busy, links * kLink);
 }
 
+/// Without the gradients of the input and the weights, as is `portable_time`.
 double fused_time(const LayerSizes& layer, int multiprocessors) {
+  const int stages = stage_count(layer);
+  const sm90::Window input{static_cast<int>(layer.features), static_cast<int>(layer.window)};
   double kernels = 0;
-  for (int index = 0; index < stage_count(layer); ++index) {
+  for (int index = 0; index < stages; ++index) {
     const Stage stage = stage_of(layer, index);
-    kernels += fused_kernel_time(layer, stage, multiprocessors, kForward);
-    kernels += layer.training ? fused_kernel_time(layer, stage, multiprocessors, kBackward) : 0;
+    const int lines = input.lines(layer.element_bytes) + stage.cells.lines(layer.element_bytes);
+    kernels += fused_kernel_time(layer, stage, lines, multiprocessors,
+                                 layer.training ? kSavingForward : kForward);
   }
-  return call_time(layer, stage_count(layer) * (layer.training ? 4 : 2), kernels);
+  if (!layer.training) {
+    return call_time(layer, 1 + stages, kernels);
+  }
+  const sm90::Tiling last = tile_stage(layer, stage_of(layer, stages - 1));
+  kernels += kScanJob * layer.gates * last.steps / 48 *
+             std::max(real(last.tiles) * last.columns() / multiprocessors, 2.0);
+  if (stages == 2) {
+    const sm90::Window gates{static_cast<int>(layer.gates * layer.second_units), 1};
+    kernels += fused_kernel_time(layer, stage_of(layer, 0), gates.lines(layer.element_bytes),
+                                 multiprocessors, kBackward);
+  }
+  return call_time(layer, 2 * (1 + stages) + (stages - 1) * layer.directions, kernels);
 }
 
 /// For one byte of one token's element: the GEMM over a window, and writing that out.
@@ -120,20 +139,20 @@ double portable_time(const LayerSizes& layer, int multiprocessors) {
   int launches = 3 + stage_count(layer) * layer.directions * (layer.training ? 4 : 2);
   if (layer.second_units > 0) {
     const double gates = real(layer.second_units * layer.gates);
-    per_byte += window_time(layer.units, kCellTaps, 2 * gates, gates);
+    per_byte += window_time(layer.units, kCellTaps, 2 * gates, gates) * (layer.training ? 2 : 1);
     launches += 4 * layer.directions;
   }
   return call_time(layer, launches, rows * layer.element_bytes / multiprocessors * per_byte);
 }
 
-/// The GEMMs of backward, which both of those paths leave to the library.
+/// The gradients of the input and the weights, which cost both of those paths about the same.
 double backward_gemms_time(const LayerSizes& layer, int multiprocessors) {
   const double weights =
-      real(layer.gates * ((layer.units + layer.second_units) * layer.window * layer.features +
+      real(layer.gates * (2 * (layer.units + layer.second_units) * layer.window * layer.features +
                           layer.second_units * kCellTaps * layer.units));
   return call_time(layer, 8 + 8 * layer.directions,
-                   2 * weights * real(layer.batch.tokens() * layer.directions) *
-                       layer.element_bytes / (kGemmBytes * multiprocessors));
+                   weights * real(layer.batch.tokens() * layer.directions) * layer.element_bytes /
+                       (kGemmBytes * multiprocessors));
 }
 
 double small_time(const LayerSizes& layer, int multiprocessors) {

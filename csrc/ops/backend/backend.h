@@ -60,7 +60,7 @@ class Backend {
   virtual void clear(const at::Tensor& matrix) const { matrix.zero_(); }
   virtual at::Tensor sum_rows(const at::Tensor& matrix) const { return matrix.sum(0); }
 
-  /// Returns a copy of a contiguous float32 matrix's transpose, with zeros up to this many columns.
+  /// Returns a copy of a contiguous matrix's transpose, with zeros up to this many columns.
   virtual at::Tensor transpose(const at::Tensor& matrix, std::int64_t columns) const;
 
   /// The output has contiguous rows. Its dtype is the operands', or float32 if there is no bias.

@@ -85,12 +85,11 @@ class CudaBackend final : public Backend {
   }
 
   at::Tensor transpose(const at::Tensor& matrix, std::int64_t columns) const override {
-    constexpr std::int64_t kCacheLine = 32;
-    const std::int64_t pitch = kernels::ceil_div(columns, kCacheLine) * kCacheLine;
+    const std::int64_t cache_line = 128 / matrix.element_size();
+    const std::int64_t pitch = kernels::ceil_div(columns, cache_line) * cache_line;
     const at::Tensor result = allocate({matrix.size(1), pitch}, matrix);
-    gpu::launch_transpose({matrix.const_data_ptr<float>(), result.data_ptr<float>(), matrix.size(0),
-                           matrix.size(1), pitch},
-                          c10::cuda::getCurrentCUDAStream());
+    gpu::launch_transpose({address(matrix), address(result), matrix.size(0), matrix.size(1), pitch},
+                          element_of(matrix), c10::cuda::getCurrentCUDAStream());
     C10_CUDA_KERNEL_LAUNCH_CHECK();
     return subview(result, 1, 0, columns);
   }

@@ -21,7 +21,7 @@ void check_counts(const Call& call, const Kind& kind) {
   check_optional("biases", call.biases.size(), call.bias_terms() == 2 ? 2 * layers : layers);
   check_optional("zoneout_masks", call.zoneout_masks.size(), call.weights.size());
   check_optional("dropout_masks", call.dropout_masks.size(), depth - 1);
-  check_optional("plan", call.plan.size(), kSavesGates + depth);
+  check_optional("plan", call.plan.size(), kSavesGateMatrix + depth);
 }
 
 void check_mask(const Call& call, at::TensorList masks, std::size_t index, std::int64_t units) {

@@ -84,7 +84,7 @@ enum Result : std::uint8_t { kOutput, kLastCells, kLastOutputs, kLaterInputs };
 enum PlanEntry : std::uint8_t {
   kAlignment,   ///< The bytes to which the operands' rows are padded.
   kSavesInput,  ///< 1 to save copies of the input and the histories, just after the later inputs.
-  kSavesGates,  ///< From here on, one for each level: 0 if its backward computes the gates again.
+  kSavesGateMatrix,  ///< From here on, one for each level: 0 if it takes the fused path.
 };
 
 /// Calls `_levels`, or for quantized weights does what it would.

@@ -65,9 +65,10 @@ StageStates forward_states(const Call& call, const Level& level) {
 }
 
 /// A compiled graph may have planned the fused kernel and now run without it, as when TF32 was
-/// switched off since. It then saves no gates, and backward may find the switch either way.
+/// switched off since. It then saves no matrix of gates, and backward may find the switch either
+/// way.
 bool has_lost_fused_path(const Level& level) {
-  return level.training && !level.saves_gates && level.path == Path::Portable;
+  return level.training && !level.saves_gate_matrix && level.path == Path::Portable;
 }
 
 at::Tensor run_level(const Forward& pass) {
@@ -237,7 +238,7 @@ void run_backward(Execution& execution, const Tensors& result_grads, c10::ArrayR
     const Operands operands = std::move(execution.operands[depth]);
     Activations activations = std::move(execution.activations[depth]);
     if (has_lost_fused_path(level)) {
-      level.saves_gates = true;
+      level.saves_gate_matrix = true;
       Forward{{level, operands, forward_states(call, level)}, activations}.run();
     }
     Backward{{level, operands, execution.states}, activations, wanted[depth], grads[depth]}.run(

@@ -1,13 +1,10 @@
 // The fused path: it describes each stage of a level to the Hopper kernel in kernels/cuda/sm90.
-#include <ATen/cuda/CUDAContextLight.h>
+#include "ops/levels/fused.h"
 
-#include "kernels/cuda/sm90/launch.h"
-#include "ops/levels/paths.h"
+#include <ATen/cuda/CUDAContextLight.h>
 
 namespace torchqrnn::ops::levels {
 namespace {
-
-namespace sm90 = kernels::cuda::sm90;
 
 /// Describes the last dimension of an array from `first` on, in runs of `units`.
 sm90::Rows describe_rows(const at::Tensor& array, std::int64_t first, std::int64_t units) {
@@ -18,64 +15,49 @@ sm90::Rows describe_rows(const at::Tensor& array, std::int64_t first, std::int64
   return {data, static_cast<int>(pitch), is_aligned ? 1 : 0};
 }
 
-sm90::Source describe_source(const at::Tensor& steps, const at::Tensor& history,
-                             const at::Tensor& weight, std::int64_t first_row) {
-  return {address(steps), address(history, history.defined() ? history.numel() : 0),
-          address(weight, first_row * weight.size(1))};
+void set_windows(sm90::LayerArgs& args, const Level& level, sm90::Window first,
+                 sm90::Window second = {}) {
+  const auto element_bytes = static_cast<std::int64_t>(c10::elementSize(level.dtype));
+  args.windows[0] = first;
+  args.windows[1] = second;
+  args.lines = first.lines(element_bytes) + second.lines(element_bytes);
 }
 
-sm90::Tiling tile_stage(const Level& level, const at::Tensor& input, int stage) {
-  const SequenceLayout& layout = level.layout;
-  return sm90::tile_layer(
-      {layout.steps(input).expect_int(), layout.sequences(input).expect_int(), layout.is_ragged()},
-      level.units[stage], level.kind->rules[stage].gates, level.window + stage * kCellTaps,
-      level.directions);
-}
-
-/// What the backward kernel fills.
-struct GateGrads {
-  PerDirection<at::Tensor> of_groups{};
-  at::Tensor bias_sums{};  ///< Optional rows, one for each tile, whose sum is every bias gradient.
-};
-
-/// Runs one stage of all directions. With `grads` it runs backward, and `outputs` are their
-/// gradients. Either way, their rows must be contiguous and evenly spaced.
-void launch_stage(const LevelPass& pass, const Activations& activations, int stage,
-                  const PerDirection<at::Tensor>& outputs, const GateGrads* grads = nullptr) {
+/// Describes one stage of all directions, with forward's GEMM and without its output.
+sm90::LayerArgs describe_stage(const LevelPass& pass, const Activations& activations, int stage,
+                               const kernels::Sequences& sequences, std::int64_t table_taps) {
   const auto& [level, operands, all_states] = pass;
   const States& states = all_states[stage];
   const ScanOptions options = level.scan_options(stage);
-  const KernelLayout steps(level.layout, operands.input);
   const auto across = static_cast<int>(operands.input.size(1));
   sm90::LayerArgs args;
-  args.sequences = steps.sequences;
+  args.sequences = sequences;
   args.step_rows = level.layout.batch_first ? 1 : across;
   args.batch_rows = level.layout.batch_first ? across : 1;
-  args.windows[0] = {static_cast<int>(level.padded_features), static_cast<int>(level.window)};
-  if (stage > 0) {
-    args.windows[1] = {static_cast<int>(level.padded_cells), kCellTaps};
-  }
-  args.lines = args.windows[0].lines(operands.input.element_size()) +
-               args.windows[1].lines(operands.input.element_size());
+  set_windows(args, level,
+              {static_cast<int>(level.padded_features), static_cast<int>(level.window)},
+              {static_cast<int>(level.padded_cells), static_cast<int>(stage * kCellTaps)});
   args.units = static_cast<int>(level.units[stage]);
   args.gate_scale = static_cast<float>(options.gate_scale);
   args.inverse_gate_scale = static_cast<float>(options.inverse_gate_scale());
   args.forget_sign = static_cast<float>(options.forget_sign());
   args.multiprocessors = at::cuda::getCurrentDeviceProperties()->multiProcessorCount;
-  args.checkpoints = static_cast<float*>(address(activations.checkpoints[stage]));
-  args.tiling = tile_stage(level, operands.input, stage);
+  args.saved = static_cast<float*>(address(activations.checkpoints[stage]));
+  args.tiling = sm90::tile_layer({sequences.steps, sequences.count(), sequences.is_ragged()},
+                                 args.units, options.rule.gates, table_taps, level.directions);
 
   for (int direction = 0; direction < level.directions; ++direction) {
     const int group = level.group_of(direction);
     const std::size_t layer = level.layer(direction);
     const std::int64_t first_gate = level.first_gate(direction, stage);
     sm90::Direction& side = args.directions[direction];
-    side.sources[0] = describe_source(operands.input, operands.histories[direction],
-                                      operands.weights[group], first_gate);
+    side.sources[0] =
+        describe_source(as_matrix(operands.input), operands.histories[direction],
+                        subview(operands.weights[group], 0, first_gate, level.rows_of(stage)));
     if (stage > 0) {
       side.sources[1] =
-          describe_source(activations.cells[direction], activations.first_cells[direction],
-                          operands.cell_weights[direction], 0);
+          describe_source(as_matrix(activations.cells[direction]),
+                          activations.first_cells[direction], operands.cell_weights[direction]);
     }
     side.bias = address(operands.biases[group], first_gate);
     pass.describe_bias_terms(side.terms, direction);
@@ -84,33 +66,54 @@ void launch_stage(const LevelPass& pass, const Activations& activations, int sta
     side.carry_out = static_cast<float*>(states.address_in(states.leaving, layer));
     side.rounded_cell = states.address_in(states.rounded_cells, layer);
     side.last_output = states.address_in(states.last_outputs, layer);
-    side.output = describe_rows(outputs[direction], 0, args.units);
     side.reverse = level.reverse[direction] ? 1 : 0;
-    if (grads != nullptr) {
-      side.gate_grads = describe_rows(grads->of_groups[group], first_gate, args.units);
+  }
+  return args;
+}
+
+/// The launches of one pass over a level, with the workspace that they share.
+class Launches {
+ public:
+  PerStage<sm90::LayerArgs> stages;
+
+  /// It starts the kernel that fills the workspace, and `window_rows` too if that is defined.
+  Launches(const LevelPass& pass, const Activations& activations, std::int64_t table_taps,
+           const at::Tensor& window_rows = {})
+      : level_(pass.level),
+        layout_(level_.layout, pass.operands.input),
+        element_(element_of(pass.operands.input)) {
+    PerStage<std::int64_t> progress_words{};
+    for (int stage = 0; stage < level_.kind->stages; ++stage) {
+      stages[stage] = describe_stage(pass, activations, stage, layout_.sequences, table_taps);
+      progress_words[stage] = stages[stage].tiling.progress_words();
     }
-    if (grads != nullptr && grads->bias_sums.defined()) {
-      side.bias_grads = describe_rows(
-          grads->bias_sums, direction * level.gate_rows() + level.first_row_of(stage), args.units);
+    // The last stage's progress comes first, since the kernel is given that stage's arguments.
+    const std::int64_t table_words = stages[0].tiling.table_words();
+    const std::int64_t all_progress = progress_words[0] + progress_words[1];
+    workspace_ = allocate({table_words + all_progress}, pass.operands.input, at::kInt);
+    stages[0].tables = stages[1].tables = workspace_.data_ptr<std::int32_t>();
+    stages[1].progress = stages[1].tables + table_words;
+    stages[0].progress = stages[1].progress + progress_words[1];
+    if constexpr (kWithHopperKernels) {
+      C10_CUDA_CHECK(sm90::launch_tables(stages[level_.last_stage()], all_progress,
+                                         static_cast<std::int32_t*>(address(window_rows)),
+                                         c10::cuda::getCurrentCUDAStream()));
     }
   }
 
-  if constexpr (kWithHopperKernels) {
-    const c10::DataPtr workspace =
-        at::cuda::getCUDADeviceAllocator()->allocate(args.tiling.workspace_bytes());
-    args.workspace = workspace.get();
-    cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-    C10_CUDA_CHECK(sm90::launch_tables(args, stream));
-    C10_CUDA_CHECK((grads != nullptr ? sm90::launch_backward : sm90::launch_forward)(
-        args, options.rule, element_of(operands.input), stream));
+  void run(int stage, bool backward) const {
+    if constexpr (kWithHopperKernels) {
+      C10_CUDA_CHECK((backward ? sm90::launch_backward : sm90::launch_forward)(
+          stages[stage], level_.kind->rules[stage], element_, c10::cuda::getCurrentCUDAStream()));
+    }
   }
-}
 
-/// Returns `part(direction)` for each of the level's directions.
-template <typename Part>
-PerDirection<at::Tensor> by_direction(const Level& level, const Part& part) {
-  return {part(0), level.directions > 1 ? part(1) : at::Tensor()};
-}
+ private:
+  const Level& level_;
+  KernelLayout layout_;
+  kernels::Element element_;
+  at::Tensor workspace_;
+};
 
 at::Tensor with_contiguous_rows(const at::Tensor& steps) {
   constexpr std::int64_t kLongestPitch = 1 << 28;
@@ -119,23 +122,91 @@ at::Tensor with_contiguous_rows(const at::Tensor& steps) {
   return as_steps(fits ? rows : rows.clone(at::MemoryFormat::Contiguous), steps);
 }
 
-/// Returns each direction's part of the output, or of its gradient, that the last stage has.
-PerDirection<at::Tensor> last_stage_parts(const Level& level, const at::Tensor& output) {
-  const at::Tensor rows = with_contiguous_rows(output);
-  return by_direction(
-      level, [&](int direction) { return level.output_part(rows, direction, level.last_stage()); });
+/// What the backward kernels read and fill, beyond what forward's did.
+struct BackwardArrays {
+  at::Tensor output_grad;                   ///< Its rows are contiguous and evenly spaced.
+  PerDirection<at::Tensor> gate_grads{};    ///< For each group.
+  PerDirection<at::Tensor> cell_weights{};  ///< Transposed.
+  at::Tensor bias_sums{};  ///< Optional rows, one for each tile, whose sum is every bias gradient.
+};
+
+/// Turns a stage's arguments for forward into those for backward.
+void describe_backward(sm90::LayerArgs& args, const Level& level, int stage,
+                       const BackwardArrays& arrays) {
+  const bool is_last = stage == level.last_stage();
+  const auto second_gates = static_cast<int>(level.padded_gate_rows - level.stage_offsets[1]);
+  set_windows(args, level, {second_gates, is_last ? 0 : 1});
+  for (int direction = 0; direction < level.directions; ++direction) {
+    sm90::Direction& side = args.directions[direction];
+    if (is_last || level.kind->is_gru) {
+      side.output =
+          describe_rows(level.output_part(arrays.output_grad, direction, stage), 0, args.units);
+    }
+    if (!is_last) {
+      side.sources[0] = describe_source(gate_grads_from(level, arrays.gate_grads, direction, 1), {},
+                                        arrays.cell_weights[direction]);
+    }
+    side.gate_grads =
+        describe_rows(gate_grads_from(level, arrays.gate_grads, direction, stage), 0, args.units);
+    if (arrays.bias_sums.defined()) {
+      side.bias_grads = describe_rows(
+          arrays.bias_sums, direction * level.gate_rows() + level.first_row_of(stage), args.units);
+    }
+  }
+}
+
+/// Fills `gate_grads` and any `window_rows`, and finds the gradients of the biases.
+void find_gate_grads(const Backward& pass, const at::Tensor& output_grad,
+                     const PerDirection<at::Tensor>& gate_grads, const at::Tensor& window_rows) {
+  const Level& level = pass.level;
+  const Backend& backend = backend_of(output_grad);
+  BackwardArrays arrays{with_contiguous_rows(output_grad), gate_grads};
+  for (int direction = 0; level.has_two_stages() && direction < level.directions; ++direction) {
+    const at::Tensor& weight = pass.operands.cell_weights[direction];
+    arrays.cell_weights[direction] = backend.transpose(weight, weight.size(0));
+  }
+  // A first stage's GEMM reads each token's own row, which is the first tap of any window.
+  Launches launches(pass, pass.activations, /*table_taps=*/level.last_stage(), window_rows);
+  if (pass.wanted.biases) {
+    // Every stage has the same tiles.
+    const int tiles = launches.stages[0].tiling.paired_tiles();
+    arrays.bias_sums =
+        allocate({tiles, level.directions * level.gate_rows()}, output_grad, at::kFloat);
+  }
+  for (int stage = level.last_stage(); stage >= 0; --stage) {
+    describe_backward(launches.stages[stage], level, stage, arrays);
+    launches.run(stage, /*backward=*/true);
+  }
+  if (pass.wanted.biases) {
+    const at::Tensor all = backend.sum_rows(arrays.bias_sums);
+    for (int direction = 0; direction < level.directions; ++direction) {
+      pass.grads.biases[direction] =
+          subview(all, 0, direction * level.gate_rows(), level.gate_rows());
+    }
+  }
 }
 
 }  // namespace
 
 at::Tensor Forward::fused() const {
   RECORD_FUNCTION("torchqrnn::fused_forward", c10::ArrayRef<const c10::IValue>());
-  if (level.has_two_stages()) {
-    launch_stage(*this, activations, 0,
-                 by_direction(level, [&](int direction) { return allocate_cells(direction); }));
-  }
+  const int last = level.last_stage();
+  PerStage<PerDirection<at::Tensor>> outputs;
   at::Tensor output = allocate_output();
-  launch_stage(*this, activations, level.last_stage(), last_stage_parts(level, output));
+  for (int direction = 0; direction < level.directions; ++direction) {
+    outputs[last][direction] = level.output_part(output, direction, last);
+    if (level.has_two_stages()) {
+      outputs[0][direction] = allocate_cells(direction);
+    }
+  }
+  Launches launches(*this, activations, level.taps());
+  for (int stage = 0; stage <= last; ++stage) {
+    for (int direction = 0; direction < level.directions; ++direction) {
+      launches.stages[stage].directions[direction].output =
+          describe_rows(outputs[stage][direction], 0, level.units[stage]);
+    }
+    launches.run(stage, /*backward=*/false);
+  }
   for (int direction = 0; direction < level.directions; ++direction) {
     output_cells(direction, output);
   }
@@ -144,33 +215,29 @@ at::Tensor Forward::fused() const {
 
 void Backward::fused(at::Tensor output_grad) const {
   RECORD_FUNCTION("torchqrnn::fused_backward", c10::ArrayRef<const c10::IValue>());
-  GateGrads gates;
-  if (wanted.biases) {
-    // Every stage has the same tiles.
-    const int tiles = tile_stage(level, operands.input, 0).paired_tiles();
-    gates.bias_sums =
-        allocate({tiles, level.directions * level.gate_rows()}, output_grad, at::kFloat);
+  PerDirection<at::Tensor> gate_grads;
+  for (int group = 0; group < level.groups(); ++group) {
+    gate_grads[group] = allocate_gate_grads(group);
+  }
+  const bool own = (wanted.weights[0] || wanted.weights[1]) && has_own_weight_grads(*this);
+  at::Tensor window_rows;
+  if (own) {
+    window_rows =
+        allocate({level.directions * level.taps(), operands.tokens()}, operands.input, at::kInt);
+  }
+  find_gate_grads(*this, std::exchange(output_grad, {}), gate_grads, window_rows);
+  if (own) {
+    find_weight_grads(*this, std::exchange(window_rows, {}), gate_grads);
+  }
+  for (int direction = 0; !own && direction < level.directions; ++direction) {
+    find_cell_weight_grad(direction, gate_grads[level.group_of(direction)]);
   }
   for (int group = 0; group < level.groups(); ++group) {
-    gates.of_groups[group] = allocate_gate_grads(group);
-  }
-  launch_stage(*this, activations, level.last_stage(), last_stage_parts(level, output_grad),
-               &gates);
-  if (level.has_two_stages()) {
-    const auto cell_grads = [&](int direction) {
-      return through_cell_gemm(direction, gates.of_groups[level.group_of(direction)], output_grad);
-    };
-    launch_stage(*this, activations, 0, by_direction(level, cell_grads), &gates);
-  }
-  output_grad.reset();
-  if (wanted.biases) {
-    const at::Tensor all = backend_of(operands.input).sum_rows(gates.bias_sums);
-    grads.biases = by_direction(level, [&](int direction) {
-      return subview(all, 0, direction * level.gate_rows(), level.gate_rows());
-    });
-  }
-  for (int group = 0; group < level.groups(); ++group) {
-    through_input_gemm(group, std::exchange(gates.of_groups[group], {}));
+    const at::Tensor of_group = std::exchange(gate_grads[group], {});
+    if (!own) {
+      find_input_weight_grads(group, of_group);
+    }
+    add_input_grad(group, of_group);
   }
 }
 

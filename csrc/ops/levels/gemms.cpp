@@ -125,10 +125,14 @@ std::int64_t WindowedGemm::gate_grad_rows() const {
   return summed_rows(*this, tokens_of(*this));
 }
 
+bool WindowedGemm::weight_grad_reads_input() const {
+  // A batch's padding may hold NaN, which its zero gradient would not cancel.
+  return reads_input(*this, /*may_shift=*/true) && !layout.has_padding();
+}
+
 at::Tensor WindowedGemm::weight_grad(const at::Tensor& gate_grads, at::ScalarType dtype) const {
   const Backend& backend = backend_of(input);
-  // A batch's padding may hold NaN, which its zero gradient would not cancel.
-  const bool in_place = reads_input(*this, /*may_shift=*/true) && !layout.has_padding();
+  const bool in_place = weight_grad_reads_input();
   at::Tensor by_feature = in_place ? as_matrix(input) : im2col(*this);
   by_feature = transposes_input(*this) ? backend.transpose(by_feature, gate_grads.size(0))
                                        : transpose_view(by_feature);
@@ -221,14 +225,19 @@ at::Tensor Backward::allocate_gate_grads(int group) const {
   return gate_grads;
 }
 
-at::Tensor Backward::through_cell_gemm(int direction, const at::Tensor& gate_grads,
-                                       const at::Tensor& output_grad) const {
-  const WindowedGemm gemm = cell_gemm(activations, direction);
-  const at::Tensor stage_grads = second_stage_of(level, direction, gate_grads);
+void Backward::find_cell_weight_grad(int direction, const at::Tensor& gate_grads) const {
   if (wanted.weights[1]) {
     grads.weights[1][direction] = unpadded_weight_grad(
-        level, direction, 1, gemm.weight_grad(stage_grads, level.weight_grad_type));
+        level, direction, 1,
+        cell_gemm(activations, direction)
+            .weight_grad(second_stage_of(level, direction, gate_grads), level.weight_grad_type));
   }
+}
+
+at::Tensor Backward::find_cell_grads(int direction, const at::Tensor& gate_grads,
+                                     const at::Tensor& output_grad) const {
+  const WindowedGemm gemm = cell_gemm(activations, direction);
+  const at::Tensor stage_grads = second_stage_of(level, direction, gate_grads);
   at::Tensor padded;
   grads.first_cells[direction] =
       subview(gemm.add_input_grad(stage_grads, padded, level.dtype), 2, 0, level.units[0]);
@@ -237,18 +246,22 @@ at::Tensor Backward::through_cell_gemm(int direction, const at::Tensor& gate_gra
                             : cell_grads;
 }
 
-void Backward::through_input_gemm(int group, const at::Tensor& gate_grads) const {
-  const WindowedGemm gemm = input_gemm(group);
-  const int first = group * level.group_size;
+void Backward::find_input_weight_grads(int group, const at::Tensor& gate_grads) const {
   if (wanted.weights[0]) {
-    const at::Tensor of_group = gemm.weight_grad(gate_grads, level.weight_grad_type);
-    for (int direction = first; direction < first + level.group_size; ++direction) {
+    const at::Tensor of_group = input_gemm(group).weight_grad(gate_grads, level.weight_grad_type);
+    for (int direction = group * level.group_size; level.group_of(direction) == group;
+         ++direction) {
       grads.weights[0][direction] = unpadded_weight_grad(level, direction, 0, of_group);
     }
   }
+}
+
+void Backward::add_input_grad(int group, const at::Tensor& gate_grads) const {
   if (wanted.input) {
-    grads.histories[first] = subview(gemm.add_input_grad(gate_grads, grads.input, grads.input_type),
-                                     2, 0, level.features);
+    const at::Tensor history_grad =
+        input_gemm(group).add_input_grad(gate_grads, grads.input, grads.input_type);
+    const int first = group * level.group_size;
+    grads.histories[first] = subview(history_grad, 2, 0, level.features);
   }
 }
 

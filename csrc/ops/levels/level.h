@@ -38,6 +38,8 @@ struct Shape {
   SequenceLayout layout_of(int direction) const { return layout.directed(reverse[direction]); }
   bool has_two_stages() const { return kind->stages == 2; }
   int last_stage() const { return kind->stages - 1; }
+  /// Those of the input's window, and of a second stage's over the cells.
+  std::int64_t taps() const { return window + last_stage() * kCellTaps; }
   at::ScalarType cell_type() const { return at::toOpMathType(dtype); }
 
   /// The caller's first weight has each stage's rows, one stage after the other.
@@ -56,7 +58,7 @@ struct Shape {
 struct Plan {
   Path path = Path::Portable;
   bool training = false;
-  bool saves_gates = false;  ///< The fused path's backward computes them again instead.
+  bool saves_gate_matrix = false;  ///< The fused path saves its gates with its checkpoints instead.
   bool tf32 = false;
   bool fits_fused = false;  ///< The card runs the fused kernel at these sizes, if the dtype allows.
 

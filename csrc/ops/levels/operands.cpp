@@ -202,7 +202,7 @@ void Execution::visit_saved(
       if (call.bias_terms() == 1 && !level.kind->rules[0].turns) {
         visit_if_copied(operands[depth].biases[group], call.biases[layer], level.group_gate_rows());
       }
-      if (level.saves_gates) {
+      if (level.saves_gate_matrix) {
         visit(activations[depth].gates[group], {size0 * size1, level.group_gate_rows()},
               call.dtype);
       }

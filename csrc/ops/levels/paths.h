@@ -23,6 +23,8 @@ struct WindowedGemm {
 
   /// Returns how many rows `gate_grads` must have. Those beyond the tokens must be zeros.
   std::int64_t gate_grad_rows() const;
+  /// True if `weight_grad` need not write the windows out.
+  bool weight_grad_reads_input() const;
   at::Tensor weight_grad(const at::Tensor& gate_grads, at::ScalarType dtype) const;
 
   /// Adds to `input_grad`, or makes it if it is undefined. Returns the gradient of any history.
@@ -76,13 +78,15 @@ struct Backward : LevelPass {
   /// Returns a matrix for a group's gate gradients, with zeros in its padding.
   at::Tensor allocate_gate_grads(int group) const;
 
-  /// Differentiates a second stage's GEMM. Returns the whole gradient of the first stage's cells,
-  /// with contiguous and evenly spaced rows.
-  at::Tensor through_cell_gemm(int direction, const at::Tensor& gate_grads,
-                               const at::Tensor& output_grad) const;
+  /// These differentiate the GEMMs through the library, where that is wanted. `gate_grads` are a
+  /// group's.
+  void find_input_weight_grads(int group, const at::Tensor& gate_grads) const;
+  void find_cell_weight_grad(int direction, const at::Tensor& gate_grads) const;
+  void add_input_grad(int group, const at::Tensor& gate_grads) const;
 
-  /// Differentiates a group's GEMM over the input.
-  void through_input_gemm(int group, const at::Tensor& gate_grads) const;
+  /// Returns the whole gradient of a first stage's cells, with contiguous and evenly spaced rows.
+  at::Tensor find_cell_grads(int direction, const at::Tensor& gate_grads,
+                             const at::Tensor& output_grad) const;
 };
 
 /// All that one run of either operator holds.

@@ -51,13 +51,14 @@ void pad_sizes(Level& level, std::int64_t alignment) {
 /// A compiled graph made its plan when it was traced. It may now run at other sizes, or with TF32
 /// switched, and must still save the same tensors.
 void follow_saved_plan(const Call& call, PerLevel<Level>& levels) {
-  const at::IntArrayRef saves_gates = call.plan.slice(kSavesGates);
-  const bool stays_small = levels[0].path == Path::Small && std::ranges::count(saves_gates, 0) == 0;
+  const at::IntArrayRef saves_gate_matrix = call.plan.slice(kSavesGateMatrix);
+  const bool stays_small =
+      levels[0].path == Path::Small && std::ranges::count(saves_gate_matrix, 0) == 0;
   for (std::size_t depth = 0; depth < levels.size(); ++depth) {
     Level& level = levels[depth];
-    level.saves_gates = saves_gates[depth] != 0;
+    level.saves_gate_matrix = saves_gate_matrix[depth] != 0;
     if (!stays_small) {
-      level.path = !level.saves_gates && level.may_fuse() ? Path::Fused : Path::Portable;
+      level.path = !level.saves_gate_matrix && level.may_fuse() ? Path::Fused : Path::Portable;
     }
   }
 }
@@ -99,10 +100,11 @@ PerLevel<Level> plan_levels(const Call& call, bool training) {
 
 c10::SymInt Level::checkpoint_count(int stage, const at::Tensor& input) const {
   const Rule& rule = kind->rules[stage];
-  const c10::SymInt of_direction = saves_gates ? checkpoint_size(layout, input, rule, units[stage])
-                                               : kernels::cuda::sm90::count_checkpoints(
-                                                     layout.steps(input), layout.sequences(input),
-                                                     layout.is_ragged(), rule.gates, units[stage]);
+  const c10::SymInt of_direction =
+      saves_gate_matrix
+          ? checkpoint_size(layout, input, rule, units[stage])
+          : kernels::cuda::sm90::count_saved_floats(layout.steps(input), layout.sequences(input),
+                                                    layout.is_ragged(), rule.gates, units[stage]);
   return of_direction * directions;
 }
 

@@ -129,15 +129,17 @@ void Backward::portable(at::Tensor output_grad) const {
       bias = scan_backward(*this, direction, last, level.output_part(output_grad, direction, last),
                            gate_grads);
       if (level.has_two_stages()) {
+        find_cell_weight_grad(direction, gate_grads);
         const at::Tensor of_first_stage = scan_backward(
-            *this, direction, 0, through_cell_gemm(direction, gate_grads, output_grad), gate_grads);
+            *this, direction, 0, find_cell_grads(direction, gate_grads, output_grad), gate_grads);
         bias = wanted.biases ? at::cat({of_first_stage, bias}) : bias;
       }
     }
     if (group + 1 == level.groups()) {
       output_grad.reset();
     }
-    through_input_gemm(group, gate_grads);
+    find_input_weight_grads(group, gate_grads);
+    add_input_grad(group, gate_grads);
   }
 }
 

@@ -17,6 +17,7 @@ from gpu_paths import (
     call,
     draw_batch,
     exact_twin,
+    kernels_of,
     on_the_forced_path,
     placement,
 )
@@ -46,13 +47,6 @@ def remember_long(module):
                 0, 5, layer.hidden_size
             ).cuda()
     return module
-
-
-def kernels_of(work):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        work()
-        torch.cuda.synchronize()
-    return " ".join(event.name for event in profile.events())
 
 
 @pytest.mark.parametrize("form", ["whole", "lengths", "resets", "packed"])

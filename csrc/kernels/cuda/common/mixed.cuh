@@ -34,7 +34,7 @@ class Reading {
 };
 
 template <typename T>
-__device__ __forceinline__ void write(const Mixed& array, int index, float value) {
+__device__ __forceinline__ void write(const Mixed& array, std::int64_t index, float value) {
   if (sizeof(T) == 2 && array.is_float != 0) {
     static_cast<float*>(array.data)[index] = value;
   } else {

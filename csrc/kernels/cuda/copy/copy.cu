@@ -100,29 +100,32 @@ __global__ void copy_arrays(const __grid_constant__ Copies copies,
 constexpr int kSquare = 64;
 constexpr int kLinesAtOnce = kMaxThreads / kSquare;
 
+template <typename T>
 __global__ void transpose(const __grid_constant__ Transpose args, unsigned squares_across) {
-  __shared__ float square[kSquare][kSquare + 1];
+  __shared__ Accumulator<T> square[kSquare][kSquare + 1];
   const std::int64_t top = std::int64_t{blockIdx.x / squares_across} * kSquare;
   const std::int64_t left = std::int64_t{blockIdx.x % squares_across} * kSquare;
   const int along = threadIdx.x % kSquare;
   const int first_line = threadIdx.x / kSquare;
-  float values[kSquare / kLinesAtOnce];
+  Packed<T, 1> values[kSquare / kLinesAtOnce];
 #pragma unroll
   for (int i = 0; i < kSquare / kLinesAtOnce; ++i) {
     const std::int64_t row = top + first_line + i * kLinesAtOnce;
-    values[i] = Packed<float, 1>::load(args.source + row * args.columns + left + along,
-                                       row < args.rows && left + along < args.columns)[0];
+    values[i] =
+        Packed<T, 1>::load(static_cast<const T*>(args.source) + row * args.columns + left + along,
+                           row < args.rows && left + along < args.columns);
   }
 #pragma unroll
   for (int i = 0; i < kSquare / kLinesAtOnce; ++i) {
-    square[first_line + i * kLinesAtOnce][along] = values[i];
+    square[first_line + i * kLinesAtOnce][along] = values[i][0];
   }
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kSquare / kLinesAtOnce; ++i) {
     const int line = first_line + i * kLinesAtOnce;
     if (left + line < args.columns && top + along < args.pitch) {
-      args.target[(left + line) * args.pitch + top + along] = square[along][line];
+      static_cast<T*>(args.target)[(left + line) * args.pitch + top + along] =
+          T(square[along][line]);
     }
   }
 }
@@ -139,9 +142,11 @@ void launch_copies(const Copies& copies, Element element, cudaStream_t stream) {
   });
 }
 
-void launch_transpose(const Transpose& args, cudaStream_t stream) {
+void launch_transpose(const Transpose& args, Element element, cudaStream_t stream) {
   const std::int64_t across = ceil_div(args.columns, kSquare);
-  transpose<<<ceil_div(args.pitch, kSquare) * across, kMaxThreads, 0, stream>>>(args, across);
+  with_element(element, [&]<typename T>() {
+    transpose<T><<<ceil_div(args.pitch, kSquare) * across, kMaxThreads, 0, stream>>>(args, across);
+  });
 }
 
 }  // namespace torchqrnn::kernels::cuda

@@ -33,13 +33,13 @@ struct Copies {
 void launch_copies(const Copies& copies, Element element, cudaStream_t stream);
 
 struct Transpose {
-  const float* source;  ///< Contiguous (rows, columns).
-  float* target;        ///< (columns, pitch).
+  const void* source;  ///< Contiguous (rows, columns).
+  void* target;        ///< (columns, pitch).
   std::int64_t rows;
   std::int64_t columns;
   std::int64_t pitch;
 };
 
-void launch_transpose(const Transpose& args, cudaStream_t stream);
+void launch_transpose(const Transpose& args, Element element, cudaStream_t stream);
 
 }  // namespace torchqrnn::kernels::cuda

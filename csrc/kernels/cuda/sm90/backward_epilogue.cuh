@@ -1,84 +1,149 @@
-// From recomputed gates to their gradients. The cells come from forward's checkpoints, and their
-// gradient is carried backwards.
+// From the gradient of a stage's output to those of its gates. It carries the cells' gradients
+// backwards through the saved gates, and then replays the cells forwards.
+//
+// A first stage's output is read by the second stage's window, so its gradient is a GEMM over the
+// gradients dG of that stage's gates. The sums then come in two parts, one for each tap: dG[t]·W₀
+// belongs to cell t, and dG[t]·W₁ to cell t − 1. The second part travels back one step, just as the
+// gradient of the recurrence does. So the scan takes it along, stops it at a reset, and at a
+// sequence's start hands it to the first cell.
+//
+// Both passes are loops over batches of steps. Unrolled, they would not fit the instruction cache.
 #pragma once
 
 #include "kernels/cuda/sm90/carry.cuh"
+#include "kernels/cuda/sm90/gate_grads.cuh"
+#include "kernels/cuda/sm90/saved.cuh"
 #include "kernels/cuda/sm90/staging.cuh"
 
 namespace torchqrnn::kernels::cuda::sm90 {
 
-template <typename T, typename R, bool HasResets>
+template <typename T, typename R, bool HasResets, bool FollowsGemm>
 struct BackwardEpilogue {
   using Work = Fragment<T, R, HasResets>;
   using Sums = typename Shared<T, R>::Sums;
   using Cell = typename Work::Cell;
   static constexpr int kRuns = Work::kRuns;
   static constexpr bool kBackward = true;
-  using Gates = typename Work::Activated[kRuns * Work::kSteps];
-  /// The registers cannot hold four gates, nor all that a turn's become, so those are activated
-  /// again.
-  static constexpr bool kKeepsGates = !R::kTurns && R::kGates < 4;
+  static_assert(!FollowsGemm || (R::kGates == kCellTaps && R::kOutputGate == kNoGate),
+                "The taps take the place of the gates in the main loop, and read the cell itself.");
 
   Work work;
 
-  /// The output's gradient arrives during the GEMM.
+  /// What it needs from memory arrives during the GEMM.
   __device__ __forceinline__ BackwardEpilogue(const LayerArgs& args, const Job& job)
       : work(args, job) {
-    staging().begin_load(work.direction().output, staging().look_up_rows());
+    Saved(work).prefetch();
+    if (has_output_grad()) {
+      staging().begin_load(work.direction().output, staging().look_up_rows());
+    }
+    work.find_stopped_pairs();
   }
 
-  __device__ __forceinline__ void finish(Sums& sums) {
-    staging().finish_load();
-    add_last_output_grads();
+  /// The transposed weights have a block of padded rows for each tap.
+  static int weight_row(int tap, int unit, const LayerArgs& args) {
+    constexpr int kChunk = Shared<T, R>::kChunkElements;
+    return tap * static_cast<int>(ceil_div(args.units, kChunk)) * kChunk + unit;
+  }
+
+  __device__ __forceinline__ void start(Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < R::kGates * Work::kValues; ++i) {
+      sums[i / Work::kValues][i % Work::kValues] = 0;
+    }
+    hold(sums);
+  }
+
+  __device__ __forceinline__ void finish(Sums& sums) const {
+    const Saved saved(work);
+    Batch batch = saved.load(kBatches - 1);
     Carry<true, Work> carry(work);
+    if (has_output_grad()) {
+      staging().finish_load();
+      add_last_output_grads();
+    }
+    Cell sent_back[kRuns] = {};
+    if constexpr (FollowsGemm) {
+      join_taps(sums, sent_back);
+    }
 
-    // Only the steps before a run's first reset send a gradient to earlier ones.
+    // For each batch, the gradient that reaches it as a map of the one that enters its run. It is a
+    // stack, since registers cannot be indexed.
+    Map<Cell> reaching[kBatches][kRuns];
     Map<Cell> maps[kRuns];
-    Gates kept;
+#pragma unroll 1
+    for (int index = kBatches - 1; index >= 0; --index) {
+      const Batch next = saved.load(max(index - 1, 0));
+      push(reaching, maps);
+      extend_maps(saved, batch, index * kBatchSteps, maps);
+      batch = next;
+    }
+    batch = saved.load(0);
+    Cell cells[kRuns];
+    saved.load_cells(cells);
+    Cell entering[kRuns];
 #pragma unroll
-    for (int i = 0; i < kRuns * Work::kSteps; ++i) {
-      const int run = i % kRuns;
-      const auto gates = kept[i] = work.activate(sums, run, i / kRuns);
-      Map<Cell>& map = maps[run];
-      map.decay = gates.decay_back(map.decay);
-      if (!work.is_reset_by(run, i / kRuns)) {
-        map.gain = multiply_add<Math<T>>(
-            map.decay, gates.gate_output(staging().get(run, i / kRuns)), map.gain);
-      }
+    for (int run = 0; FollowsGemm && run < kRuns; ++run) {
+      maps[run].gain = maps[run].gain + sent_back[run];
     }
-    const auto checkpoint = Packed<float, 4>::load(&work.checkpoint().x, true);
-    Cell grads[kRuns];
-    carry.enter(maps, grads);
-    // Keeps the compiler from holding on to a turn's activated gates.
-    if constexpr (R::kTurns) {
-      hold(sums);
-    }
-
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const Cell first = by_unit<Cell>([&](int u) { return checkpoint[run * R::kUnits + u]; });
-      grads[run] = replay(run, kept, first, grads[run], sums);
-    }
-    const auto rows = staging().look_up_rows();
+    carry.enter(maps, entering);
     if (work.has_end(0, Segment::kOpens) || work.has_end(1, Segment::kOpens)) {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        store_leaving<true>(work, run, grads[run]);
+        store_leaving<true>(work, run, maps[run](entering[run]));
       }
     }
+
+    Cell grads[kBatches][kRuns];
 #pragma unroll
-    for (int g = 0; g < R::kGates; ++g) {
-      store_bias_grads(g, sums[g]);
-      staging().sync();
-      staging().put(sums[g], is_shared<R>(g));
-      staging().sync();
-      staging().store(work.direction().gate_grads, rows, g * work.args.units, is_shared<R>(g));
+    for (int i = 0; i < kBatches * kRuns; ++i) {
+      const Map<Cell>& map = reaching[i / kRuns][i % kRuns];
+      grads[i / kRuns][i % kRuns] = work.is_reset_from(i % kRuns, (i / kRuns + 1) * kBatchSteps)
+                                        ? map.gain
+                                        : map(entering[i % kRuns]);
     }
-    staging().sync();
+    GateGrads gate_grads(work);
+#pragma unroll 1
+    for (int index = 0; index < kBatches; ++index) {
+      const Batch next = saved.load(min(index + 1, kBatches - 1));
+      replay(saved, batch, index * kBatchSteps, grads[0], cells, gate_grads);
+      pop(grads);
+      batch = next;
+    }
+    gate_grads.store_bias_grads();
+    if (FollowsGemm && has_output_grad()) {
+      // The next job loads into the same buffer.
+      staging().sync();
+    }
   }
 
  private:
+  using Batch = typename Saved<Work>::Batch;
+  static constexpr int kBatches = Saved<Work>::kBatches;
+
   __device__ __forceinline__ Staging<Work> staging() const { return Staging<Work>(work); }
+
+  /// A first stage has one only in a GRU, whose output holds its cells.
+  __device__ __forceinline__ bool has_output_grad() const {
+    return !FollowsGemm || work.direction().output.data != nullptr;
+  }
+
+  template <typename Value>
+  static __device__ __forceinline__ void push(Value (&stack)[kBatches][kRuns],
+                                              const Value (&top)[kRuns]) {
+#pragma unroll
+    for (int i = kBatches * kRuns - 1; i >= 0; --i) {
+      stack[i / kRuns][i % kRuns] =
+          i < kRuns ? top[i % kRuns] : stack[max(i / kRuns - 1, 0)][i % kRuns];
+    }
+  }
+
+  template <typename Value>
+  static __device__ __forceinline__ void pop(Value (&stack)[kBatches][kRuns]) {
+#pragma unroll
+    for (int i = kRuns; i < kBatches * kRuns; ++i) {
+      stack[i / kRuns - 1][i % kRuns] = stack[i / kRuns][i % kRuns];
+    }
+  }
 
   __device__ __forceinline__ void add_last_output_grads() const {
     const auto* addends = static_cast<const T*>(work.direction().last_output);
@@ -97,51 +162,85 @@ struct BackwardEpilogue {
     }
   }
 
-  /// One run at a time, since the registers hold the cells of only one. Returns the gradient that
-  /// leaves it, and puts the gates' in the place of their sums.
-  __device__ __forceinline__ Cell replay(int run, const Gates& kept, Cell cell, Cell grad,
-                                         Sums& sums) const {
-    typename Work::Activated gates[Work::kSteps];
-    Cell before[Work::kSteps];
+  /// Puts each output's whole gradient in the staging buffer. What a run's first step sends to the
+  /// cell before it goes into `sent_back`.
+  __device__ __forceinline__ void join_taps(Sums& sums, Cell (&sent_back)[kRuns]) const {
+    const auto add = [&](int run, int step, const Cell& addend) {
+      Work::set(sums[0], run, step, Work::get(sums[0], run, step) + addend);
+    };
 #pragma unroll
-    for (int step = 0; step < Work::kSteps; ++step) {
-      gates[step] = kKeepsGates ? kept[kRuns * step + run] : work.activate(sums, run, step);
-      before[step] = work.is_reset(run, step) ? Cell{} : cell;
-      cell = gates[step].advance(before[step]);
-    }
-#pragma unroll
-    for (int step = Work::kSteps - 1; step >= 0; --step) {
-      const auto slopes = gates[step].slopes({before[step], gates[step].advance(before[step]),
-                                              work.args.inverse_gate_scale, work.args.forget_sign});
-      const Cell output_grad = staging().get(run, step);
-      const Cell total = grad + gates[step].gate_output(output_grad);
-      grad = work.is_reset(run, step) ? Cell{} : gates[step].decay_back(total);
-#pragma unroll
-      for (int g = 0; g < R::kGates; ++g) {
-        Work::set(sums[g], run, step, slopes.grad(g, g == R::kOutputGate ? output_grad : total));
+    for (int i = 0; i < kRuns * Work::kSteps; ++i) {
+      const int run = i % kRuns;
+      const int step = i / kRuns;
+      const Cell sent = work.is_reset(run, step) ? Cell{} : Work::get(sums[1], run, step);
+      if (step == 0) {
+        sent_back[run] = sent;
+      } else {
+        add(run, step - 1, sent);
       }
     }
-    return grad;
+    if (has_output_grad()) {
+#pragma unroll
+      for (int i = 0; i < kRuns * Work::kSteps; ++i) {
+        add(i % kRuns, i / kRuns, staging().get(i % kRuns, i / kRuns));
+      }
+    }
+    // Single units of half precision are put by other lanes than those that get them.
+    __syncwarp();
+    staging().put(sums[0]);
+    __syncwarp();
   }
 
-  __device__ __forceinline__ void store_bias_grads(int gate,
-                                                   const float (&grads)[Work::kValues]) const {
-    float runs[4] = {};
+  /// Takes each run's map back through a batch's steps.
+  __device__ __forceinline__ void extend_maps(const Saved<Work>& saved, const Batch& batch,
+                                              int first_step, Map<Cell> (&maps)[kRuns]) const {
 #pragma unroll
-    for (int i = 0; i < Work::kValues; ++i) {
-      runs[i % 4] += grads[i];
+    for (int i = kRuns * kBatchSteps - 1; i >= 0; --i) {
+      const int run = i % kRuns;
+      const int step = first_step + i / kRuns;
+      const auto gates = saved.activate(batch, run, first_step, i / kRuns);
+      const Cell total = maps[run].gain + gates.gate_output(staging().get(run, step));
+      maps[run] = {gates.decay_back(maps[run].decay),
+                   work.is_reset(run, step) ? Cell{} : gates.decay_back(total)};
     }
-    const Rows& sums = work.direction().bias_grads;
+  }
+
+  /// Takes `cells` through a batch's steps, and stores the gates' gradients. `reaching` are the
+  /// gradients that come from later steps.
+  __device__ __forceinline__ void replay(const Saved<Work>& saved, const Batch& batch,
+                                         int first_step, const Cell (&reaching)[kRuns],
+                                         Cell (&cells)[kRuns], GateGrads<Work>& gate_grads) const {
 #pragma unroll
-    for (int u = 0; u < 2; ++u) {
-      float sum = runs[2 * u] + runs[2 * u + 1];
-      sum += __shfl_xor_sync(~0U, sum, 1);
-      sum += __shfl_xor_sync(~0U, sum, 2);
-      if (threadIdx.x % 4 == 0 && work.exists(u) && sums.data != nullptr) {
-        static_cast<float*>(sums.data)[std::int64_t{work.job.tile} * sums.pitch +
-                                       gate_row<R>(gate, work.unit(u), work.args.units)] =
-            bias_grad<R>(gate, work.unit(u), sum);
+    for (int s = 0; s < 2; ++s) {
+      const int4 rows = gate_grads.look_up_rows(s, first_step);
+      float grads[R::kGates][kBatchSteps][2];
+#pragma unroll
+      for (int run = s; run < kRuns; run += 2) {
+        typename Work::Activated gates[kBatchSteps];
+        Cell output_grads[kBatchSteps];
+        Cell totals[kBatchSteps];
+        Cell grad = reaching[run];
+#pragma unroll
+        for (int i = kBatchSteps - 1; i >= 0; --i) {
+          gates[i] = saved.activate(batch, run, first_step, i);
+          output_grads[i] = staging().get(run, first_step + i);
+          totals[i] = grad + gates[i].gate_output(output_grads[i]);
+          grad = work.is_reset(run, first_step + i) ? Cell{} : gates[i].decay_back(totals[i]);
+        }
+#pragma unroll
+        for (int i = 0; i < kBatchSteps; ++i) {
+          const Cell before = work.is_reset(run, first_step + i) ? Cell{} : cells[run];
+          cells[run] = gates[i].advance(before);
+          const auto slopes = gates[i].slopes(
+              {before, cells[run], work.args.inverse_gate_scale, work.args.forget_sign});
+#pragma unroll
+          for (int g = 0; g < R::kGates; ++g) {
+            const Cell own = slopes.grad(g, g == R::kOutputGate ? output_grads[i] : totals[i]);
+            memcpy(&grads[g][i][run / 2], &own, sizeof own);
+          }
+        }
       }
+      gate_grads.store(rows, grads);
     }
   }
 };

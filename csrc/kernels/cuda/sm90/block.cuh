@@ -2,6 +2,9 @@
 // multiplies while the other pools.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+
 #include "kernels/cuda/sm90/instructions.cuh"
 #include "kernels/cuda/sm90/tables.cuh"
 
@@ -10,9 +13,10 @@ namespace torchqrnn::kernels::cuda::sm90 {
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupThreads = 32 * kGroupWarps;
 inline constexpr int kConsumers = 2;
-inline constexpr int kBlockThreads = (kConsumers + 1) * kGroupThreads;
+inline constexpr int kConsumerThreads = kConsumers * kGroupThreads;
+inline constexpr int kBlockThreads = kConsumerThreads + kGroupThreads;
 inline constexpr int kGatherThreads = 64;
-inline constexpr int kBuffers = 4;
+inline constexpr int kMostBuffers = 6;
 
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
@@ -21,8 +25,8 @@ inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
 inline constexpr int kPingPongBarrier = 1;
 inline constexpr int kStagingBarrier = kPingPongBarrier + kConsumers;
 
-/// The loader is at most kBuffers jobs ahead, so a slot has been read before it is reused.
-inline constexpr int kJobSlots = 2 * kBuffers;
+/// The loader is at most kMostBuffers jobs ahead, so a slot has been read before it is reused.
+inline constexpr int kJobSlots = std::bit_ceil(2U * kMostBuffers);
 
 /// A line for each token of a tile. The segments are interleaved, because a thread's accumulators
 /// take two lines out of every eight: so it gets two whole segments.
@@ -52,8 +56,14 @@ struct Shared {
     TokenLines<kSteps> inputs;
   };
 
-  Buffer buffers[kBuffers];
+  /// It comes first, since the kernel without a GEMM has nothing else.
   TokenLines<kSteps> staging[kConsumers][kUnitLines];
+
+  /// As many as fit in 224 KB.
+  static constexpr int kBuffers = std::min<int>(
+      ((224 << 10) - sizeof(TokenLines<kSteps>[kConsumers][kUnitLines])) / sizeof(Buffer),
+      kMostBuffers);
+  Buffer buffers[kBuffers];
   Barrier filled[kBuffers];
   Barrier emptied[kBuffers];
   Barrier posted[kJobSlots];

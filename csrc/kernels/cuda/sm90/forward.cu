@@ -5,7 +5,9 @@ namespace torchqrnn::kernels::cuda::sm90 {
 
 cudaError_t launch_forward(const LayerArgs& args, const Rule& rule, Element element,
                            cudaStream_t stream) {
-  return launch_layer<ForwardEpilogue>(args, rule, element, stream);
+  return with_instance(args, rule, element, [&]<typename T, typename R, bool HasResets>() {
+    return launch_instance<T, R, ForwardEpilogue<T, R, HasResets>>(args, stream);
+  });
 }
 
 }  // namespace torchqrnn::kernels::cuda::sm90

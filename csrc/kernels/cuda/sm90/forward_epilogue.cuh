@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/sm90/carry.cuh"
+#include "kernels/cuda/sm90/saved.cuh"
 #include "kernels/cuda/sm90/staging.cuh"
 
 namespace torchqrnn::kernels::cuda::sm90 {
@@ -10,6 +11,7 @@ namespace torchqrnn::kernels::cuda::sm90 {
 template <typename T, typename R, bool HasResets>
 struct ForwardEpilogue {
   using Work = Fragment<T, R, HasResets>;
+  using Sums = typename Shared<T, R>::Sums;
   using Cell = typename Work::Cell;
   static constexpr int kRuns = Work::kRuns;
   static constexpr bool kBackward = false;
@@ -19,14 +21,26 @@ struct ForwardEpilogue {
   __device__ __forceinline__ ForwardEpilogue(const LayerArgs& args, const Job& job)
       : work(args, job) {}
 
-  __device__ __forceinline__ void finish(typename Shared<T, R>::Sums& sums) {
+  /// The weights have a block of rows for each gate.
+  static int weight_row(int gate, int unit, const LayerArgs& args) {
+    return gate_row<R>(gate, unit, args.units);
+  }
+
+  __device__ __forceinline__ void start(Sums& sums) { work.start_from_biases(sums); }
+
+  __device__ __forceinline__ void finish(Sums& sums) {
     Carry<false, Work> carry(work);
+    if (work.args.saved != nullptr) {
+      Saved(work).store_gates(sums);
+    }
     Map<Cell> maps[kRuns];
     Cell weights[kRuns * Work::kSteps];
     Cell gains[kRuns * Work::kSteps];
 #pragma unroll
     for (int i = 0; i < kRuns * Work::kSteps; ++i) {
-      const auto gates = work.activate(sums, i % kRuns, i / kRuns);
+      const auto gates = work.activate(i % kRuns, i / kRuns, [&](int g, int u) {
+        return sums[g][Work::index(i % kRuns, i / kRuns, u)];
+      });
       Map<Cell>& map = maps[i % kRuns];
       map.decay = gates.decay(map.decay);
       map.gain = gates.advance(work.is_reset(i % kRuns, i / kRuns) ? Cell{} : map.gain);
@@ -38,10 +52,8 @@ struct ForwardEpilogue {
     const auto rows = staging.look_up_rows();
     Cell cells[kRuns];
     carry.enter(maps, cells);
-    if (work.args.checkpoints != nullptr) {
-      float4 all;
-      memcpy(&all, cells, sizeof all);
-      work.checkpoint() = all;
+    if (work.args.saved != nullptr) {
+      Saved(work).store_cells(cells);
     }
     float outputs[Work::kValues];
 #pragma unroll

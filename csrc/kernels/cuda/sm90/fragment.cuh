@@ -4,6 +4,7 @@
 #include "kernels/cuda/common/affine.cuh"
 #include "kernels/cuda/common/mixed.cuh"
 #include "kernels/cuda/sm90/block.cuh"
+#include "kernels/cuda/sm90/wgmma.cuh"
 
 namespace torchqrnn::kernels::cuda::sm90 {
 
@@ -15,18 +16,9 @@ struct BFloat16Math : Math<__nv_bfloat16> {
   }
 };
 
-/// Without branches between them, the compiler interleaves the steps and spills over a kilobyte.
-/// Pairs spill either way, and are faster without.
-struct BranchingMath : Math<float> {
-  static __device__ __forceinline__ float tanh(float x) {
-    return fabsf(x) < kTanhSeriesLimit ? tanh_series<Math<float>>(x) : fma(2, sigmoid(x, 2), -1);
-  }
-};
-
-template <typename T, typename R>
-using FusedMath = std::conditional_t<
-    std::is_same_v<T, __nv_bfloat16>, BFloat16Math,
-    std::conditional_t<std::is_same_v<T, float> && R::kUnits == 1, BranchingMath, Math<T>>>;
+/// TF32 has float16's digits, so it can do with that type's functions.
+template <typename T>
+using FusedMath = std::conditional_t<std::is_same_v<T, __nv_bfloat16>, BFloat16Math, Math<__half>>;
 
 /// Where a thread's sums lie in a job. Its two units are a pair, if the rule has those.
 template <typename R>
@@ -48,7 +40,7 @@ class Fragment {
   static constexpr int kRuns = 4 / R::kUnits;
   static constexpr int kValues = 4 * kSteps;
   using Rule = R;
-  using Activated = Step<R, FusedMath<T, R>>;
+  using Activated = Step<R, FusedMath<T>>;
   using Cell = typename Activated::Cell;
 
   const LayerArgs& args;
@@ -60,17 +52,22 @@ class Fragment {
     const int4 both =
         __ldg(reinterpret_cast<const int4*>(segments + job.tile * kTileSegments + tile_segment(0)));
     memcpy(segments_, &both, sizeof both);
-    const auto* bias = static_cast<const T*>(direction().bias);
+    const auto* all = static_cast<const T*>(direction().bias);
 #pragma unroll
     for (int i = 0; i < 2 * R::kGates; ++i) {
-      biases_[i / 2][i % 2] = Packed<T, 1>::load(bias + gate_row<R>(i / 2, unit(i % 2), args.units),
-                                                 bias != nullptr && exists(i % 2));
+      biases_[i / 2][i % 2] = Packed<T, 1>::load(all + gate_row<R>(i / 2, unit(i % 2), args.units),
+                                                 all != nullptr && exists(i % 2));
     }
     if constexpr (R::kTurns) {
       const auto term = [&](int which) {
         return Reading<T>(direction().terms[which], gate_row<R>(1, unit(1), args.units), exists(1));
       };
-      turn_bias_ = sizeof(T) == 2 ? term(0).value() + term(1).value() : biases_[1][1][0];
+      constants_ = constants_of<R, T>(
+          unit(0) / 2, args.units, sizeof(T) == 2 ? term(0).value() + term(1).value() : bias(1, 1));
+      // Or the compiler would save their registers, and work them out again for every step.
+      asm volatile(""
+                   : "+f"(constants_.keep_offset), "+f"(constants_.turn_offset),
+                     "+f"(constants_.damping));
     }
   }
 
@@ -85,12 +82,17 @@ class Fragment {
   }
   __device__ __forceinline__ bool exists(int u) const { return unit(u) < args.units; }
 
+  __device__ __forceinline__ float bias(int gate, int u) const { return biases_[gate][u][0]; }
+
   __device__ __forceinline__ int steps(int run) const { return bits(run) >> 16 & 0xFF; }
   __device__ __forceinline__ bool is_reset(int run, int step) const {
     return HasResets && (bits(run) & 1U << step) != 0;
   }
   __device__ __forceinline__ bool is_reset_by(int run, int step) const {
     return HasResets && (bits(run) & ((2U << step) - 1)) != 0;
+  }
+  __device__ __forceinline__ bool is_reset_from(int run, int step) const {
+    return HasResets && (bits(run) & 0xFFFF) >> step != 0;
   }
   __device__ __forceinline__ bool has_end(int run, unsigned end) const {
     return (bits(run) & end << 24) != 0;
@@ -116,17 +118,13 @@ class Fragment {
                                                  : Cell{};
   }
 
-  /// The cells that enter the runs, one after another.
-  __device__ __forceinline__ float4& checkpoint() const {
-    return reinterpret_cast<float4*>(
-        args.checkpoints)[std::int64_t{job.tile * args.tiling.columns() + job.column} *
-                              kGroupThreads +
-                          group_thread()];
-  }
-
   /// Where unit `u` of a run's step is among the thread's values.
   static __device__ __forceinline__ int index(int run, int step, int u) {
     return 4 * step + run + 2 * u;
+  }
+
+  static __device__ __forceinline__ Cell get(const float (&values)[kValues], int run, int step) {
+    return by_unit<Cell>([&](int u) { return values[index(run, step, u)]; });
   }
 
   static __device__ __forceinline__ void set(float (&values)[kValues], int run, int step,
@@ -140,24 +138,31 @@ class Fragment {
   __device__ __forceinline__ void start_from_biases(typename Memory::Sums& sums) {
 #pragma unroll
     for (int i = 0; i < R::kGates * kValues; ++i) {
-      sums[i / kValues][i % kValues] = biases_[i / kValues][i / 2 % 2][0];
+      sums[i / kValues][i % kValues] = bias(i / kValues, i / 2 % 2);
     }
     hold(sums);
-    if (direction().mask != nullptr || __any_sync(~0U, steps(0) + steps(1) < 2 * kSteps)) {
+    if (has_stops()) {
       close_stopped_gates(sums);
     }
   }
 
-  __device__ __forceinline__ Activated activate(const typename Memory::Sums& sums, int run,
-                                                int step) const {
+  /// Backward calls this instead. The gates of single units were closed when forward saved them.
+  __device__ __forceinline__ void find_stopped_pairs() {
+    if (R::kUnits == 2 && has_stops()) {
+      stopped_ = find_stops()[0];
+    }
+  }
+
+  /// `gate_of(g, u)` is raw gate g of the cell's unit u.
+  template <typename GateOf>
+  __device__ __forceinline__ Activated activate(int run, int step, const GateOf& gate_of) const {
     Cell raw[R::kGates];
 #pragma unroll
     for (int g = 0; g < R::kGates; ++g) {
-      raw[g] = by_unit<Cell>([&](int u) { return sums[g][index(run, step, u)]; });
+      raw[g] = by_unit<Cell>([&](int u) { return gate_of(g, u); });
     }
     const bool is_stopped = R::kUnits == 2 && (stopped_ & 1U << (run * kSteps + step)) != 0;
-    return Activated::activate(raw, is_stopped ? 0 : args.gate_scale, args.forget_sign,
-                               constants_of<R, T>(unit(0) / 2, args.units, turn_bias_));
+    return Activated::activate(raw, is_stopped ? 0 : args.gate_scale, args.forget_sign, constants_);
   }
 
  private:
@@ -167,8 +172,18 @@ class Fragment {
   __device__ __forceinline__ int sequence(int run) const { return segments_[run % 2].x; }
   __device__ __forceinline__ unsigned bits(int run) const { return segments_[run % 2].y; }
 
-  /// For each cell, sets a bit for each step of both segments that zoneout stops.
-  __device__ __forceinline__ void read_mask(unsigned (&stopped)[2]) const {
+  __device__ __forceinline__ bool has_stops() const {
+    return direction().mask != nullptr || __any_sync(~0U, steps(0) + steps(1) < 2 * kSteps);
+  }
+
+  /// For each cell, returns a bit for each step of both segments that padding or zoneout stops.
+  __device__ __forceinline__ std::array<unsigned, 2> find_stops() const {
+    const unsigned padding =
+        ((1U << kSteps) - (1U << steps(0))) | ((1U << kSteps) - (1U << steps(1))) << kSteps;
+    std::array stopped{padding, padding};
+    if (direction().mask == nullptr) {
+      return stopped;
+    }
     const std::int32_t* token_rows = rows() + (job.tile * kTileSegments + tile_segment(0)) * kSteps;
 #pragma unroll 8
     for (int token = 0; token < 2 * kSteps; ++token) {
@@ -181,17 +196,13 @@ class Fragment {
                       << token;
       }
     }
+    return stopped;
   }
 
   /// Zoneout and padding as a bias of −∞, so that the epilogue need not know of them. That would
   /// not stop a turn, so pairs get a scale of zero.
   __device__ __forceinline__ void close_stopped_gates(typename Memory::Sums& sums) {
-    const unsigned padding =
-        ((1U << kSteps) - (1U << steps(0))) | ((1U << kSteps) - (1U << steps(1))) << kSteps;
-    unsigned stopped[] = {padding, padding};
-    if (direction().mask != nullptr) {
-      read_mask(stopped);
-    }
+    const auto stopped = find_stops();
     stopped_ = stopped[0];
 #pragma unroll
     for (int i = 0; i < (R::kUnits == 1 ? kValues : 0); ++i) {
@@ -207,7 +218,7 @@ class Fragment {
   int2 segments_[2];
   unsigned stopped_ = 0;
   Packed<T, 1> biases_[R::kGates][2];
-  float turn_bias_ = 0;
+  Constants<float> constants_;
 };
 
 }  // namespace torchqrnn::kernels::cuda::sm90

@@ -4,15 +4,16 @@
 // the weights of 64 units, for all their gates, by a tile of 128 tokens. One warp group loads, and
 // two consumers play ping-pong: one runs its main loop while the other runs its epilogue. The
 // tokens are ordered so that a thread's accumulators hold every gate of two units for two runs of
-// 16 consecutive steps. So it scans in registers, and the gates never reach memory.
+// 16 consecutive steps. So it scans in registers, and in inference the gates never reach memory.
 //
 // Take 2 sequences of 100 steps, with 64 units. Each sequence is cut into 7 segments of 16 steps,
 // and the 14 segments fill two tiles of 8. Tile 0 has all of sequence 0 and the first segment of
 // sequence 1. It posts the cells that leave that segment in look-back slots, where the epilogue of
 // tile 1 waits for them.
 //
-// Backward multiplies the gates again, scans in the other direction, and writes the gates'
-// gradients. The gradients of the input and the weights are left to cuBLASLt.
+// In training, forward saves the gates. Backward is the same kernel with another epilogue, which
+// writes the gates' gradients; see backward_epilogue.cuh. wgrad/launch.h turns those into the
+// gradients of the weights, and cuBLASLt into that of the input.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -30,11 +31,13 @@ struct Rows {
 
 inline constexpr int kSources = 2;
 
-/// The arrays behind a `Window`. All are contiguous, with each row aligned to 16 bytes.
+/// The arrays behind a `Window`. Each row is aligned to 16 bytes.
 struct Source {
   const void* steps = nullptr;
   const void* history_end = nullptr;  ///< Of an optional (taps − 1, sequences, features).
   const void* weight = nullptr;       ///< (gates · units, taps · features)
+  int step_bytes = 0;                 ///< From one row of the first two to the next.
+  int weight_bytes = 0;               ///< The same for the weight.
 };
 
 /// States are contiguous (sequences, units), and cells are float32.
@@ -65,18 +68,29 @@ struct LayerArgs {
   float inverse_gate_scale = 1;
   float forget_sign = 1;
   int multiprocessors = 0;
-  float* checkpoints = nullptr;  ///< Optional in forward. See `count_checkpoints`.
-  void* workspace = nullptr;     ///< `Tiling::workspace_bytes()` long.
+  float* saved = nullptr;            ///< Optional in forward. See `count_saved_floats`.
+  std::int32_t* tables = nullptr;    ///< Both stages share them.
+  std::int32_t* progress = nullptr;  ///< Each launch has its own, which starts as all ones.
   Tiling tiling;
   Direction directions[kMaxDirections];
+
+  TORCHQRNN_INLINE int taps() const { return windows[0].taps + windows[1].taps; }
 };
 
-/// Fills the workspace. Each launch of a layer needs this just before it.
-cudaError_t launch_tables(const LayerArgs& args, cudaStream_t stream);
+/// Prepares a pass over a level, from the arguments of its last stage's forward. It fills the
+/// tables, and sets this many words of progress.
+///
+/// `window_rows` is optional. It is a (directions, taps, rows) table of the row that each stored
+/// row reads at each tap, which `Tables::sources` has in the order of the scan.
+cudaError_t launch_tables(const LayerArgs& args, std::int64_t progress_words,
+                          std::int32_t* window_rows, cudaStream_t stream);
 
 /// Float32 is multiplied as TF32: the weights are rounded to it, and the input is truncated.
 cudaError_t launch_forward(const LayerArgs& args, const Rule& rule, Element element,
                            cudaStream_t stream);
+
+/// With a window, the stage is a first one. Its source is then the gradient of the second stage's
+/// gates, with the transpose of that stage's weight.
 cudaError_t launch_backward(const LayerArgs& args, const Rule& rule, Element element,
                             cudaStream_t stream);
 

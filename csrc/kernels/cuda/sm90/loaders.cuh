@@ -21,9 +21,14 @@ inline constexpr int kWarpRows = kColumnUnits / kGroupWarps;
 /// Each block of a cluster loads this many of a gate's units, for both.
 inline constexpr int kUnitsPerLoad = kColumnUnits / kClusterBlocks;
 
+/// The next job is drawn this long before the end of a main loop, which hides the wait for its
+/// ticket and its tables. Any sooner, and a cluster would hold work that an idle one could do.
+inline constexpr int kLinesAhead = 10;
+
 /// Waits until the consumers of both blocks are done with the next buffer, and returns its number.
 template <typename Memory>
 __device__ __forceinline__ int claim_buffer(Memory& shared, unsigned& claimed) {
+  constexpr int kBuffers = Memory::kBuffers;
   const int buffer = claimed % kBuffers;
   wait_for(shared.emptied[buffer], (claimed++ / kBuffers + 1) % 2);
   return buffer;
@@ -58,8 +63,7 @@ __device__ __forceinline__ void load_weights(const LayerArgs& args, const Weight
                 &shared.filled[buffer], std::uint16_t{(1 << kClusterBlocks) - 1});
           }
         }
-        // No sooner, or one cluster would hold work that an idle one could do.
-        if (line == max(lines - kBuffers, 0)) {
+        if (line == max(lines - kLinesAhead, 0)) {
           ask_for_job(shared);
         }
       }
@@ -85,7 +89,7 @@ __device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job
   const int chunk = threadIdx.x % kLineChunks;
   const int segment = threadIdx.x % kGatherThreads / kLineChunks;
   const int own_source = tap < args.windows[0].taps ? 0 : 1;
-  const int row_bytes = args.windows[own_source].features * static_cast<int>(sizeof(T));
+  const int feature_bytes = args.windows[own_source].features * static_cast<int>(sizeof(T));
   const int direction = direction_of(args, job);
   const int own_step = min(2 * chunk, kSteps - 2);
   const std::int32_t* sources = Tables(args).sources(direction, tap);
@@ -96,16 +100,17 @@ __device__ __forceinline__ void gather_tap(const LayerArgs& args, const Job& job
   };
   const auto for_each_line = [&](const auto& copy) {
 #pragma unroll 1
-    for (int line_start = 0; line_start < row_bytes; line_start += kLineBytes) {
+    for (int line_start = 0; line_start < feature_bytes; line_start += kLineBytes) {
       const int buffer = claim_buffer(shared, claimed);
       const int byte = line_start + chunk * kChunkBytes;
       copy([&](int step) { return &shared.buffers[buffer].inputs.at(segment, step, chunk); }, byte,
-           byte < row_bytes);
+           byte < feature_bytes);
       arrive_after_copies(shared.filled[buffer]);
     }
   };
   const Source& arrays = args.directions[direction].sources[own_source];
   const auto* input = static_cast<const char*>(arrays.steps);
+  const int row_bytes = arrays.step_bytes;
 
   const unsigned first = row_of(0);
   const unsigned stride = row_of(1) - first;
@@ -152,7 +157,7 @@ __device__ __forceinline__ void gather_inputs(const LayerArgs& args) {
   unsigned claimed = 0;
   for_each_job(Shared<T, R>::get(), 0, 1, [&](const Job& job, unsigned /*iteration*/) {
 #pragma unroll 1
-    for (int tap = 0; tap < args.tiling.taps; ++tap) {
+    for (int tap = 0; tap < args.taps(); ++tap) {
       gather_tap<T, R>(args, job, tap, claimed);
     }
   });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/sm90/block.cuh"
+#include "kernels/cuda/sm90/wgmma.cuh"
 
 namespace torchqrnn::kernels::cuda::sm90 {
 
@@ -10,6 +11,7 @@ template <typename T, typename R>
 __device__ __forceinline__ void multiply_job(const LayerArgs& args, unsigned iteration,
                                              typename Shared<T, R>::Sums& sums) {
   using Memory = Shared<T, R>;
+  constexpr int kBuffers = Memory::kBuffers;
   Memory& shared = Memory::get();
   const auto release = [&](unsigned count) {
     if (const int lane = threadIdx.x % 32; lane < kClusterBlocks) {
@@ -23,7 +25,7 @@ __device__ __forceinline__ void multiply_job(const LayerArgs& args, unsigned ite
   for (int line = 0; line < lines; ++line, ++count) {
     // Inside the loop, so that setting up the sums comes before it.
     if (line == 0 && iteration > 0) {
-      sync_named<kConsumers * kGroupThreads>(kPingPongBarrier + iteration % kConsumers);
+      sync_named<kConsumerThreads>(kPingPongBarrier + iteration % kConsumers);
     }
     auto& buffer = shared.buffers[count % kBuffers];
     wait_for(shared.filled[count % kBuffers], count / kBuffers % 2);
@@ -47,7 +49,7 @@ __device__ __forceinline__ void multiply_job(const LayerArgs& args, unsigned ite
       release(count - 1);
     }
   }
-  arrive_named<kConsumers * kGroupThreads>(kPingPongBarrier + (iteration + 1) % kConsumers);
+  arrive_named<kConsumerThreads>(kPingPongBarrier + (iteration + 1) % kConsumers);
   wgmma_wait<0>();
   hold(sums);
   release(count - 1);

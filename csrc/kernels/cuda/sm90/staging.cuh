@@ -68,10 +68,8 @@ class Staging {
     return load_cell<typename Work::Cell>(units.of, true);
   }
 
-  /// The two gates that pairs share go into a half of the buffer each.
-  __device__ __forceinline__ void put(const float (&values)[Work::kValues],
-                                      bool is_shared = false) const {
-    if (R::kUnits == 2 && !is_shared) {
+  __device__ __forceinline__ void put(const float (&values)[Work::kValues]) const {
+    if constexpr (R::kUnits == 2) {
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
         const auto pair = Packed<T, 2>::round(
@@ -83,14 +81,12 @@ class Staging {
     } else if constexpr (sizeof(T) == 4) {
 #pragma unroll
       for (int i = 0; i < Work::kValues; ++i) {
-        const int u = i / 2 % 2;
-        element(tile_segment(i % 2), i / 4,
-                is_shared ? u * kHalf + column_unit<R>(0) / 2 : column_unit<R>(u)) = values[i];
+        element(tile_segment(i % 2), i / 4, column_unit<R>(i / 2 % 2)) = values[i];
       }
     } else {
       const int lane = threadIdx.x % 32;
       const int warp = group_thread() / 32;
-      const int chunk = is_shared ? warp + lane / 8 % 2 * kGroupWarps : warp * 2 + lane / 8 % 2;
+      const int chunk = warp * 2 + lane / 8 % 2;
 #pragma unroll
       for (int step = 0; step < kSteps; step += 2) {
         std::uint32_t pairs[4];
@@ -104,12 +100,10 @@ class Staging {
     }
   }
 
-  /// After `put` and `sync`: writes the job's units of the array, from column `offset` on. Padding
-  /// gets zeros.
-  __device__ __forceinline__ void store(const Rows& array, const ThreadRows& rows, int offset = 0,
-                                        bool is_shared = false) const {
+  /// After `put` and `sync`: writes the job's units of the array. Padding gets zeros.
+  __device__ __forceinline__ void store(const Rows& array, const ThreadRows& rows) const {
     copy(
-        array, rows, offset, is_shared,
+        array, rows,
         [](uint4& chunk, T* place, int row, bool exists) {
           const uint4 value = chunk;
           store_if<kChunkBytes>(place, value, exists && row >= 0);
@@ -125,7 +119,7 @@ class Staging {
   /// Starts to read them, with zeros for padding. `finish_load` ends it.
   __device__ __forceinline__ void begin_load(const Rows& array, const ThreadRows& rows) const {
     copy(
-        array, rows, 0, false,
+        array, rows,
         [](uint4& chunk, T* place, int row, bool exists) {
           copy_or_zero(&chunk, place, exists && row >= 0);
         },
@@ -141,7 +135,6 @@ class Staging {
 
  private:
   static constexpr int kSteps = Memory::kSteps;
-  static constexpr int kHalf = kColumnUnits / 2;
   static constexpr int kChunk = Memory::kChunkElements;
 
   static __device__ __forceinline__ int consumer() { return threadIdx.x / kGroupThreads; }
@@ -157,22 +150,15 @@ class Staging {
 
   /// Pairs each chunk with its place in the array, or each element where rows are not aligned.
   template <typename ByChunk, typename ByElement>
-  __device__ __forceinline__ void copy(const Rows& array, const ThreadRows& thread_rows, int offset,
-                                       bool is_shared, const ByChunk& by_chunk,
-                                       const ByElement& by_element) const {
+  __device__ __forceinline__ void copy(const Rows& array, const ThreadRows& thread_rows,
+                                       const ByChunk& by_chunk, const ByElement& by_element) const {
     const int first_unit = first_unit_of(work_.args, work_.job);
     const int units = work_.args.units - first_unit;
-    T* const first =
-        static_cast<T*>(array.data) + (offset + (is_shared ? first_unit / 2 : first_unit));
-    const int gap = (work_.args.units + 1) / 2;
+    T* const first = static_cast<T*>(array.data) + first_unit;
     const auto place = [&](int row, int unit) {
-      const int column = is_shared ? unit / kHalf * gap + unit % kHalf : unit;
-      return row_address(first + column, row >= 0 ? row : ~row, array.pitch * sizeof(T));
+      return row_address(first + unit, row >= 0 ? row : ~row, array.pitch * sizeof(T));
     };
-    const auto exists = [&](int unit) {
-      return (is_shared ? unit % kHalf * 2 + unit / kHalf : unit) < units;
-    };
-    if (array.is_aligned != 0 && (!is_shared || gap % kChunk == 0)) {
+    if (array.is_aligned != 0) {
       const Share share;
       const auto& rows = thread_rows.of;
 #pragma unroll
@@ -181,7 +167,7 @@ class Staging {
         for (int line = 0; line < Memory::kUnitLines; ++line) {
           const int unit = line * Memory::kLineElements + share.chunk * kChunk;
           by_chunk(share.in(lines(line), i), place(rows[i], unit), rows[i],
-                   rows[i] != kNoRow && exists(unit));
+                   rows[i] != kNoRow && unit < units);
         }
       }
     } else {
@@ -191,7 +177,7 @@ class Staging {
            token += kGroupThreads / kColumnUnits) {
         const int row = __ldg(work_.rows() + work_.job.tile * Memory::kTokens + token);
         by_element(element(token / kSteps, token % kSteps, unit), place(row, unit), row,
-                   row != kNoRow && exists(unit));
+                   row != kNoRow && unit < units);
       }
     }
   }

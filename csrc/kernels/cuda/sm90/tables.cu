@@ -78,7 +78,8 @@ __device__ Segment describe_segment(const Walk& walk, int steps) {
 }
 
 /// A thread for each token of each direction.
-__global__ void fill_tables(const __grid_constant__ LayerArgs args) {
+__global__ void fill_tables(const __grid_constant__ LayerArgs args, std::int64_t progress_words,
+                            std::int32_t* window_rows) {
   cudaTriggerProgrammaticLaunchCompletion();
   const Tiling& tiling = args.tiling;
   const Tables tables(args);
@@ -87,12 +88,9 @@ __global__ void fill_tables(const __grid_constant__ LayerArgs args) {
   if (token >= tiling.tokens()) {
     return;
   }
-  if (token + direction == 0) {
-    *tables.next_ticket() = 0;
-  }
-  const int slots = tiling.paired_tiles() * tiling.direction_columns * kColumnUnits;
-  for (int slot = token; slot < slots; slot += tiling.tokens()) {
-    tables.slots(0, 0)[direction * slots + slot].word = LookbackSlot<float>::kEmpty;
+  for (std::int64_t word = direction * tiling.tokens() + token; word < progress_words;
+       word += tiling.directions * tiling.tokens()) {
+    args.progress[word] = -1;
   }
 
   const int segment = token / tiling.steps;
@@ -117,7 +115,13 @@ __global__ void fill_tables(const __grid_constant__ LayerArgs args) {
       } else if (visible && has_history) {
         read_row = walk.sequence + read * static_cast<int>(args.sequences.count());
       }
-      tables.sources(direction, tap)[token] = read_row;
+      if (tap < tiling.taps) {
+        tables.sources(direction, tap)[token] = read_row;
+      }
+      if (window_rows != nullptr && step < walk.stored) {
+        const std::int64_t rows = args.sequences.steps * args.sequences.batch;
+        window_rows[(direction * args.taps() + tap) * rows + row] = read_row;
+      }
       visible = visible && !walk.is_reset(read);
     }
   }
@@ -125,9 +129,10 @@ __global__ void fill_tables(const __grid_constant__ LayerArgs args) {
 
 }  // namespace
 
-cudaError_t launch_tables(const LayerArgs& args, cudaStream_t stream) {
+cudaError_t launch_tables(const LayerArgs& args, std::int64_t progress_words,
+                          std::int32_t* window_rows, cudaStream_t stream) {
   const dim3 blocks(ceil_div(args.tiling.tokens(), kMaxThreads), args.tiling.directions);
-  fill_tables<<<blocks, kMaxThreads, 0, stream>>>(args);
+  fill_tables<<<blocks, kMaxThreads, 0, stream>>>(args, progress_words, window_rows);
   return cudaGetLastError();
 }
 

@@ -1,5 +1,5 @@
-// The workspace. Its tables reduce every layout to row numbers, so the layer's kernel knows nothing
-// of lengths, packing, reversal or what a window may see.
+// What a kernel finds in its workspace. The tables reduce every layout to row numbers, so the
+// layer's kernel knows nothing of lengths, packing, reversal or what a window may see.
 #pragma once
 
 #include "kernels/cuda/common/lookback_slot.cuh"
@@ -10,21 +10,19 @@ namespace torchqrnn::kernels::cuda::sm90 {
 class Tables {
  public:
   __device__ __forceinline__ explicit Tables(const LayerArgs& args)
-      : tiling_(args.tiling), words_(static_cast<std::int32_t*>(args.workspace)) {}
+      : tiling_(args.tiling), words_(args.tables), progress_(args.progress) {}
 
-  __device__ __forceinline__ unsigned* next_ticket() const {
-    return reinterpret_cast<unsigned*>(words_);
-  }
+  /// The counter starts as all ones, like the slots.
+  __device__ __forceinline__ unsigned draw_ticket() const { return atomicAdd(progress_, 1) + 1; }
 
   /// The values that leave a job, one for each unit.
   __device__ __forceinline__ LookbackSlot<float>* slots(int tile, int column) const {
-    return reinterpret_cast<LookbackSlot<float>*>(words_) +
+    return reinterpret_cast<LookbackSlot<float>*>(progress_) +
            (Tiling::kLookback + (tile * tiling_.columns() + column) * kColumnUnits);
   }
 
   __device__ __forceinline__ Segment* segments(int direction) const {
-    return reinterpret_cast<Segment*>(words_ + tiling_.segments_word()) +
-           direction * tiling_.segments();
+    return reinterpret_cast<Segment*>(words_) + direction * tiling_.segments();
   }
 
   /// Each token's own row. Padding has the complement of its row.
@@ -40,6 +38,7 @@ class Tables {
  private:
   const Tiling& tiling_;
   std::int32_t* words_;
+  std::int32_t* progress_;
 };
 
 }  // namespace torchqrnn::kernels::cuda::sm90

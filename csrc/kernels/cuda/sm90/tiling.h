@@ -66,7 +66,7 @@ struct Tiling {
   int sequence_segments = 0;  ///< 0 for a ragged batch.
   int tiles = 0;
   int stream_tiles = 0;  ///< A stream is a run of tiles that needs no other's cells.
-  int taps = 0;
+  int taps = 0;          ///< Those that the tables have.
   int directions = 0;
   int direction_columns = 0;
   int unused = 0;  ///< Kernel arguments hold no uninitialised padding.
@@ -110,16 +110,13 @@ struct Tiling {
             static_cast<int>(first_column + within % width)};
   }
 
-  // The workspace, in words: the next ticket, the look-back buffer, the segments, and the tables of
-  // rows.
+  /// A launch's progress, in words: the last ticket drawn, and then the look-back slots.
   static constexpr int kLookback = 4;
-  TORCHQRNN_INLINE int segments_word() const {
-    return kLookback + paired_tiles() * columns() * kColumnUnits;
-  }
-  TORCHQRNN_INLINE int rows_word() const { return segments_word() + 2 * directions * segments(); }
-  std::size_t workspace_bytes() const {
-    return 4 * (rows_word() + std::size_t{1} * directions * (taps + 1) * tokens());
-  }
+  int progress_words() const { return kLookback + paired_tiles() * columns() * kColumnUnits; }
+
+  /// The tables, in words: the segments, and then the rows.
+  TORCHQRNN_INLINE int rows_word() const { return 2 * directions * segments(); }
+  int table_words() const { return rows_word() + directions * (taps + 1) * tokens(); }
 };
 
 /// `Size` may be symbolic.
@@ -129,13 +126,19 @@ Size count_segments(const Size& steps, const Size& sequences, bool is_ragged, in
   return is_ragged ? steps / length + sequences : (steps + (length - 1)) / length * sequences;
 }
 
-/// Of one direction: a cell for each unit and segment of whole clusters.
+/// The memory that a job saves for backward: a cell for each segment and unit, and half a float for
+/// each gate.
+TORCHQRNN_INLINE constexpr int saved_floats(int gates) {
+  return kTileSegments * kColumnUnits * (1 + segment_steps(gates) * gates / 2);
+}
+
+/// The same for all the jobs of one direction.
 template <typename Size>
-Size count_checkpoints(const Size& steps, const Size& sequences, bool is_ragged, int gates,
-                       std::int64_t units) {
+Size count_saved_floats(const Size& steps, const Size& sequences, bool is_ragged, int gates,
+                        std::int64_t units) {
   constexpr int kSegments = kClusterBlocks * kTileSegments;
   return (count_segments(steps, sequences, is_ragged, gates) + (kSegments - 1)) / kSegments *
-         (kSegments * ceil_div(units, kColumnUnits) * kColumnUnits);
+         (kClusterBlocks * ceil_div(units, kColumnUnits) * saved_floats(gates));
 }
 
 /// Its `tiles` is 0 if the batch is empty, or too large for 32-bit indices.
