@@ -30,10 +30,10 @@ def fused(monkeypatch):
     monkeypatch.setenv("TORCHQRNN_PATH", "fused")
 
 
-def assert_launches(names, work, absent=()):
+def assert_launches(work, is_launched):
     if available("fused") == "fused":
-        launched = kernels_of(work)
-        assert [name for name in (*names, *absent) if name in launched] == list(names)
+        kernels = kernels_of(work)
+        assert {name: name in kernels for name in is_launched} == is_launched
 
 
 @pytest.mark.parametrize("form", ["whole", "lengths", "resets", "packed"])
@@ -67,15 +67,12 @@ def test_weight_gradients_over_several_tiles(
     twin, weights = copy.deepcopy(module).double(), list(module.parameters())
     with decomposed():
         expected = run(twin, torch.float64)
-    actual, again, third = (run(partial(call, module, precision)) for _ in range(3))
+    actual, again, third, fourth = (run(partial(call, module, precision)) for _ in range(4))
     tolerance = EPSILON[precision] * (1 if kind is DropInLSTM else 4)
     assert_near_with_gradients(actual, expected, [x], (module, twin), tolerance)
     assert_equal(gradients(again, weights), gradients(third, weights))
-    splits = ["add_splits"]
     assert_launches(
-        ["weight_grads", *splits * is_split],
-        lambda: gradients(run(partial(call, module, precision)), weights),
-        absent=splits * (not is_split),
+        partial(gradients, fourth, weights), {"weight_grads": True, "add_splits": is_split}
     )
 
 
@@ -109,7 +106,7 @@ def test_every_token_reaches_the_weights_in_any_batch_shape(precision):
         (grad,) = torch.autograd.grad(output, module.weight_ih_l0, torch.ones_like(output))
         return (2 * grad[:45] - x.sum((0, 1))).abs().max() > 0.01
 
-    assert_launches(["weight_grads"], partial(misses_a_token, 97, 33))
+    assert_launches(partial(misses_a_token, 97, 33), {"weight_grads": True})
     for shape in [(draw.randint(1, 500), draw.randint(1, 64)) for _ in range(500)]:
         lost += [shape] * bool(misses_a_token(*shape))
     assert lost == []
