@@ -99,10 +99,6 @@ __device__ __forceinline__ void prefetch_to_l2(const void* first, unsigned bytes
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
 }
 
-__device__ __forceinline__ void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 /// Starts a copy of 16 bytes to shared memory, or of zeros without reading `source`.
 __device__ __forceinline__ void copy_or_zero(void* target, const void* source, bool wanted) {
   asm volatile(

@@ -31,7 +31,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
       gather_inputs<T, R>(args);
     } else if (warp % kGroupWarps == kGatherThreads / 32) {
       load_weights<T, R>(args, maps);
-    } else {
+    } else if (blockIdx.x % kClusterBlocks == 0) {
       schedule<Epilogue::kBackward>(args, shared);
     }
   } else {
