@@ -233,9 +233,11 @@ TEST_P(Paths, TwoStagesWithTheFusedKernelsAlone) {
   expect_two_stages_equal_float64("fused", 150, /*with_products=*/false);
 }
 
-TEST_P(Paths, TwoStagesInASingleStep) {
+TEST_P(Paths, TwoStagesInInferenceWithTheFusedAndStepKernelsAlone) {
   const at::NoGradGuard no_grad;
-  expect_two_stages_equal_float64("step", 1);
+  for (const auto& [path, steps] : {std::pair("fused", 150), {"step", 1}}) {
+    expect_two_stages_equal_float64(path, steps);
+  }
 }
 
 TEST_P(Paths, TwoStagesWithProducts) {

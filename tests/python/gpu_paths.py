@@ -1,12 +1,14 @@
 """How the tests of a GPU's paths call a layer, and hold it to float64."""
 
 import copy
+import math
 import os
 
 import torch
 
 import reference
 from helpers import gradients, leaf, on_path, tensors, with_nan_padding
+from torchqrnn_cpp import DropInLSTM
 
 # The distance between neighbouring numbers, for operands of each precision.
 EPSILON = {"tf32": 2**-10, "float16": 2**-10, "bfloat16": 2**-7, "autocast": 2**-7}
@@ -40,6 +42,27 @@ def kernels_of(work):
         work()
         torch.cuda.synchronize()
     return " ".join(event.name for event in profile.events())
+
+
+def lost_token_probe(features, units, autocast_dtype=None, **like):
+    """Returns a function that says if a batch of some shape loses a token's weight gradient."""
+    module = DropInLSTM(features, units, **like)
+    with torch.no_grad():
+        # A cell without memory and a half-open output: each token's Z has a slope of 1/2.
+        module.weight_ih_l0.zero_()
+        module.bias_ih_l0.copy_(torch.tensor([0, -30, 0]).repeat_interleave(units))
+    # The signs take turns, so that sums stay exact and one lost token shows.
+    identity = torch.eye(features, **like)
+    tokens = torch.cat([identity, -identity]).repeat(math.ceil(500 * 64 / 2 / features), 1)
+
+    def loses_a_token(steps, batch):
+        x = tokens[: steps * batch].view(steps, batch, features)
+        with torch.autocast(x.device.type, autocast_dtype, autocast_dtype is not None):
+            output = module(x)[0]
+        (grad,) = torch.autograd.grad(output, module.weight_ih_l0, torch.ones_like(output))
+        return (2 * grad[:units] - x.sum((0, 1))).abs().max() > 0.01
+
+    return loses_a_token
 
 
 def assert_near(actual, expected, tolerance):

@@ -87,7 +87,8 @@ class Launches {
       stages[stage] = describe_stage(pass, activations, stage, layout_.sequences, table_taps);
       progress_words[stage] = stages[stage].tiling.progress_words();
     }
-    // The last stage's progress comes first, since the kernel is given that stage's arguments.
+    // The tables' kernel resets both stages' progress from the last stage's pointer on, so that
+    // stage's words come first.
     const std::int64_t table_words = stages[0].tiling.table_words();
     const std::int64_t all_progress = progress_words[0] + progress_words[1];
     workspace_ = allocate({table_words + all_progress}, pass.operands.input, at::kInt);
@@ -138,16 +139,16 @@ void describe_backward(sm90::LayerArgs& args, const Level& level, int stage,
   set_windows(args, level, {second_gates, is_last ? 0 : 1});
   for (int direction = 0; direction < level.directions; ++direction) {
     sm90::Direction& side = args.directions[direction];
+    const at::Tensor& gate_grads = arrays.gate_grads[level.group_of(direction)];
     if (is_last || level.kind->is_gru) {
       side.output =
           describe_rows(level.output_part(arrays.output_grad, direction, stage), 0, args.units);
     }
     if (!is_last) {
-      side.sources[0] = describe_source(gate_grads_from(level, arrays.gate_grads, direction, 1), {},
+      side.sources[0] = describe_source(level.gates_from(gate_grads, direction, 1), {},
                                         arrays.cell_weights[direction]);
     }
-    side.gate_grads =
-        describe_rows(gate_grads_from(level, arrays.gate_grads, direction, stage), 0, args.units);
+    side.gate_grads = describe_rows(level.gates_from(gate_grads, direction, stage), 0, args.units);
     if (arrays.bias_sums.defined()) {
       side.bias_grads = describe_rows(
           arrays.bias_sums, direction * level.gate_rows() + level.first_row_of(stage), args.units);
@@ -166,7 +167,8 @@ void find_gate_grads(const Backward& pass, const at::Tensor& output_grad,
     arrays.cell_weights[direction] = backend.transpose(weight, weight.size(0));
   }
   // A first stage's GEMM reads each token's own row, which is the first tap of any window.
-  Launches launches(pass, pass.activations, /*table_taps=*/level.last_stage(), window_rows);
+  const int table_taps = level.has_two_stages() ? 1 : 0;
+  Launches launches(pass, pass.activations, table_taps, window_rows);
   if (pass.wanted.biases) {
     // Every stage has the same tiles.
     const int tiles = launches.stages[0].tiling.paired_tiles();
@@ -219,22 +221,23 @@ void Backward::fused(at::Tensor output_grad) const {
   for (int group = 0; group < level.groups(); ++group) {
     gate_grads[group] = allocate_gate_grads(group);
   }
-  const bool own = (wanted.weights[0] || wanted.weights[1]) && has_own_weight_grads(*this);
+  const bool uses_own_kernel =
+      (wanted.weights[0] || wanted.weights[1]) && prefers_own_weight_grads(*this);
   at::Tensor window_rows;
-  if (own) {
+  if (uses_own_kernel) {
     window_rows =
         allocate({level.directions * level.taps(), operands.tokens()}, operands.input, at::kInt);
   }
   find_gate_grads(*this, std::exchange(output_grad, {}), gate_grads, window_rows);
-  if (own) {
+  if (uses_own_kernel) {
     find_weight_grads(*this, std::exchange(window_rows, {}), gate_grads);
   }
-  for (int direction = 0; !own && direction < level.directions; ++direction) {
+  for (int direction = 0; !uses_own_kernel && direction < level.directions; ++direction) {
     find_cell_weight_grad(direction, gate_grads[level.group_of(direction)]);
   }
   for (int group = 0; group < level.groups(); ++group) {
     const at::Tensor of_group = std::exchange(gate_grads[group], {});
-    if (!own) {
+    if (!uses_own_kernel) {
       find_input_weight_grads(group, of_group);
     }
     add_input_grad(group, of_group);

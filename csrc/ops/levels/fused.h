@@ -20,15 +20,8 @@ inline sm90::Source describe_source(const at::Tensor& steps, const at::Tensor& h
           address(weight), row_bytes(steps), weight.defined() ? row_bytes(weight) : 0};
 }
 
-/// Returns a direction's columns of its group's gate gradients, from this stage on.
-inline at::Tensor gate_grads_from(const Level& level, const PerDirection<at::Tensor>& of_groups,
-                                  int direction, int stage) {
-  return subview(of_groups[level.group_of(direction)], 1, level.first_gate(direction, stage),
-                 level.padded_gate_rows - level.stage_offsets[stage]);
-}
-
 /// True if `find_weight_grads` should be faster than the library's GEMMs.
-bool has_own_weight_grads(const Backward& pass);
+bool prefers_own_weight_grads(const Backward& pass);
 
 /// Finds all the wanted gradients of the level's weights. `window_rows` is the table that
 /// `sm90::launch_tables` fills.

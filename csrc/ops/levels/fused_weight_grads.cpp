@@ -12,12 +12,12 @@ namespace {
 constexpr std::int64_t kLargeInTf32 = 1 << 22;
 constexpr std::int64_t kLargeInHalves = 1 << 19;
 
-/// Below this, its slow TF32 kernels still keep up with memory.
+/// With fewer weights than this, the GEMM is bound by memory, and cuBLAS is as fast in TF32 too.
 constexpr std::int64_t kSmallInTf32 = 1 << 16;
 
 }  // namespace
 
-bool has_own_weight_grads(const Backward& pass) {
+bool prefers_own_weight_grads(const Backward& pass) {
   const Level& level = pass.level;
   const bool two = level.has_two_stages();
   // Otherwise the library needs its windows written out, or its results copied without padding.
@@ -50,7 +50,8 @@ void find_weight_grads(const Backward& pass, const at::Tensor& window_rows,
     const auto rows = static_cast<int>(level.gate_rows() - level.first_row_of(stage));
     const auto gap_begin = static_cast<int>(level.rows_of(0));
     const int gap = stage == 0 ? static_cast<int>(level.stage_offsets[1]) - gap_begin : 0;
-    const at::Tensor columns = gate_grads_from(level, gate_grads, direction, stage);
+    const at::Tensor columns =
+        level.gates_from(gate_grads[level.group_of(direction)], direction, stage);
     at::Tensor& grad = pass.grads.weights[stage][direction];
     grad = allocate({rows, std::int64_t{window.taps} * window.features}, input,
                     level.weight_grad_type);

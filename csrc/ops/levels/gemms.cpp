@@ -96,12 +96,6 @@ at::Tensor im2col(const WindowedGemm& gemm) {
   return windows;
 }
 
-/// Returns the columns of a group's gates, or of their gradients, that a second stage's GEMM has.
-at::Tensor second_stage_of(const Level& level, int direction, const at::Tensor& gates) {
-  return subview(gates, 1, level.first_gate(direction, 1),
-                 level.padded_gate_rows - level.stage_offsets[1]);
-}
-
 }  // namespace
 
 at::Tensor WindowedGemm::forward(at::Tensor gates) const {
@@ -200,7 +194,7 @@ WindowedGemm LevelPass::cell_gemm(const Activations& activations, int direction)
 }
 
 void Forward::add_cell_gemm(int direction, const at::Tensor& gates) const {
-  cell_gemm(activations, direction).forward(second_stage_of(level, direction, gates));
+  cell_gemm(activations, direction).forward(level.gates_from(gates, direction, 1));
 }
 
 at::Tensor Backward::allocate_gate_grads(int group) const {
@@ -230,14 +224,14 @@ void Backward::find_cell_weight_grad(int direction, const at::Tensor& gate_grads
     grads.weights[1][direction] = unpadded_weight_grad(
         level, direction, 1,
         cell_gemm(activations, direction)
-            .weight_grad(second_stage_of(level, direction, gate_grads), level.weight_grad_type));
+            .weight_grad(level.gates_from(gate_grads, direction, 1), level.weight_grad_type));
   }
 }
 
 at::Tensor Backward::find_cell_grads(int direction, const at::Tensor& gate_grads,
                                      const at::Tensor& output_grad) const {
   const WindowedGemm gemm = cell_gemm(activations, direction);
-  const at::Tensor stage_grads = second_stage_of(level, direction, gate_grads);
+  const at::Tensor stage_grads = level.gates_from(gate_grads, direction, 1);
   at::Tensor padded;
   grads.first_cells[direction] =
       subview(gemm.add_input_grad(stage_grads, padded, level.dtype), 2, 0, level.units[0]);

@@ -38,7 +38,7 @@ struct Shape {
   SequenceLayout layout_of(int direction) const { return layout.directed(reverse[direction]); }
   bool has_two_stages() const { return kind->stages == 2; }
   int last_stage() const { return kind->stages - 1; }
-  /// Those of the input's window, and of a second stage's over the cells.
+  /// Counts the taps of the window over the input, and of a second stage's window over the cells.
   std::int64_t taps() const { return window + last_stage() * kCellTaps; }
   at::ScalarType cell_type() const { return at::toOpMathType(dtype); }
 
@@ -90,6 +90,12 @@ struct Level : Shape, Plan {
     return direction % group_size * padded_gate_rows + stage_offsets[stage];
   }
 
+  /// Returns a direction's columns of its group's gates, or of their gradients, from this stage on.
+  at::Tensor gates_from(const at::Tensor& of_group, int direction, int stage) const {
+    return subview(of_group, 1, first_gate(direction, stage),
+                   padded_gate_rows - stage_offsets[stage]);
+  }
+
   /// Returns the part of the level's output, or of its gradient, that holds a stage's cells.
   at::Tensor output_part(const at::Tensor& output, int direction, int stage) const {
     return subview(output, 2, direction * width() + (stage == last_stage() ? 0 : units[1]),
@@ -122,7 +128,7 @@ struct Activations {
   /// The first of two stages leaves its cells here, padded, for the second one's GEMM.
   PerDirection<at::Tensor> cells{};
   PerDirection<at::Tensor> first_cells{};  ///< Optional: the history of that GEMM's window.
-  PerStage<at::Tensor> checkpoints{};      ///< In training, the cells of every 16th step.
+  PerStage<at::Tensor> checkpoints{};      ///< Every 16th step's cells, and the fused path's gates.
 };
 
 /// One stage's states, for all the layers of a call. Each is contiguous (layers, B, units), or

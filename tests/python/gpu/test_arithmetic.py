@@ -1,7 +1,6 @@
 """What a GPU's fast arithmetic can lose without a sign: tokens, small values and precision."""
 
 import copy
-import math
 import random
 import sys
 
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 import reference
-from gpu_paths import available
+from gpu_paths import available, kernels_of, lost_token_probe
 from helpers import gradients, leaf, on_path, run
 from torchqrnn_cpp import DropInLSTM, QRNNDecoder, QRNNLayer
 
@@ -33,23 +32,9 @@ def test_every_token_reaches_the_weights_in_any_batch_shape(weights, products):
     draw, lost = random.Random(0), []
     shapes = [(draw.randint(1, 500), draw.randint(1, 64)) for _ in range(1000)]
     for features, units in [(128, 128), (320, 320), (304, 64)]:
-        module = DropInLSTM(features, units, device="cuda", dtype=weights)
-        with torch.no_grad():
-            # A cell without memory and a half-open output: each token's Z has a slope of 1/2.
-            module.weight_ih_l0.zero_()
-            module.bias_ih_l0.copy_(torch.tensor([0, -30, 0]).repeat_interleave(units))
-        # The signs take turns, so that sums stay exact and one lost token shows.
-        identity = torch.eye(features, device="cuda", dtype=weights)
-        tokens = torch.cat([identity, -identity]).repeat(math.ceil(500 * 64 / 2 / features), 1)
-        for steps, batch in [(97, 33), (417, 33), *shapes]:
-            x = tokens[: steps * batch].view(steps, batch, features)
-            with torch.autocast(
-                "cuda", products if products in HALVES else None, products in HALVES
-            ):
-                output = module(x)[0]
-            (grad,) = torch.autograd.grad(output, module.weight_ih_l0, torch.ones_like(output))
-            if (2 * grad[:units] - x.sum((0, 1))).abs().max() > 0.01:
-                lost.append((features, steps, batch))
+        autocast = products if products in HALVES else None
+        loses_a_token = lost_token_probe(features, units, autocast, device="cuda", dtype=weights)
+        lost += [(features, *own) for own in [(97, 33), (417, 33), *shapes] if loses_a_token(*own)]
     assert lost == []
 
 
@@ -106,9 +91,9 @@ def test_torchs_switch_against_split_k(dtype, name):
     x = leaf(512, 64, 64, device="cuda", dtype=dtype)
 
     def splits():
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            gradients(module(x)[0], [module.weight_ih_l0])
-        return any("splitk" in event.name.lower() for event in profile.events())
+        return (
+            "splitk" in kernels_of(lambda: gradients(module(x)[0], [module.weight_ih_l0])).lower()
+        )
 
     assert splits()
     switch = f"allow_{name}_reduced_precision_reduction"

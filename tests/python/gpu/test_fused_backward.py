@@ -16,6 +16,7 @@ from gpu_paths import (
     call,
     draw_batch,
     kernels_of,
+    lost_token_probe,
     placement,
 )
 from helpers import assert_equal, call_packed, decomposed, gradients, leaf
@@ -89,27 +90,11 @@ def test_any_one_tensor_alone_gets_its_gradient(precision, kind):
 
 
 def test_every_token_reaches_the_weights_in_any_batch_shape(precision):
-    draw, like, lost = random.Random(0), placement(precision), []
-    module = DropInLSTM(67, 45, **like)
-    with torch.no_grad():
-        # A cell without memory and a half-open output: each token's Z has a slope of 1/2.
-        module.weight_ih_l0.zero_()
-        module.bias_ih_l0.copy_(torch.tensor([0, -30, 0]).repeat_interleave(45))
-    # The signs take turns, so that sums stay exact and one lost token shows.
-    identity = torch.eye(67, **like)
-    tokens = torch.cat([identity, -identity]).repeat(500 * 64 // (2 * 67) + 1, 1)
-
-    def misses_a_token(steps, batch):
-        x = tokens[: steps * batch].view(steps, batch, 67)
-        with torch.autocast("cuda", torch.bfloat16, precision == "autocast"):
-            output = module(x)[0]
-        (grad,) = torch.autograd.grad(output, module.weight_ih_l0, torch.ones_like(output))
-        return (2 * grad[:45] - x.sum((0, 1))).abs().max() > 0.01
-
-    assert_launches(partial(misses_a_token, 97, 33), {"weight_grads": True})
-    for shape in [(draw.randint(1, 500), draw.randint(1, 64)) for _ in range(500)]:
-        lost += [shape] * bool(misses_a_token(*shape))
-    assert lost == []
+    draw, autocast = random.Random(0), torch.bfloat16 if precision == "autocast" else None
+    loses_a_token = lost_token_probe(67, 45, autocast, **placement(precision))
+    assert_launches(partial(loses_a_token, 97, 33), {"weight_grads": True})
+    shapes = [(draw.randint(1, 500), draw.randint(1, 64)) for _ in range(500)]
+    assert [shape for shape in shapes if loses_a_token(*shape)] == []
 
 
 @pytest.mark.parametrize("precision", ["tf32", "bfloat16"], indirect=True)

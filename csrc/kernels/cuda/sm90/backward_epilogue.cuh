@@ -7,7 +7,7 @@
 // gradient of the recurrence does. So the scan takes it along, stops it at a reset, and at a
 // sequence's start hands it to the first cell.
 //
-// Both passes are loops over batches of steps. Unrolled, they would not fit the instruction cache.
+// Both passes are loops over slices of steps. Unrolled, they would not fit the instruction cache.
 #pragma once
 
 #include "kernels/cuda/sm90/carry.cuh"
@@ -55,7 +55,7 @@ struct BackwardEpilogue {
 
   __device__ __forceinline__ void finish(Sums& sums) const {
     const Saved saved(work);
-    Batch batch = saved.load(kBatches - 1);
+    Slice slice = saved.load(kSlices - 1);
     Carry<true, Work> carry(work);
     if (has_output_grad()) {
       staging().finish_load();
@@ -66,18 +66,18 @@ struct BackwardEpilogue {
       join_taps(sums, sent_back);
     }
 
-    // For each batch, the gradient that reaches it as a map of the one that enters its run. It is a
-    // stack, since registers cannot be indexed.
-    Map<Cell> reaching[kBatches][kRuns];
+    // For each slice, an affine map from the gradient that enters its run to the one that reaches
+    // its last step. Registers cannot be indexed at run time, so the loop pushes them on a stack.
+    Map<Cell> reaching[kSlices][kRuns];
     Map<Cell> maps[kRuns];
 #pragma unroll 1
-    for (int index = kBatches - 1; index >= 0; --index) {
-      const Batch next = saved.load(max(index - 1, 0));
+    for (int index = kSlices - 1; index >= 0; --index) {
+      const Slice next = saved.load(max(index - 1, 0));
       push(reaching, maps);
-      extend_maps(saved, batch, index * kBatchSteps, maps);
-      batch = next;
+      extend_maps(saved, slice, index * kSliceSteps, maps);
+      slice = next;
     }
-    batch = saved.load(0);
+    slice = saved.load(0);
     Cell cells[kRuns];
     saved.load_cells(cells);
     Cell entering[kRuns];
@@ -93,21 +93,21 @@ struct BackwardEpilogue {
       }
     }
 
-    Cell grads[kBatches][kRuns];
+    Cell grads[kSlices][kRuns];
 #pragma unroll
-    for (int i = 0; i < kBatches * kRuns; ++i) {
+    for (int i = 0; i < kSlices * kRuns; ++i) {
       const Map<Cell>& map = reaching[i / kRuns][i % kRuns];
-      grads[i / kRuns][i % kRuns] = work.is_reset_from(i % kRuns, (i / kRuns + 1) * kBatchSteps)
+      grads[i / kRuns][i % kRuns] = work.is_reset_from(i % kRuns, (i / kRuns + 1) * kSliceSteps)
                                         ? map.gain
                                         : map(entering[i % kRuns]);
     }
     GateGrads gate_grads(work);
 #pragma unroll 1
-    for (int index = 0; index < kBatches; ++index) {
-      const Batch next = saved.load(min(index + 1, kBatches - 1));
-      replay(saved, batch, index * kBatchSteps, grads[0], cells, gate_grads);
+    for (int index = 0; index < kSlices; ++index) {
+      const Slice next = saved.load(min(index + 1, kSlices - 1));
+      replay(saved, slice, index * kSliceSteps, grads[0], cells, gate_grads);
       pop(grads);
-      batch = next;
+      slice = next;
     }
     gate_grads.store_bias_grads();
     if (FollowsGemm && has_output_grad()) {
@@ -117,8 +117,8 @@ struct BackwardEpilogue {
   }
 
  private:
-  using Batch = typename Saved<Work>::Batch;
-  static constexpr int kBatches = Saved<Work>::kBatches;
+  using Slice = typename Saved<Work>::Slice;
+  static constexpr int kSlices = Saved<Work>::kSlices;
 
   __device__ __forceinline__ Staging<Work> staging() const { return Staging<Work>(work); }
 
@@ -128,19 +128,19 @@ struct BackwardEpilogue {
   }
 
   template <typename Value>
-  static __device__ __forceinline__ void push(Value (&stack)[kBatches][kRuns],
+  static __device__ __forceinline__ void push(Value (&stack)[kSlices][kRuns],
                                               const Value (&top)[kRuns]) {
 #pragma unroll
-    for (int i = kBatches * kRuns - 1; i >= 0; --i) {
+    for (int i = kSlices * kRuns - 1; i >= 0; --i) {
       stack[i / kRuns][i % kRuns] =
           i < kRuns ? top[i % kRuns] : stack[max(i / kRuns - 1, 0)][i % kRuns];
     }
   }
 
   template <typename Value>
-  static __device__ __forceinline__ void pop(Value (&stack)[kBatches][kRuns]) {
+  static __device__ __forceinline__ void pop(Value (&stack)[kSlices][kRuns]) {
 #pragma unroll
-    for (int i = kRuns; i < kBatches * kRuns; ++i) {
+    for (int i = kRuns; i < kSlices * kRuns; ++i) {
       stack[i / kRuns - 1][i % kRuns] = stack[i / kRuns][i % kRuns];
     }
   }
@@ -191,44 +191,44 @@ struct BackwardEpilogue {
     __syncwarp();
   }
 
-  /// Takes each run's map back through a batch's steps.
-  __device__ __forceinline__ void extend_maps(const Saved<Work>& saved, const Batch& batch,
+  /// Takes each run's map back through a slice's steps.
+  __device__ __forceinline__ void extend_maps(const Saved<Work>& saved, const Slice& slice,
                                               int first_step, Map<Cell> (&maps)[kRuns]) const {
 #pragma unroll
-    for (int i = kRuns * kBatchSteps - 1; i >= 0; --i) {
+    for (int i = kRuns * kSliceSteps - 1; i >= 0; --i) {
       const int run = i % kRuns;
       const int step = first_step + i / kRuns;
-      const auto gates = saved.activate(batch, run, first_step, i / kRuns);
+      const auto gates = saved.activate(slice, run, first_step, i / kRuns);
       const Cell total = maps[run].gain + gates.gate_output(staging().get(run, step));
       maps[run] = {gates.decay_back(maps[run].decay),
                    work.is_reset(run, step) ? Cell{} : gates.decay_back(total)};
     }
   }
 
-  /// Takes `cells` through a batch's steps, and stores the gates' gradients. `reaching` are the
+  /// Takes `cells` through a slice's steps, and stores the gates' gradients. `reaching` are the
   /// gradients that come from later steps.
-  __device__ __forceinline__ void replay(const Saved<Work>& saved, const Batch& batch,
+  __device__ __forceinline__ void replay(const Saved<Work>& saved, const Slice& slice,
                                          int first_step, const Cell (&reaching)[kRuns],
                                          Cell (&cells)[kRuns], GateGrads<Work>& gate_grads) const {
 #pragma unroll
     for (int s = 0; s < 2; ++s) {
       const int4 rows = gate_grads.look_up_rows(s, first_step);
-      float grads[R::kGates][kBatchSteps][2];
+      float grads[R::kGates][kSliceSteps][2];
 #pragma unroll
       for (int run = s; run < kRuns; run += 2) {
-        typename Work::Activated gates[kBatchSteps];
-        Cell output_grads[kBatchSteps];
-        Cell totals[kBatchSteps];
+        typename Work::Activated gates[kSliceSteps];
+        Cell output_grads[kSliceSteps];
+        Cell totals[kSliceSteps];
         Cell grad = reaching[run];
 #pragma unroll
-        for (int i = kBatchSteps - 1; i >= 0; --i) {
-          gates[i] = saved.activate(batch, run, first_step, i);
+        for (int i = kSliceSteps - 1; i >= 0; --i) {
+          gates[i] = saved.activate(slice, run, first_step, i);
           output_grads[i] = staging().get(run, first_step + i);
           totals[i] = grad + gates[i].gate_output(output_grads[i]);
           grad = work.is_reset(run, first_step + i) ? Cell{} : gates[i].decay_back(totals[i]);
         }
 #pragma unroll
-        for (int i = 0; i < kBatchSteps; ++i) {
+        for (int i = 0; i < kSliceSteps; ++i) {
           const Cell before = work.is_reset(run, first_step + i) ? Cell{} : cells[run];
           cells[run] = gates[i].advance(before);
           const auto slopes = gates[i].slopes(

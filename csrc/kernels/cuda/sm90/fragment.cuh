@@ -16,7 +16,7 @@ struct BFloat16Math : Math<__nv_bfloat16> {
   }
 };
 
-/// TF32 has float16's digits, so it can do with that type's functions.
+/// TF32 has the same 11-bit significand as float16, so float16's cheaper tanh is precise enough.
 template <typename T>
 using FusedMath = std::conditional_t<std::is_same_v<T, __nv_bfloat16>, BFloat16Math, Math<__half>>;
 
@@ -64,7 +64,8 @@ class Fragment {
       };
       constants_ = constants_of<R, T>(
           unit(0) / 2, args.units, sizeof(T) == 2 ? term(0).value() + term(1).value() : bias(1, 1));
-      // Or the compiler would save their registers, and work them out again for every step.
+      // This hides where the constants came from. Otherwise the compiler recomputes them at every
+      // step, to free their registers.
       asm volatile(""
                    : "+f"(constants_.keep_offset), "+f"(constants_.turn_offset),
                      "+f"(constants_.damping));
@@ -146,7 +147,8 @@ class Fragment {
     }
   }
 
-  /// Backward calls this instead. The gates of single units were closed when forward saved them.
+  /// Backward calls this instead of `start_from_biases`. The gates of single units were closed when
+  /// forward saved them.
   __device__ __forceinline__ void find_stopped_pairs() {
     if (R::kUnits == 2 && has_stops()) {
       stopped_ = find_stops()[0];

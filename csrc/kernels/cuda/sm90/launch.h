@@ -70,7 +70,7 @@ struct LayerArgs {
   int multiprocessors = 0;
   float* saved = nullptr;            ///< Optional in forward. See `count_saved_floats`.
   std::int32_t* tables = nullptr;    ///< Both stages share them.
-  std::int32_t* progress = nullptr;  ///< Each launch has its own, which starts as all ones.
+  std::int32_t* progress = nullptr;  ///< This launch's ticket counter and look-back slots.
   Tiling tiling;
   Direction directions[kMaxDirections];
 

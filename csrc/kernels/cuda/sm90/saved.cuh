@@ -10,8 +10,8 @@
 
 namespace torchqrnn::kernels::cuda::sm90 {
 
-/// Backward reads the gates of this many steps at a time.
-inline constexpr int kBatchSteps = 4;
+/// Backward reads a segment's gates in slices of this many steps.
+inline constexpr int kSliceSteps = 4;
 
 /// This moves float16's range to where the products matter, from 1e-6 to 1,000. A larger one
 /// becomes infinite, which changes nothing, since it has saturated every activation.
@@ -23,11 +23,11 @@ class Saved {
   using Cell = typename Work::Cell;
 
  public:
-  static constexpr int kBatches = Work::kSteps / kBatchSteps;
+  static constexpr int kSlices = Work::kSteps / kSliceSteps;
 
   /// For each segment and gate, the two units of each step.
-  struct Batch {
-    Packed<__half, 2 * kBatchSteps> of[2][R::kGates];
+  struct Slice {
+    Packed<__half, 2 * kSliceSteps> of[2][R::kGates];
   };
 
   __device__ __forceinline__ explicit Saved(const Work& work) : work_(work) {
@@ -44,16 +44,16 @@ class Saved {
 
   __device__ __forceinline__ void store_gates(const typename Work::Memory::Sums& sums) const {
 #pragma unroll
-    for (int chunk = 0; chunk < kBatches * kBatchChunks; ++chunk) {
+    for (int chunk = 0; chunk < kSlices * kSliceChunks; ++chunk) {
       const int gate = chunk % R::kGates;
-      float products[2 * kBatchSteps];
+      float products[2 * kSliceSteps];
 #pragma unroll
-      for (int i = 0; i < 2 * kBatchSteps; ++i) {
-        const int step = chunk / kBatchChunks * kBatchSteps + i / 2;
+      for (int i = 0; i < 2 * kSliceSteps; ++i) {
+        const int step = chunk / kSliceChunks * kSliceSteps + i / 2;
         products[i] = fma(sums[gate][Work::index(chunk / R::kGates % 2, step, i % 2)], kSavedScale,
                           -kSavedScale * biases_[gate][i % 2]);
       }
-      const auto [words] = Packed<__half, 2 * kBatchSteps>::round(products);
+      const auto [words] = Packed<__half, 2 * kSliceSteps>::round(products);
       __stcs(first_ + (1 + chunk) * kGroupThreads, uint4{words[0], words[1], words[2], words[3]});
     }
   }
@@ -76,28 +76,28 @@ class Saved {
     memcpy(cells, &all, sizeof all);
   }
 
-  __device__ __forceinline__ Batch load(int batch) const {
-    Batch loaded;
+  __device__ __forceinline__ Slice load(int slice) const {
+    Slice loaded;
 #pragma unroll
-    for (int i = 0; i < kBatchChunks; ++i) {
-      const uint4 words = __ldg(first_ + (1 + batch * kBatchChunks + i) * kGroupThreads);
+    for (int i = 0; i < kSliceChunks; ++i) {
+      const uint4 words = __ldg(first_ + (1 + slice * kSliceChunks + i) * kGroupThreads);
       memcpy(&loaded.of[i / R::kGates][i % R::kGates], &words, sizeof words);
     }
     return loaded;
   }
 
-  /// Activates step `first_step + i` of a run, from the batch that starts at `first_step`.
-  __device__ __forceinline__ typename Work::Activated activate(const Batch& batch, int run,
+  /// Activates step `first_step + i` of a run, from the slice that starts at `first_step`.
+  __device__ __forceinline__ typename Work::Activated activate(const Slice& slice, int run,
                                                                int first_step, int i) const {
     return work_.activate(run, first_step + i, [&](int gate, int u) {
-      return fma(batch.of[run % 2][gate][2 * i + run / 2 + u], 1 / kSavedScale,
+      return fma(slice.of[run % 2][gate][2 * i + run / 2 + u], 1 / kSavedScale,
                  biases_[gate][run / 2 + u]);
     });
   }
 
  private:
-  static constexpr int kBatchChunks = sizeof(Batch) / kChunkBytes;
-  static_assert((1 + kBatches * kBatchChunks) * kGroupThreads * kChunkBytes ==
+  static constexpr int kSliceChunks = sizeof(Slice) / kChunkBytes;
+  static_assert((1 + kSlices * kSliceChunks) * kGroupThreads * kChunkBytes ==
                 saved_floats(R::kGates) * sizeof(float));
 
   const Work& work_;

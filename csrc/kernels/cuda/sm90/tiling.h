@@ -66,7 +66,7 @@ struct Tiling {
   int sequence_segments = 0;  ///< 0 for a ragged batch.
   int tiles = 0;
   int stream_tiles = 0;  ///< A stream is a run of tiles that needs no other's cells.
-  int taps = 0;          ///< Those that the tables have.
+  int taps = 0;          ///< How many taps the tables list source rows for.
   int directions = 0;
   int direction_columns = 0;
   int unused = 0;  ///< Kernel arguments hold no uninitialised padding.

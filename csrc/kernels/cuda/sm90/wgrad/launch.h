@@ -20,7 +20,8 @@ namespace torchqrnn::kernels::cuda::sm90::wgrad {
 inline constexpr int kTileGates = 256;
 inline constexpr int kTileFeatures = 128;
 
-/// One step of the main loop takes a line's worth of tokens: 32 in TF32, and 64 in half precision.
+/// A slab is the tokens that one iteration of the main loop multiplies: 32 in TF32, and 64 in half
+/// precision. Other GEMMs call it a K-block.
 TORCHQRNN_INLINE constexpr int slab_tokens(int element_bytes) {
   return kLineBytes / element_bytes;
 }
