@@ -156,6 +156,11 @@ void describe_backward(sm90::LayerArgs& args, const Level& level, int stage,
   }
 }
 
+at::Tensor allocate_window_rows(const Backward& pass) {
+  return allocate({pass.level.directions * pass.level.taps(), pass.operands.tokens()},
+                  pass.operands.input, at::kInt);
+}
+
 /// Fills `gate_grads` and any `window_rows`, and finds the gradients of the biases.
 void find_gate_grads(const Backward& pass, const at::Tensor& output_grad,
                      const PerDirection<at::Tensor>& gate_grads, const at::Tensor& window_rows) {
@@ -221,26 +226,26 @@ void Backward::fused(at::Tensor output_grad) const {
   for (int group = 0; group < level.groups(); ++group) {
     gate_grads[group] = allocate_gate_grads(group);
   }
-  const bool uses_own_kernel =
-      (wanted.weights[0] || wanted.weights[1]) && prefers_own_weight_grads(*this);
-  at::Tensor window_rows;
-  if (uses_own_kernel) {
-    window_rows =
-        allocate({level.directions * level.taps(), operands.tokens()}, operands.input, at::kInt);
-  }
-  find_gate_grads(*this, std::exchange(output_grad, {}), gate_grads, window_rows);
-  if (uses_own_kernel) {
-    find_weight_grads(*this, std::exchange(window_rows, {}), gate_grads);
-  }
-  for (int direction = 0; !uses_own_kernel && direction < level.directions; ++direction) {
-    find_cell_weight_grad(direction, gate_grads[level.group_of(direction)]);
+  if (wanted.any_weight() && prefers_own_weight_grads(*this)) {
+    const at::Tensor window_rows = allocate_window_rows(*this);
+    find_gate_grads(*this, std::exchange(output_grad, {}), gate_grads, window_rows);
+    find_own_weight_grads(*this, window_rows, gate_grads);
+  } else {
+    find_gate_grads(*this, std::exchange(output_grad, {}), gate_grads, {});
+    for (int group = 0; group < level.groups(); ++group) {
+      find_weight_grads(group, gate_grads[group]);
+    }
   }
   for (int group = 0; group < level.groups(); ++group) {
-    const at::Tensor of_group = std::exchange(gate_grads[group], {});
-    if (!uses_own_kernel) {
-      find_input_weight_grads(group, of_group);
-    }
-    add_input_grad(group, of_group);
+    add_input_grad(group, std::exchange(gate_grads[group], {}));
+  }
+}
+
+void Backward::borrow_weight_grads(const at::Tensor& gate_grads) const {
+  if (wanted.any_weight()) {
+    const at::Tensor window_rows = allocate_window_rows(*this);
+    const Launches fills_window_rows(*this, activations, /*table_taps=*/0, window_rows);
+    find_own_weight_grads(*this, window_rows, {gate_grads});
   }
 }
 

@@ -20,12 +20,12 @@ inline sm90::Source describe_source(const at::Tensor& steps, const at::Tensor& h
           address(weight), row_bytes(steps), weight.defined() ? row_bytes(weight) : 0};
 }
 
-/// True if `find_weight_grads` should be faster than the library's GEMMs.
+/// True if `find_own_weight_grads` should be faster than the library's GEMMs.
 bool prefers_own_weight_grads(const Backward& pass);
 
 /// Finds all the wanted gradients of the level's weights. `window_rows` is the table that
 /// `sm90::launch_tables` fills.
-void find_weight_grads(const Backward& pass, const at::Tensor& window_rows,
-                       const PerDirection<at::Tensor>& gate_grads);
+void find_own_weight_grads(const Backward& pass, const at::Tensor& window_rows,
+                           const PerDirection<at::Tensor>& gate_grads);
 
 }  // namespace torchqrnn::ops::levels

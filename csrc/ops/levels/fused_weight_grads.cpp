@@ -22,9 +22,8 @@ bool prefers_own_weight_grads(const Backward& pass) {
   const bool two = level.has_two_stages();
   // Otherwise the library needs its windows written out, or its results copied without padding.
   const bool library_works_in_place =
-      pass.input_gemm(0).weight_grad_reads_input() && level.padded_features == level.features &&
-      (!two || (pass.cell_gemm(pass.activations, 0).weight_grad_reads_input() &&
-                level.padded_cells == level.units[0]));
+      !level.pads_weight_columns() && pass.input_gemm(0).weight_grad_reads_input() &&
+      (!two || pass.cell_gemm(pass.activations, 0).weight_grad_reads_input());
   const std::int64_t weights = level.gate_rows() * level.window * level.features +
                                level.rows_of(1) * kCellTaps * level.units[0];
   // Two stages take the library three GEMMs, each of which reads the gate gradients again.
@@ -34,8 +33,8 @@ bool prefers_own_weight_grads(const Backward& pass) {
   return !(library_works_in_place && library_is_faster);
 }
 
-void find_weight_grads(const Backward& pass, const at::Tensor& window_rows,
-                       const PerDirection<at::Tensor>& gate_grads) {
+void find_own_weight_grads(const Backward& pass, const at::Tensor& window_rows,
+                           const PerDirection<at::Tensor>& gate_grads) {
   const Level& level = pass.level;
   const at::Tensor& input = pass.operands.input;
   const auto element_bytes = static_cast<int>(input.element_size());

@@ -219,15 +219,6 @@ at::Tensor Backward::allocate_gate_grads(int group) const {
   return gate_grads;
 }
 
-void Backward::find_cell_weight_grad(int direction, const at::Tensor& gate_grads) const {
-  if (wanted.weights[1]) {
-    grads.weights[1][direction] = unpadded_weight_grad(
-        level, direction, 1,
-        cell_gemm(activations, direction)
-            .weight_grad(level.gates_from(gate_grads, direction, 1), level.weight_grad_type));
-  }
-}
-
 at::Tensor Backward::find_cell_grads(int direction, const at::Tensor& gate_grads,
                                      const at::Tensor& output_grad) const {
   const WindowedGemm gemm = cell_gemm(activations, direction);
@@ -240,11 +231,18 @@ at::Tensor Backward::find_cell_grads(int direction, const at::Tensor& gate_grads
                             : cell_grads;
 }
 
-void Backward::find_input_weight_grads(int group, const at::Tensor& gate_grads) const {
+void Backward::find_weight_grads(int group, const at::Tensor& gate_grads) const {
+  const int first = group * level.group_size;
+  const int end = first + level.group_size;
+  for (int direction = first; wanted.weights[1] && direction < end; ++direction) {
+    grads.weights[1][direction] = unpadded_weight_grad(
+        level, direction, 1,
+        cell_gemm(activations, direction)
+            .weight_grad(level.gates_from(gate_grads, direction, 1), level.weight_grad_type));
+  }
   if (wanted.weights[0]) {
     const at::Tensor of_group = input_gemm(group).weight_grad(gate_grads, level.weight_grad_type);
-    for (int direction = group * level.group_size; level.group_of(direction) == group;
-         ++direction) {
+    for (int direction = first; direction < end; ++direction) {
       grads.weights[0][direction] = unpadded_weight_grad(level, direction, 0, of_group);
     }
   }

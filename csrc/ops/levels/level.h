@@ -61,6 +61,8 @@ struct Plan {
   bool saves_gate_matrix = false;  ///< The fused path saves its gates with its checkpoints instead.
   bool tf32 = false;
   bool fits_fused = false;  ///< The card runs the fused kernel at these sizes, if the dtype allows.
+  /// The portable path takes the fused one's kernel for the gradients of the weights.
+  bool borrows_weight_grads = false;
 
   // The GEMMs' sizes are padded with zeros to whole aligned rows, each stage's gates by themselves.
   std::int64_t alignment = 1;
@@ -76,6 +78,9 @@ struct Plan {
 struct Level : Shape, Plan {
   bool has_tensor_core_type() const { return tf32 || c10::elementSize(dtype) == 2; }
   bool may_fuse() const { return fits_fused && has_tensor_core_type(); }
+  bool pads_weight_columns() const {
+    return padded_features != features || (has_two_stages() && padded_cells != units[0]);
+  }
   bool is_one_launch() const { return path == Path::Step || path == Path::Small; }
 
   /// True if the kernel reads the caller's two biases, so that no operand need hold their sum.
@@ -156,6 +161,8 @@ struct Wanted {
   PerStage<bool> weights{};
   bool biases = false;
   bool cells = false;
+
+  bool any_weight() const { return weights[0] || weights[1]; }
 };
 
 struct Grads {

@@ -80,9 +80,11 @@ struct Backward : LevelPass {
 
   /// These differentiate the GEMMs through the library, where that is wanted. `gate_grads` are a
   /// group's.
-  void find_input_weight_grads(int group, const at::Tensor& gate_grads) const;
-  void find_cell_weight_grad(int direction, const at::Tensor& gate_grads) const;
+  void find_weight_grads(int group, const at::Tensor& gate_grads) const;
   void add_input_grad(int group, const at::Tensor& gate_grads) const;
+
+  /// Does the work of `find_weight_grads` with the fused path's kernel, for a level of one group.
+  void borrow_weight_grads(const at::Tensor& gate_grads) const;
 
   /// Returns the whole gradient of a first stage's cells, with contiguous and evenly spaced rows.
   at::Tensor find_cell_grads(int direction, const at::Tensor& gate_grads,
@@ -124,7 +126,7 @@ at::Tensor dense_as(const at::Tensor& tensor, at::ScalarType dtype);
 at::ScalarType mixed_type(const at::Tensor& parameter, const Level& level);
 kernels::Mixed mixed(const at::Tensor& tensor);
 
-// Only a build with CUDA has the rest, and the two `fused` above.
+// Only a build with CUDA has the rest, the two `fused` above, and `borrow_weight_grads`.
 
 #ifdef TORCHQRNN_WITH_SM90
 inline constexpr bool kWithHopperKernels = true;

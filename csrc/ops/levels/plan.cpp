@@ -94,6 +94,11 @@ PerLevel<Level> plan_levels(const Call& call, bool training) {
     }
     pad_sizes(level, call.trains() ? std::max<std::int64_t>(call.plan[kAlignment], 1)
                                    : backend.alignment());
+    // The library would write padded gradients, whose copies raise the peak of memory above an
+    // LSTM's with two stages. Our kernel needs all directions' gate gradients at once, and the
+    // portable path holds one group's at a time.
+    level.borrows_weight_grads = !forced && level.may_fuse() && level.has_two_stages() &&
+                                 level.pads_weight_columns() && level.groups() == 1;
   }
   return levels;
 }

@@ -129,7 +129,6 @@ void Backward::portable(at::Tensor output_grad) const {
       bias = scan_backward(*this, direction, last, level.output_part(output_grad, direction, last),
                            gate_grads);
       if (level.has_two_stages()) {
-        find_cell_weight_grad(direction, gate_grads);
         const at::Tensor of_first_stage = scan_backward(
             *this, direction, 0, find_cell_grads(direction, gate_grads, output_grad), gate_grads);
         bias = wanted.biases ? at::cat({of_first_stage, bias}) : bias;
@@ -138,7 +137,11 @@ void Backward::portable(at::Tensor output_grad) const {
     if (group + 1 == level.groups()) {
       output_grad.reset();
     }
-    find_input_weight_grads(group, gate_grads);
+    if (!level.borrows_weight_grads) {
+      find_weight_grads(group, gate_grads);
+    } else if constexpr (kWithCuda) {
+      borrow_weight_grads(gate_grads);
+    }
     add_input_grad(group, gate_grads);
   }
 }

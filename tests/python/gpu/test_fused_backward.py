@@ -19,7 +19,7 @@ from gpu_paths import (
     lost_token_probe,
     placement,
 )
-from helpers import assert_equal, call_packed, decomposed, gradients, leaf
+from helpers import assert_equal, call_packed, decomposed, gradients, leaf, on_path
 from models import quasi_state
 from torchqrnn_cpp import DropInLSTM, QuasiGRU, QuasiLSTM
 
@@ -74,6 +74,36 @@ def test_weight_gradients_over_several_tiles(
     assert_equal(gradients(again, weights), gradients(third, weights))
     assert_launches(
         partial(gradients, fourth, weights), {"weight_grads": True, "add_splits": is_split}
+    )
+
+
+@pytest.mark.parametrize("form", ["whole", "lengths", "resets", "packed"])
+@pytest.mark.parametrize(
+    ("kind", "window", "both_ways"), [(QuasiLSTM, 2, False), (QuasiGRU, 1, True)]
+)
+def test_the_portable_path_borrows_the_kernel_for_padded_weights(
+    precision, kind, window, both_ways, form, monkeypatch
+):
+    monkeypatch.setenv("TORCHQRNN_PATH", "auto")
+    draw, like = random.Random(form), placement(precision)
+    module = kind(
+        1301, 1551 if kind is QuasiLSTM else 3102, window=window, bidirectional=both_ways, **like
+    )
+    x, lengths, resets = draw_batch(draw, form, 45, 29, 1301, False, like)
+
+    def run(layer, given):
+        if form == "packed":
+            return call_packed(layer, given, lengths, None, batch_first=False)[0]
+        return layer(given, lengths=lengths, resets=resets)[0]
+
+    twin, sources = copy.deepcopy(module).double(), [x, *module.parameters()]
+    with decomposed():
+        expected = gradients(run(twin, x.double()), [x, *twin.parameters()])
+    with torch.autocast("cuda", torch.bfloat16, precision == "autocast"), on_path("portable"):
+        actual, again = run(module, x), run(module, x)
+    assert_near(gradients(actual, sources), expected, 4 * EPSILON[precision])
+    assert_launches(
+        partial(gradients, again, sources), {"weight_grads": True, "fused_scan_backward": False}
     )
 
 
