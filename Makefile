@@ -138,10 +138,9 @@ test-aarch64: $(ENVIRONMENT)
 bench: build
 	$(PYTHON) benchmarks/bench.py
 
-# DATA=folder adds the tasks on real data, and TEXTS="any.txt train.txt valid.txt" those on text.
+# DATA=folder adds the tasks on real data.
 bench-accuracy: build
-	$(if $(DATA),$(PYTHON) benchmarks/real_accuracy.py $(DATA))
-	$(PYTHON) benchmarks/accuracy.py $(if $(TEXTS),--texts $(TEXTS))
+	$(PYTHON) benchmarks/accuracy.py $(DATA)
 
 docs: build
 	$(PYTHON) -m sphinx --fail-on-warning --fresh-env --quiet --conf-dir docs . build/docs

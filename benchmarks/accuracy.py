@@ -1,184 +1,248 @@
-"""How well each recurrent layer learns, at equal steps and at equal time. Writes JSON."""
+"""How well each recurrent layer learns, at equal steps and at equal time. Writes JSON and a plot.
+
+A task's recipe is tuned for torch's layer, on the validation split. Ours then gets it unchanged.
+Every run is scored on the test split with the weights that validated best.
+"""
 
 import argparse
+import bisect
+import itertools
 import json
 import statistics
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
-import tasks
-from learning import WARM_UP_STEPS, Contender, Learner
+import plots
+from learning import WARM_UP_STEPS, Setting, eager_step_seconds, train
+from real_data import DataError
+from real_tasks import REAL_TASKS
 from reporting import hardware_name, markdown_table, usable_devices
-from streams import CorpusError, read_text
+from synthetic_tasks import SYNTHETIC_TASKS
+from tasks import Recurrent, Task
 from torchqrnn_cpp import QuasiGRU, QuasiLSTM, build_info
-from words import predict_words
+from words import Words
 
-#: Each task, and the positions of the texts that it takes after the device.
-TASKS: dict[str, tuple[Callable[..., tasks.Task], tuple[int, ...]]] = {
-    "words": (predict_words, (1, 2)),
-    "classify": (tasks.classify, (0, 1)),
-    "tag": (tasks.tag, (0,)),
-    "characters": (tasks.predict_characters, (0,)),
-    "forecast": (tasks.forecast, ()),
-    "raw-forecast": (tasks.raw_forecast, ()),
-    "rollout": (tasks.roll_out, ()),
-    "add": (tasks.add, ()),
-    "reverse": (tasks.reverse, ()),
-    "parity": (partial(tasks.running_sum, 2), ()),
-    "modular": (partial(tasks.running_sum, 5), ()),
-    "shuffle": (tasks.shuffle, ()),
-}
+TASKS = REAL_TASKS | {"words": Words} | SYNTHETIC_TASKS
+TORCH_LAYERS = {"nn.LSTM": nn.LSTM, "nn.GRU": nn.GRU}
 
-#: Each model, and the one of torch's whose time it gets.
-MODELS = {
-    "nn.LSTM": (Contender(nn.LSTM), "nn.LSTM"),
-    "QuasiLSTM": (Contender(QuasiLSTM), "nn.LSTM"),
-    "QuasiLSTM,bfloat16": (Contender(QuasiLSTM, autocast=True), "nn.LSTM"),
+
+@dataclass(frozen=True)
+class Contender:
+    replaces: str
+    layer: Recurrent
+    bfloat16: bool = False
+    has_equal_size: bool = False
+    also_at_equal_time: bool = False
+
+
+CONTENDERS = {
+    "QuasiLSTM": Contender("nn.LSTM", QuasiLSTM, also_at_equal_time=True),
+    "QuasiLSTM, bfloat16": Contender("nn.LSTM", QuasiLSTM, bfloat16=True),
     # A decoder gets the encoder's state, and its window rightly starts empty.
-    "QuasiLSTM,window=2": (Contender(partial(QuasiLSTM, window=2, carry_history=False)), "nn.LSTM"),
-    "nn.GRU": (Contender(nn.GRU), "nn.GRU"),
-    "QuasiGRU": (Contender(QuasiGRU), "nn.GRU"),
-    "QuasiGRU,bfloat16": (Contender(QuasiGRU, autocast=True), "nn.GRU"),
+    "QuasiLSTM, window=2": Contender("nn.LSTM", partial(QuasiLSTM, window=2, carry_history=False)),
+    "QuasiGRU": Contender("nn.GRU", QuasiGRU, also_at_equal_time=True),
+    "QuasiGRU, equal size": Contender("nn.GRU", QuasiGRU, has_equal_size=True),
 }
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One model on one task, with a score for each seed."""
+    """One model on one task, with a test score for each seed."""
 
-    eager_step_seconds: float
     equal_steps: list[float]
     equal_time: list[float]
+    """It is empty for a contender that ran only at equal steps."""
+    eager_step_seconds: float
+    rate: float
+    dropout: float
+    units: int
+    parameters: int
 
 
-def steps_in_equal_time(steps: int, their_seconds: float, our_seconds: float) -> int:
-    """Return how many steps our model takes while torch's takes `steps`, from each one's time."""
-    return max(int(steps * their_seconds / our_seconds), WARM_UP_STEPS)
+#: The outcomes by task, and then by model.
+Results = dict[str, dict[str, Outcome]]
 
 
-def compare(learner: Learner, chosen: list[str], steps: int, seeds: int) -> dict[str, Outcome]:
-    wanted = {*chosen, *(MODELS[name][1] for name in chosen)}
-    contenders = {name: contender for name, (contender, _) in MODELS.items() if name in wanted}
-    seconds = learner.eager_step_seconds(contenders)
+def tuned(task: Task, layer: Recurrent, device: torch.device) -> Setting:
+    grid = [
+        Setting(layer, task.units, rate, dropout, task.steps)
+        for rate, dropout in itertools.product(task.rates, task.dropouts)
+    ]
+    if len(grid) == 1:
+        return grid[0]
+    runs = [run for (run,) in train(task, grid, 1, device)]
+    return min(runs, key=lambda run: run.best_validation).setting
 
-    def scores(plan: dict[str, int]) -> dict[str, list[float]]:
-        runs = [(contenders[name], own) for name, own in plan.items()]
-        return dict(zip(plan, learner.train(runs, seeds), strict=True)) if plan else {}
 
-    equal_steps = scores(dict.fromkeys(contenders, steps))
-    equal_time = equal_steps | scores(
-        {
-            name: steps_in_equal_time(steps, seconds[MODELS[name][1]], seconds[name])
-            for name in contenders
-            if name != MODELS[name][1]
-        }
+def count_parameters(task: Task, setting: Setting) -> int:
+    with torch.device("meta"):
+        model = task.model(setting.layer, setting.units, setting.dropout)
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def setting_of(contender: Contender, task: Task, theirs: Setting) -> Setting:
+    """At equal size, it is the widest model in steps of 8 units that is no larger than theirs."""
+    ours = replace(theirs, layer=contender.layer, bfloat16=contender.bfloat16)
+    if not contender.has_equal_size:
+        return ours
+    size_of = partial(count_parameters, task)
+    wider = [replace(ours, units=units) for units in range(ours.units, 3 * ours.units, 8)]
+    return wider[bisect.bisect(wider, size_of(theirs), lo=1, key=size_of) - 1]
+
+
+def compare(task: Task, torch_layer: str, seeds: int, device: torch.device) -> dict[str, Outcome]:
+    """Train one of torch's layers, and each contender that replaces it."""
+    theirs = tuned(task, TORCH_LAYERS[torch_layer], device)
+    ours = {
+        name: setting_of(contender, task, theirs)
+        for name, contender in CONTENDERS.items()
+        if contender.replaces == torch_layer
+    }
+    settings = {torch_layer: theirs} | ours
+    seconds = eager_step_seconds(task, settings, device)
+
+    def in_equal_time(name: str) -> Setting:
+        steps = int(theirs.steps * seconds[torch_layer] / seconds[name])
+        return replace(ours[name], steps=max(steps, WARM_UP_STEPS))
+
+    def scores_of(plan: dict[str, Setting]) -> dict[str, list[float]]:
+        groups = zip(plan, train(task, list(plan.values()), seeds, device), strict=True)
+        return {name: [run.score("test") for run in runs] for name, runs in groups}
+
+    equal_steps = scores_of(settings)
+    equal_time = {torch_layer: equal_steps[torch_layer]} | scores_of(
+        {name: in_equal_time(name) for name in ours if CONTENDERS[name].also_at_equal_time}
     )
     return {
-        name: Outcome(seconds[name], equal_steps[name], equal_time[name]) for name in contenders
-    }
+        name: Outcome(
+            equal_steps[name], equal_time.get(name, []), seconds[name],
+            own.rate, own.dropout, own.units, count_parameters(task, own),
+        )
+        for name, own in settings.items()
+    }  # fmt: skip
+
+
+#: What the models got the same amount of, and an outcome's scores for that.
+BUDGETS: dict[str, Callable[[Outcome], list[float]]] = {
+    "equal steps": lambda outcome: outcome.equal_steps,
+    "equal time": lambda outcome: outcome.equal_time,
+}
+
+
+def error_ratios(results: Results, budget: str) -> dict[str, dict[str, float]]:
+    """Return each contender's mean error over that of torch's layer, for each real task."""
+    scores_of = BUDGETS[budget]
+    ratios: dict[str, dict[str, float]] = {}
+    for task, (name, contender) in itertools.product(REAL_TASKS, CONTENDERS.items()):
+        outcomes = results.get(task, {})
+        if name in outcomes and (ours := scores_of(outcomes[name])):
+            theirs = scores_of(outcomes[contender.replaces])
+            ratios.setdefault(name, {})[task] = statistics.fmean(ours) / statistics.fmean(theirs)
+    return ratios
 
 
 def summary(scores: list[float]) -> str:
-    """The mean over the seeds, and half their range."""
+    """Give the mean over the seeds, and half their range."""
+    if not scores:
+        return ""
     return f"{statistics.fmean(scores):.3f} ± {(max(scores) - min(scores)) / 2:.3f}"
 
 
 #: Each table's title, and how an outcome fills its cell.
-Tables = dict[str, Callable[[Any], str]]
-TABLES: Tables = {
+TABLES: dict[str, Callable[[Outcome], str]] = {
     "Test scores at equal steps": lambda outcome: summary(outcome.equal_steps),
     "Test scores at equal time": lambda outcome: summary(outcome.equal_time),
     "Milliseconds per eager step": lambda outcome: f"{1e3 * outcome.eager_step_seconds:.2f}",
+    "Thousands of parameters": lambda outcome: f"{outcome.parameters / 1e3:.0f}",
+    "Rate and dropout": lambda outcome: f"{outcome.rate:g}, {outcome.dropout:g}",
 }
 
 
-def report(results: Mapping[str, Mapping[str, Outcome]], tables: Tables = TABLES) -> str:
-    models = list(next(iter(results.values())))
-    return "\n".join(
-        markdown_table(
-            title, models, [[task, *map(cell, own.values())] for task, own in results.items()]
-        )
-        for title, cell in tables.items()
-    )
+def report(results: Results) -> str:
+    models, tables = list(next(iter(results.values()))), []
+    for title, cell in TABLES.items():
+        rows = [
+            [f"{task}, {TASKS[task].metric}", *map(cell, outcomes.values())]
+            for task, outcomes in results.items()
+        ]
+        tables.append(markdown_table(title, models, rows))
+    rows = [
+        [f"{name}, at {budget}", f"{statistics.geometric_mean(ratios.values()):.3f}"]
+        for budget in BUDGETS
+        for name, ratios in error_ratios(results, budget).items()
+    ]
+    if rows:
+        tables.append(markdown_table("Error over torch's on real tasks", ["geometric mean"], rows))
+    return "\n".join(tables)
+
+
+def write_results(results: Results, hardware: str, folder: Path) -> None:
+    contents = {"hardware": hardware, "build": build_info(), "tasks": results}
+    (folder / "accuracy.json").write_text(json.dumps(contents, default=asdict))
+    ratios = {budget: error_ratios(results, budget) for budget in BUDGETS}
+    if ratios["equal steps"]:
+        plots.error_ratios(ratios, hardware, folder / "accuracy.png")
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
-    devices, add = usable_devices(), parser.add_argument
-    add("--seeds", type=int, default=3, help="default 3")
-    add("--device", choices=devices, default=devices[-1])
-    add("--out", type=Path, default=Path("results"), help="folder to write to")
+    devices = usable_devices()
+    parser.add_argument("--seeds", type=int, default=3, help="default 3")
+    parser.add_argument("--device", choices=devices, default=devices[-1])
 
 
-def prepare_run(folder: Path, device: torch.device) -> str:
-    """Make the folder for the results, and set the precision. Print and return the hardware."""
-    folder.mkdir(parents=True, exist_ok=True)
-    print(hardware := hardware_name(device))
+def prepare(names: list[str], folder: Path, device: torch.device) -> dict[str, Task]:
+    """Set the precision, and read all the data, so that a bad file shows before any training."""
     if device.type == "cuda":
         # The recurrent layers use TF32 by default.
         torch.backends.cuda.matmul.fp32_precision = "tf32"
-    return hardware
-
-
-def write_results(path: Path, hardware: str, results: Mapping[str, Mapping[str, Outcome]]) -> None:
-    contents = {"hardware": hardware, "build": build_info(), "tasks": results}
-    path.write_text(json.dumps(contents, default=asdict))
+    try:
+        return {name: TASKS[name](folder, device) for name in names}
+    except DataError as error:
+        sys.exit(f"error: {error}. docs/accuracy.md says where to get each data set.")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add(
-        "--texts",
-        type=Path,
-        nargs="+",
-        default=[],
-        help="UTF-8: any text, a corpus of words, and its held-out part",
-    )
-    add("--tasks", nargs="+", choices=TASKS, help="by default, all that have their texts")
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME")
-    add("--steps", type=int, help="by default 3000, and three epochs of words")
+    add("data", type=Path, nargs="?", help="the folder of data sets that docs/accuracy.md lists")
+    add("--tasks", nargs="+", choices=TASKS, help="by default all; without data, the synthetic")
+    add("--layers", nargs="+", choices=TORCH_LAYERS, default=list(TORCH_LAYERS))
+    add("--steps", type=int, help="by default 2000 to 4000, by the task")
+    add("--out", type=Path, default=Path("results"), help="folder to write to")
     add_run_options(parser)
     arguments = parser.parse_args()
-    too_few_steps = arguments.steps is not None and arguments.steps < WARM_UP_STEPS
-    if too_few_steps or arguments.seeds < 1 or len(arguments.texts) > 3:
-        parser.error(f"give at least {WARM_UP_STEPS} steps and 1 seed, and at most 3 texts")
-    wanted = arguments.tasks or list(TASKS)
-    lacking = [name for name in wanted if max(TASKS[name][1], default=-1) >= len(arguments.texts)]
-    if lacking and arguments.tasks:
-        parser.error(f"--texts names too few files for {', '.join(lacking)}")
-    if lacking:
-        print(f"left out for want of --texts: {', '.join(lacking)}")
-    arguments.tasks = [name for name in wanted if name not in lacking]
+    if (arguments.steps is not None and arguments.steps < WARM_UP_STEPS) or arguments.seeds < 1:
+        parser.error(f"give at least {WARM_UP_STEPS} steps and 1 seed")
+    possible = TASKS if arguments.data else SYNTHETIC_TASKS
+    arguments.tasks = arguments.tasks or list(possible)
+    if lacking := [name for name in arguments.tasks if name not in possible]:
+        parser.error(f"give the folder of data sets, which {', '.join(lacking)} must read")
     return arguments
 
 
 def main() -> None:
     arguments = parse_arguments()
-    try:
-        texts = [read_text(path) for path in arguments.texts]
-    except CorpusError as error:
-        sys.exit(f"error: {error}")
     device = torch.device(arguments.device)
-    hardware = prepare_run(arguments.out, device)
-
-    results: dict[str, dict[str, Outcome]] = {}
-    for name in arguments.tasks:
-        build, positions = TASKS[name]
-        task = build(device, *(texts[position] for position in positions))
+    tasks = prepare(arguments.tasks, arguments.data, device)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    print(hardware := hardware_name(device))
+    results: Results = {}
+    for name, task in tasks.items():
         print(f"training on {name}", flush=True)
-        results[f"{name}, {task.metric.name}"] = compare(
-            Learner(task, device), arguments.models, arguments.steps or task.steps, arguments.seeds
-        )
-        write_results(arguments.out / "accuracy.json", hardware, results)
+        task.steps = arguments.steps or task.steps
+        results[name] = {}
+        for torch_layer in arguments.layers:
+            results[name] |= compare(task, torch_layer, arguments.seeds, device)
+        # A long run that is cut short keeps the tasks that it has finished.
+        write_results(results, hardware, arguments.out)
     print(report(results))
-    print(f"\nwrote {arguments.out}/accuracy.json")
+    print(f"\nThe results are in {arguments.out}.")
 
 
 if __name__ == "__main__":

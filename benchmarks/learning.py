@@ -1,58 +1,71 @@
-"""Trains many models on one task side by side, and scores them on held-out data."""
+"""Trains many models on one task side by side, and keeps the weights that validate best."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from tasks import Batch, Recurrent, Task
+from tasks import Batch, Recurrent, Split, Task
 from timing import Call, time_eagerly
 
-BATCH = 64
-HELD_OUT = 8192
 WARM_UP_STEPS = 3
+VALIDATIONS = 20
 
 
 @dataclass(frozen=True)
-class Contender:
+class Setting:
+    """All that a run is given, but for its seed."""
+
     layer: Recurrent
-    autocast: bool = False
-    """In bfloat16."""
+    units: int
+    rate: float
+    dropout: float
+    steps: int
+    bfloat16: bool = False
 
 
 class Run:
     """One model with its optimizer. Its rate stays at zero after its last step."""
 
-    def __init__(
-        self, task: Task, contender: Contender, seed: int, steps: int, device: torch.device
-    ) -> None:
+    def __init__(self, task: Task, setting: Setting, seed: int, device: torch.device) -> None:
         torch.manual_seed(seed)
-        self.task, self.steps = task, steps
-        self.model = task.model(contender.layer).to(device)
+        self.task, self.setting = task, setting
+        self.model = task.model(setting.layer, setting.units, setting.dropout).to(device)
         self.autocast = torch.autocast(
-            device.type, torch.bfloat16, contender.autocast, cache_enabled=False
+            device.type, torch.bfloat16, setting.bfloat16, cache_enabled=False
         )
         # A graph reads and writes fixed addresses, so all that changes lives in tensors.
         self.done, self.rate = (torch.zeros((), device=device) for _ in range(2))
-        self.optimizer = task.recipe.optimizer(self.model.parameters(), self.rate)
+        self.optimizer = task.optimizer(self.model.parameters(), self.rate)
+        self.validated_steps = {
+            max(setting.steps * (index + 1) // VALIDATIONS, WARM_UP_STEPS)
+            for index in range(VALIDATIONS)
+        }
+        self.best_validation, self.best_weights = math.inf, self.model.state_dict()
 
     def step(self, batch: Batch) -> None:
-        share = self.done / self.steps
-        self.rate.copy_(self.task.rate * self.task.recipe.schedule(share) * (share < 1))
+        share = self.done / self.setting.steps
+        self.rate.copy_(self.setting.rate * self.task.rate_factor(share) * (share < 1))
         self.done += 1
         self.optimizer.zero_grad()
-        self.task.metric.loss(self._output(batch[0]), batch[1]).backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), self.task.recipe.largest_norm)
+        self.task.loss(self._output(batch[0]), batch[1]).backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), self.task.largest_norm)
         self.optimizer.step()
 
     @torch.no_grad()
-    def score(self, batch: Batch) -> float:
+    def score(self, split: Split) -> float:
         self.model.eval()
-        score = self.task.metric.score(self._output(batch[0]), batch[1]).item()
+        score = self.task.score(self._output, split)
+        self.model.train()
         return score if math.isfinite(score) else math.inf
+
+    def validate(self) -> None:
+        if (score := self.score("valid")) < self.best_validation:
+            self.best_validation, self.best_weights = score, copy.deepcopy(self.model.state_dict())
 
     def _output(self, input: Tensor) -> Tensor:
         with self.autocast:
@@ -60,37 +73,24 @@ class Run:
         return output.float()
 
 
-class Learner:
-    def __init__(self, task: Task, device: torch.device) -> None:
-        self.task, self.device = task, device
-        # No training run has a negative seed.
-        torch.manual_seed(-1)
-        self.held_out = task.draw("test", HELD_OUT)
-
-    def train(self, plan: Sequence[tuple[Contender, int]], seeds: int) -> list[list[float]]:
-        """Train each contender for its steps on the same batches. Return each seed's score."""
-        runs = [
-            [Run(self.task, own, seed, steps, self.device) for seed in range(seeds)]
-            for own, steps in plan
-        ]
-        torch.manual_seed(0)
-        self.task.restart()
-        draw = partial(self.task.draw, "train", BATCH)
-        step = together([run for own in runs for run in own], draw, self.device)
-        for _ in range(max(steps for _, steps in plan) - WARM_UP_STEPS):
+def train(
+    task: Task, settings: Sequence[Setting], seeds: int, device: torch.device
+) -> list[list[Run]]:
+    """Train each setting from each seed, on the same batches. A run ends with its best weights."""
+    grouped = [[Run(task, own, seed, device) for seed in range(seeds)] for own in settings]
+    runs = [run for group in grouped for run in group]
+    torch.manual_seed(0)
+    task.restart()
+    step, last = together(runs, task.draw, device), max(own.steps for own in settings)
+    for done in range(WARM_UP_STEPS, last + 1):
+        for run in runs:
+            if done in run.validated_steps:
+                run.validate()
+        if done < last:
             step()
-        return [[run.score(self.held_out) for run in own] for own in runs]
-
-    def eager_step_seconds(self, contenders: dict[str, Contender]) -> dict[str, float]:
-        """The wall time of a whole step in an ordinary training loop, with the models in turns."""
-
-        def call(contender: Contender) -> Call:
-            run = Run(self.task, contender, 0, 10**6, self.device)
-            return lambda: run.step(self.task.draw("train", BATCH))
-
-        calls = {name: call(contender) for name, contender in contenders.items()}
-        times = time_eagerly(calls, self.device, samples=9, least_seconds=0.02)
-        return {name: timing.median / 1e6 for name, timing in times.items()}
+    for run in runs:
+        run.model.load_state_dict(run.best_weights)
+    return grouped
 
 
 def together(
@@ -120,3 +120,19 @@ def together(
     with torch.cuda.graph(graph):
         step()
     return graph.replay
+
+
+def eager_step_seconds(
+    task: Task, settings: dict[str, Setting], device: torch.device
+) -> dict[str, float]:
+    """Return the wall time of a whole step in an ordinary training loop. The models take turns."""
+
+    def step(run: Run) -> None:
+        run.step(task.draw())
+
+    calls: dict[str, Call] = {
+        name: partial(step, Run(task, replace(setting, steps=10**6), 0, device))
+        for name, setting in settings.items()
+    }
+    times = time_eagerly(calls, device, samples=9, least_seconds=0.02)
+    return {name: timing.median / 1e6 for name, timing in times.items()}

@@ -1,5 +1,6 @@
 """Pictures of a benchmark run."""
 
+import statistics
 from pathlib import Path
 
 from matplotlib.colors import LogNorm
@@ -85,17 +86,25 @@ def one_stream(rows: list[Row], hardware: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def error_ratios(ratios: dict[str, dict[str, float]], hardware: str, path: Path) -> None:
-    """`ratios` has each model's error over that of torch's layer, by task."""
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for (name, by_task), marker in zip(ratios.items(), "osD^", strict=False):
-        axes.plot(list(by_task.values()), list(by_task), marker, label=name)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.invert_yaxis()
-    axes.grid(axis="y")
-    axes.set(title=f"At equal steps, {hardware}", xlabel="test error over torch's: lower is better")
-    figure.legend(loc="outside right center")
+def error_ratios(ratios: dict[str, dict[str, dict[str, float]]], hardware: str, path: Path) -> None:
+    """`ratios` has each model's error over that of torch's layer, by budget, model and task."""
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle(f"Test error over that of nn.LSTM or nn.GRU: lower is better. {hardware}")
+    panels = figure.subplots(1, len(ratios), sharex=True, sharey=True)
+    names = list(next(iter(ratios.values())))
+    for axes, (budget, models) in zip(panels, ratios.items(), strict=True):
+        for name, by_task in models.items():
+            index = names.index(name)
+            rows = by_task | {"geometric mean": statistics.geometric_mean(by_task.values())}
+            # Each model has a line of its own in a task's row, so that no marker hides another.
+            places = [row + 0.12 * (index - (len(names) - 1) / 2) for row in range(len(rows))]
+            axes.plot(list(rows.values()), places, "osD^v"[index], color=f"C{index}", label=name)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_yticks(range(len(rows)), list(rows))
+        axes.set(title=f"At {budget}", ylim=(len(rows) - 0.5, -0.5))
+        for row in range(0, len(rows), 2):
+            axes.axhspan(row - 0.5, row + 0.5, color="0.94", zorder=0)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.savefig(path, dpi=110)
 
 

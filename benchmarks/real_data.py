@@ -1,18 +1,18 @@
-"""Reads six public data sets as their publishers ship them. docs/accuracy.md says whose they are.
+"""Reads seven public data sets as their publishers ship them. docs/accuracy.md says whose they are.
 
 Each reader checks every line, and names the first one that does not fit.
 """
 
 import csv
+import gzip
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Sequence, Sized
 from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import NoReturn
-
-from streams import CorpusError, decoded
 
 #: The words of a sentence, each with its chunk tag.
 Sentence = list[tuple[str, str]]
@@ -26,15 +26,39 @@ WEATHER = ("prcp(mm/day)", "srad(W/m2)", "tmax(C)", "tmin(C)", "vp(Pa)")
 _SMILES_TOKEN = re.compile(r"\[[\w@+\-:*]+\]|Br|Cl|%\d\d|[BCNOPSFIbcnops\d()=#\-./\\:*]", re.ASCII)
 
 
+class DataError(Exception):
+    """A data set's file is missing, or is not what its publisher ships."""
+
+
+def check_size(path: Path, what: str, given: Sized, fewest: int = 1) -> None:
+    if len(given) < fewest:
+        raise DataError(f"{path} has too few {what}: {len(given)}, and it needs {fewest}")
+
+
+def _text(path: Path) -> str:
+    opener = gzip.open if path.suffix == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            text: str = file.read()
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"cannot read {path}: {cause}") from error
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 text (byte {error.start})") from error
+    if "\0" in text:
+        raise DataError(f"{path} is not UTF-8 text (it holds NUL bytes)")
+    return text
+
+
 def _refuse(path: Path, line: int, expected: str, found: object) -> NoReturn:
-    raise CorpusError(f"{path}, line {line}: expected {expected}, got {str(found)[:60]!r}")
+    raise DataError(f"{path}, line {line}: expected {expected}, got {str(found)[:60]!r}")
 
 
 def _rows(
     path: Path, columns: Sequence[str], *, commas: bool, header_line: int = 1
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield the number of each line that is not empty, and its fields in these columns."""
-    lines = decoded(path).splitlines()[header_line - 1 :]
+    lines = _text(path).splitlines()[header_line - 1 :]
     fields = csv.reader(lines) if commas else map(str.split, lines)
     header = next(fields, [])
     if not set(columns) <= set(header):
@@ -62,12 +86,18 @@ def _numbers(path: Path, line: int, fields: Sequence[str]) -> list[float]:
     return numbers
 
 
+def read_words(path: Path) -> list[str]:
+    """Return the words of a text with a sentence on each line. A line's end counts as a word."""
+    lines = filter(None, map(str.split, _text(path).splitlines()))
+    return [word for line in lines for word in (*line, "\n")]
+
+
 def read_chunks(path: Path) -> list[Sentence]:
     """CoNLL-2000 has a word, its part of speech and its tag on each line, and comes gzipped."""
     zipped = path.with_name(path.name + ".gz")
     path = zipped if zipped.exists() and not path.exists() else path
     sentences: list[Sentence] = [[]]
-    for number, line in enumerate(decoded(path).splitlines(), 1):
+    for number, line in enumerate(_text(path).splitlines(), 1):
         fields = line.split()
         if not fields:
             sentences.append([])
@@ -81,7 +111,7 @@ def read_chunks(path: Path) -> list[Sentence]:
 def read_pronunciations(path: Path) -> dict[str, list[tuple[str, ...]]]:
     """Return each word's distinct pronunciations in cmudict.dict, without their stress."""
     words: dict[str, list[tuple[str, ...]]] = {}
-    for number, line in enumerate(decoded(path).splitlines(), 1):
+    for number, line in enumerate(_text(path).splitlines(), 1):
         entry = " ".join(line.partition("#")[0].split())
         found = re.fullmatch(r"([^ A-Z]+?)(?:\(\d+\))?((?: [A-Z]{1,2}[012]?)+)", entry)
         if found:
@@ -106,7 +136,7 @@ def read_molecules(path: Path) -> list[list[str]]:
 def read_chorales(path: Path) -> dict[str, list[Chorale]]:
     """Return the pieces of the splits "train", "valid" and "test"."""
     try:
-        splits = json.loads(decoded(path))
+        splits = json.loads(_text(path))
         return {
             name: [
                 [
@@ -118,7 +148,7 @@ def read_chorales(path: Path) -> dict[str, list[Chorale]]:
             for name in ("train", "valid", "test")
         }
     except (KeyError, TypeError, ValueError) as error:
-        raise CorpusError(
+        raise DataError(
             f"{path} must be JSON with train, valid and test, each a list of pieces, which are "
             f"lists of chords of MIDI notes from 21 to 108: {type(error).__name__}: {error}"
         ) from error
@@ -152,7 +182,7 @@ def _read_days(
             _refuse(path, number, f"the day {expected}", " ".join(fields[:3]))
         if len(days) > (last - first).days:
             return days
-    raise CorpusError(f"{path} must hold each day from {first} to {last}")
+    raise DataError(f"{path} must hold each day from {first} to {last}")
 
 
 def read_river(forcing: Path, flows: Path, first: date, last: date) -> list[list[float]]:

@@ -1,18 +1,13 @@
-"""Six tasks on real data. Each has three splits, and a score of which lower is better.
-
-Vocabularies and scales come from the training split alone. A training batch has a fixed shape and
-is drawn on the device, so that a CUDA graph can replay a step.
-"""
+"""Six tasks on real data. Vocabularies and scales come from the training split alone."""
 
 import math
 import re
 import zlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
 from datetime import date
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +15,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from torch.nn.utils.rnn import pad_sequence
 
 import real_data
-from real_models import (
+from real_data import check_size
+from task_models import (
     BOUNDARY,
     PADDING,
     SPECIAL_TOKENS,
@@ -30,46 +26,15 @@ from real_models import (
     Speller,
     reader,
 )
-from streams import CorpusError
-from tasks import Batch, Recurrent
-
-Split = Literal["train", "valid", "test"]
-SPLITS: tuple[Split, ...] = ("train", "valid", "test")
-
-#: Runs a model in eval mode.
-Predict = Callable[[Tensor], Tensor]
+from tasks import SPLITS, Batch, Predict, Recurrent, Split, Task, windows
 
 
-class RealTask(ABC):
-    metric: str
-    units: int
-    steps: int
-    batch_size: int
-
-    @abstractmethod
-    def __init__(self, folder: Path, device: torch.device) -> None: ...
-
-    @abstractmethod
-    def model(self, recurrent: Recurrent, units: int, dropout: float) -> nn.Module: ...
-
-    @abstractmethod
-    def draw(self) -> Batch:
-        """Return a training batch."""
-
-    @abstractmethod
-    def score(self, predict: Predict, split: Split) -> float:
-        """Return the score over the whole of a split."""
-
+class RealTask(Task):
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         return cross_entropy(output.flatten(0, 1), target.flatten(), ignore_index=PADDING)
 
     def draw_numbers(self, count: int, like: Tensor) -> Tensor:
         return torch.randint(count, (self.batch_size,), device=like.device)
-
-
-def check_size(path: Path, what: str, given: Sized, fewest: int = 1) -> None:
-    if len(given) < fewest:
-        raise CorpusError(f"{path} has too few {what}: {len(given)}, and it needs {fewest}")
 
 
 def split_of(example: str) -> Split:
@@ -97,14 +62,6 @@ class Vocabulary:
 
 def tokens_before(tokens: Tensor) -> Tensor:
     return pad(tokens[:-1], (0, 0, 1, 0), value=BOUNDARY)
-
-
-def windows(series: Tensor, starts: Tensor, steps: int) -> Tensor:
-    return series[starts + torch.arange(steps, device=starts.device)[:, None]]
-
-
-def in_batches(predict: Predict, inputs: Tensor, batch_dim: int = 1) -> Tensor:
-    return torch.cat([predict(part.contiguous()) for part in inputs.split(1024, 1)], batch_dim)
 
 
 def standardized(rows: list[list[float]], training_rows: int, device: torch.device) -> Tensor:
@@ -183,7 +140,7 @@ class Chunking(RealTask):
         stream, margin = self.streams[split], self.WINDOW // 4
         padded = pad(stream[:, :-1], (0, 0, margin, self.WINDOW), value=BOUNDARY)
         starts = torch.arange(0, len(stream), 2 * margin, device=stream.device)
-        logits = in_batches(predict, windows(padded, starts, self.WINDOW))[margin:-margin]
+        logits = predict(windows(padded, starts, self.WINDOW))[margin:-margin]
         guesses = logits.argmax(2).T.flatten()[: len(stream)].where(stream[:, 0] != BOUNDARY, 0)
         names = ["O"] * SPECIAL_TOKENS + list(self.tags.numbers)
         found, truth = chunks_of(names[tag] for tag in guesses.tolist()), self.truths[split]
@@ -225,7 +182,7 @@ class Pronunciation(RealTask):
 
     def score(self, predict: Predict, split: Split) -> float:
         words, word_of_entry = self.sources[split].unique(dim=1, return_inverse=True)
-        logits = in_batches(predict, torch.stack([words, torch.full_like(words, BOUNDARY)], 2))
+        logits = predict(torch.stack([words, torch.full_like(words, BOUNDARY)], 2))
         target = self.targets[split]
         matches = ((logits.argmax(2)[:, word_of_entry] == target) | (target == PADDING)).all(0)
         return 100 * (1 - len(word_of_entry[matches].unique()) / len(words.T))
@@ -260,7 +217,7 @@ class Molecules(RealTask):
 
     def score(self, predict: Predict, split: Split) -> float:
         tokens = self.tables[split]
-        return self.loss(in_batches(predict, tokens_before(tokens)), tokens).item() / math.log(2)
+        return self.loss(predict(tokens_before(tokens)), tokens).item() / math.log(2)
 
 
 class Music(RealTask):
@@ -350,7 +307,7 @@ class Forecasting(SeriesTask):
 
     def score(self, predict: Predict, split: Split) -> float:
         past, ahead = self.all_of(split)
-        return self.loss(in_batches(predict, past), ahead).item()
+        return self.loss(predict(past), ahead).item()
 
 
 class River(SeriesTask):
@@ -386,11 +343,11 @@ class River(SeriesTask):
 
     def score(self, predict: Predict, split: Split) -> float:
         weather, flow = self.all_of(split)
-        error = self.loss(in_batches(predict, weather, batch_dim=0), flow)
+        error = self.loss(predict(weather), flow)
         return 100 * (error / flow.var(correction=0)).item()
 
 
-REAL_TASKS: dict[str, type[RealTask]] = {
+REAL_TASKS: dict[str, type[Task]] = {
     "chunking": Chunking,
     "pronunciation": Pronunciation,
     "molecules": Molecules,

@@ -1,142 +1,140 @@
-"""The accuracy benchmark asks the questions that it says, and keeps its held-out data apart."""
+"""The accuracy benchmark gives each model what it says, and never peeks at the test split."""
 
 import dataclasses
 import json
-import random
+import math
 import sys
 
 import pytest
 import torch
+from made_up_data import written
+from torch import nn
 
 import accuracy
 import fine_tuning
-import tasks
-import words
-from helpers import assert_close, assert_equal
-from learning import Contender, Learner
-from streams import CorpusError, positions, read_text, words_of
+from helpers import assert_equal
+from learning import Setting, train
+from tasks import Task
 
 CPU = torch.device("cpu")
-WORDS = ["the", "cat", "Sat", "on", "café", "mats"]
-TEXT = " ".join(random.Random(0).choices(WORDS, k=4000)).replace("mats", "mats,\n")
 
 
-def test_the_splits_share_no_position():
-    train, test = (
-        set(positions(10_007, split, 65, 20_000, CPU).flatten().tolist())
-        for split in ("train", "test")
-    )
-    assert len(train) + len(test) > 10_000
-    assert max(train) < min(test) < max(test) < 10_007
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return written(tmp_path_factory.mktemp("data"))
 
 
-def test_targets_follow_from_the_inputs():
-    x, target = tasks.add(CPU).draw("train", 9)
-    assert x[:25, :, 1].sum(0).tolist() == x[25:, :, 1].sum(0).tolist() == [1] * 9
-    assert_close(target[:, 0], x.prod(2).sum(0))
-    letters, ends = tasks.tag(CPU, "ab, c " * 3000).draw("test", 9)
-    assert_equal(ends, (letters > 0).long())
-    letters, labels = tasks.classify(CPU, "abc" * 5000, "def" * 4000).draw("test", 99)
-    assert_equal(labels, letters[0] // 3 + 2 * ((letters[1] - letters[0]) % 3 - 1))
-    swaps, places = tasks.shuffle(CPU).draw("train", 9)
-    assert_equal(places, (swaps - torch.cat([0 * places[:1], places[:-1]])) % 3)
-    known, target = tasks.raw_forecast(CPU).draw("train", 999)
-    assert -10 < known.min() < 40 < 200 < known.max() < 265
-    task = words.predict_words(CPU, TEXT, TEXT)
-    (first, following), (second, _) = (task.draw("train", 0) for _ in range(2))
-    assert_equal(following, torch.cat([first[1:], second[:1]]))
-    assert words_of("The <unk> of N_1, N cafés") == "the of n cafés"
+class Climbing(Task):
+    """Training raises one weight by the rate at each step. A test gives that weight."""
+
+    metric, units, steps, batch_size = "distance", 1, 40, 1
+
+    def __init__(self, device, best_weight):
+        self.device, self.best_weight, self.tests = device, best_weight, 0
+
+    def model(self, recurrent, units, dropout):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.constant_(model.weight, -dropout / 10)
+        return model
+
+    def draw(self):
+        return (torch.ones(1, device=self.device),) * 2
+
+    def loss(self, output, target):
+        return -output.sum()
+
+    def rate_factor(self, share_done):
+        return 1
+
+    def score(self, predict, split):
+        self.tests += split == "test"
+        weight = predict(self.draw()[0]).item()
+        return abs(weight - self.best_weight) if split == "valid" else weight
 
 
-def test_the_decoder_is_scored_on_its_own_digits():
-    model, digits = tasks.Reverser(torch.nn.LSTM).eval(), torch.randint(10, (8, 5))
-    state, last, expected = model.encoder(model.embedding(digits))[1], torch.full((1, 5), 10), []
-    for _ in digits:
-        output, state = model.decoder(model.embedding(last), state)
-        expected.append(model.head(output))
-        last = expected[-1].argmax(2)
-    assert_close(model(digits), torch.cat(expected))
-
-
-@pytest.fixture(autouse=True)
-def few_samples(monkeypatch):
-    monkeypatch.setattr("learning.HELD_OUT", 128)
-
-
-def test_a_run_learns_and_stops_after_its_own_steps(device):
+def test_a_run_ends_with_the_weights_that_validated_best_in_its_own_steps(device):
     device = torch.device(device)
-    learner = Learner(tasks.tag(device, TEXT), device)
-    gru = Contender(torch.nn.GRU)
-    (long, short), again = learner.train([(gru, 60), (gru, 3)], 1), learner.train([(gru, 3)], 1)
-    assert long[0] < 3 < short[0]
-    assert again == [short]
+    settings = [Setting(nn.LSTM, 1, 0.005, 0, steps) for steps in (40, 6)]
+    runs = train(Climbing(device, 0.05), settings, 1, device)
+    assert [run.score("test") for (run,) in runs] == pytest.approx([0.05, 0.03], abs=1e-5)
 
 
-def test_a_text_as_editors_save_it_is_read_or_named(tmp_path):
-    path = tmp_path / "corpus.txt"
-    path.write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert read_text(path) == TEXT
-    for encoding in ("utf-16", "latin-1"):
-        path.write_bytes(TEXT.encode(encoding))
-        with pytest.raises(CorpusError, match="corpus.txt is not UTF-8"):
-            read_text(path)
-    path.write_text("too few words")
-    with pytest.raises(CorpusError, match="corpus.txt is too short"):
-        read_text(path)
+def test_validation_alone_chooses_the_recipe(device):
+    device = torch.device(device)
+    task = Climbing(device, 0.05)
+    task.rates = (1e-5, 1e-3, 1)
+    best = accuracy.tuned(task, nn.LSTM, device)
+    assert (best.rate, best.dropout, task.tests) == (1e-3, 0.1, 0)
 
 
-class Scripted(Learner):
-    """A score is the count of steps, and the seed. Our layers are three times as fast."""
+def test_torchs_layer_sets_the_time_and_the_measure_of_error(monkeypatch):
+    def three_times_as_fast(task, settings, device):
+        return {name: 3 if name == "nn.LSTM" else 1 for name in settings}
 
-    def train(self, plan, seeds):
-        return [[steps + seed for seed in range(seeds)] for _, steps in plan]
-
-    def eager_step_seconds(self, contenders):
-        return {name: {"nn.LSTM": 3, "nn.GRU": 2}.get(name, 1) for name in contenders}
-
-
-def test_torchs_layer_sets_the_time():
-    results = accuracy.compare(Scripted(tasks.add(CPU), CPU), ["QuasiLSTM", "QuasiGRU"], 100, 2)
-    assert {name: (own.equal_steps[0], own.equal_time[0]) for name, own in results.items()} == {
-        "nn.LSTM": (100, 100),
-        "QuasiLSTM": (100, 300),
-        "nn.GRU": (100, 100),
-        "QuasiGRU": (100, 200),
-    }
-    assert "| add | 100.500 ± 0.500 | 300.500 ± 0.500 |" in accuracy.report({"add": results})
+    monkeypatch.setattr(accuracy, "eager_step_seconds", three_times_as_fast)
+    task = Climbing(CPU, 1000)
+    task.rates, task.dropouts = (1,), (0,)
+    report = accuracy.report({"music": accuracy.compare(task, "nn.LSTM", 2, CPU)})
+    assert "| music, nats" + " | 40.000 ± 0.000" * 4 + " |" in report
+    assert "| music, nats | 40.000 ± 0.000 | 120.000 ± 0.000 |  |  |" in report
+    assert "| QuasiLSTM, at equal steps | 1.000 |" in report
+    assert "| QuasiLSTM, at equal time | 3.000 |" in report
 
 
-@pytest.mark.slow
-def test_the_command_runs_every_task_that_has_its_texts(tmp_path, monkeypatch, capsys):
-    (text := tmp_path / "text.txt").write_text(TEXT)
-    options = ["--models", "QuasiGRU,bfloat16", "--steps=4", "--seeds=1", "--device=cpu"]
-    command = ["accuracy.py", *options, f"--out={tmp_path}"]
-    for extra, count in (
-        (["--texts", *[str(text)] * 3, "--tasks", "words", "classify"], 2),
-        ([], 8),
-    ):
-        monkeypatch.setattr(sys, "argv", [*command, *extra])
-        accuracy.main()
-        assert len(json.loads((tmp_path / "accuracy.json").read_text())["tasks"]) == count
-    assert "for want of --texts: words, classify, tag, characters" in capsys.readouterr().out
-    sys.argv += ["--tasks", "tag"]
+def test_a_gru_of_equal_size_is_the_widest_that_fits(folder):
+    task = accuracy.TASKS["music"](folder, CPU)
+    theirs = Setting(nn.GRU, task.units, 1, 0, 1)
+    ours = accuracy.setting_of(accuracy.CONTENDERS["QuasiGRU, equal size"], task, theirs)
+    wider = dataclasses.replace(ours, units=ours.units + 8)
+    fitting, budget, too_many = (
+        accuracy.count_parameters(task, own) for own in (ours, theirs, wider)
+    )
+    assert fitting <= budget < too_many
+
+
+def test_a_task_without_its_data_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["accuracy.py", "--tasks", "rollout", "music"])
     with pytest.raises(SystemExit):
         accuracy.main()
-    assert "too few files for tag" in capsys.readouterr().err
+    assert "the folder of data sets, which music must read" in capsys.readouterr().err
+    monkeypatch.setattr(sys, "argv", ["accuracy.py", str(tmp_path), "--device=cpu"])
+    with pytest.raises(SystemExit, match=r"cannot read .*train\.txt.*docs/accuracy\.md"):
+        accuracy.main()
 
 
 @pytest.mark.slow
-def test_fine_tuning_starts_from_all_but_the_lstms_recurrent_weights():
+def test_the_command_runs_every_task(device, folder, tmp_path, monkeypatch, capsys):
+    for task in accuracy.TASKS.values():
+        small = {"units": 4, "batch_size": 2, "rates": [0.01], "dropouts": [0.1]}
+        for name, value in small.items():
+            monkeypatch.setattr(task, name, value)
+    monkeypatch.setattr("learning.VALIDATIONS", 1)
+    monkeypatch.setattr("synthetic_tasks.HELD_OUT", 16)
+    monkeypatch.setattr("accuracy.eager_step_seconds", lambda _, names, __: dict.fromkeys(names, 1))
+    options = [str(folder), "--steps=4", "--seeds=1", f"--device={device}", f"--out={tmp_path}"]
+    monkeypatch.setattr(sys, "argv", ["accuracy.py", *options])
+    accuracy.main()
+    results = json.loads((tmp_path / "accuracy.json").read_text())["tasks"]
+    scores = [own["equal_steps"][0] for models in results.values() for own in models.values()]
+    assert len(scores) == 11 * 7
+    assert all(map(math.isfinite, scores))
+    assert "| QuasiGRU, equal size, at equal steps |" in capsys.readouterr().out
+    assert (tmp_path / "accuracy.png").exists()
+
+
+def test_fine_tuning_starts_from_all_but_the_lstms_recurrent_weights(folder):
     """At a rate of zero, each model ends as it started."""
-    models, task = [], words.predict_words(CPU, TEXT, TEXT)
-
-    def build(layer):
-        models.append(task.model(layer))
-        return models[-1]
-
-    still = dataclasses.replace(task, model=build, rate=0, steps=9)
-    assert len(fine_tuning.compare(still, CPU, seeds=2)) == 5
-    lstm, from_scratch, from_checkpoint = models[0], models[4], models[8]
+    task = accuracy.TASKS["words"](folder, CPU)
+    task.rates, task.units, task.steps = (0,), 8, 9
+    runs = fine_tuning.compare(task, 2, CPU)
+    lstm, from_scratch, from_checkpoint = (
+        runs[name][-1].model
+        for name in (
+            "nn.LSTM, 3 epochs",
+            "QuasiLSTM from scratch, 1 epoch",
+            "QuasiLSTM from the checkpoint, 1 epoch",
+        )
+    )
     assert_equal(from_checkpoint.head.weight, lstm.head.weight)
     assert not from_scratch.head.weight.equal(lstm.head.weight)
     assert_equal(from_checkpoint.layer.state_dict(), from_scratch.layer.state_dict())

@@ -1,4 +1,4 @@
-"""The models of the tasks on real data. All take their input with time first.
+"""The models of the accuracy benchmark's tasks. All take their input with time first.
 
 Each builds its recurrent layers last, so that a seed gives every contender the same other weights.
 """
@@ -9,11 +9,27 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from tasks import Reader, Recurrent
+from tasks import Recurrent
 
 #: The numbers of the tokens that every vocabulary starts with.
 PADDING, UNKNOWN, BOUNDARY = range(3)
 SPECIAL_TOKENS = 3
+
+
+class Reader(nn.Module):
+    """An encoder of the input, a recurrent layer, and a linear map of its output or its h_n."""
+
+    def __init__(
+        self, encoder: nn.Module, head: nn.Module, layer: nn.Module, *, reads_h_n: bool
+    ) -> None:
+        super().__init__()
+        self.encoder, self.head, self.layer, self.reads_h_n = encoder, head, layer, reads_h_n
+
+    def forward(self, input: Tensor) -> Tensor:
+        output, state = self.layer(self.encoder(input))
+        h_n = state if isinstance(state, Tensor) else state[0]
+        result: Tensor = self.head(h_n[-1] if self.reads_h_n else output)
+        return result
 
 
 def reader(
