@@ -53,6 +53,25 @@ def bars(rows: list[Row], hardware: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def speed_ups(rows: list[Row], hardware: str, path: Path) -> None:
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for offset, mode in zip((-0.2, 0.2), MODES, strict=True):
+        own = [row for row in rows if row["series"] == f"TF32 {mode}"]
+        positions, ratios = (
+            [index + offset for index in range(len(own))],
+            [row["ratio"] for row in own],
+        )
+        labels = [f"{ratio:.1f}" if ratio < 10 else f"{ratio:.0f}" for ratio in ratios]
+        axes.bar_label(axes.bar(positions, ratios, 0.4, label=mode), labels)
+    axes.set_xticks(range(len(own)), [row["case"] for row in own])
+    axes.set(title=f"QuasiLSTM over cuDNN's nn.LSTM, in TF32, {hardware}", yscale="log")
+    axes.set_yticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
+    axes.set(ylabel="times as fast", ylim=(1, 1.5 * axes.get_ylim()[1]))
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
 def shares_of_the_limit(rows: list[Row], hardware: str, path: Path) -> None:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     figure.suptitle(f"Whole stacks against the limit of their own products, {hardware}")
@@ -110,6 +129,7 @@ def error_ratios(ratios: dict[str, dict[str, dict[str, float]]], hardware: str, 
 
 PLOTS = {
     "One stream, float32: speed-up over": ("one_stream.png", one_stream),
+    "cuda workloads: speed-up over nn.LSTM": ("speed_ups.png", speed_ups),
     workloads.SHARE: ("workloads.png", shares_of_the_limit),
     "speed-up over nn.LSTM": ("lstm_grid.png", grid_heat_map),
     "share of the floor, large shapes": ("memory_floor.png", bars),

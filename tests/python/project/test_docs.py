@@ -10,15 +10,11 @@ import pytest
 import torch
 
 import torchqrnn_cpp
-from helpers import BIN, ROOT, run
+from helpers import BIN, ROOT, python_samples, run
 from release_cases import public_names
 from torchqrnn_cpp import parallel
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def python_samples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
