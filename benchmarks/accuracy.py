@@ -34,17 +34,20 @@ TORCH_LAYERS = {"nn.LSTM": nn.LSTM, "nn.GRU": nn.GRU}
 
 @dataclass(frozen=True)
 class Contender:
+    """One of our layers, and the layer of torch's whose recipe it gets."""
+
     replaces: str
     layer: Recurrent
     bfloat16: bool = False
     has_equal_size: bool = False
+    """Its model is widened until it has about as many parameters as torch's."""
     also_at_equal_time: bool = False
 
 
 CONTENDERS = {
     "QuasiLSTM": Contender("nn.LSTM", QuasiLSTM, also_at_equal_time=True),
     "QuasiLSTM, bfloat16": Contender("nn.LSTM", QuasiLSTM, bfloat16=True),
-    # A decoder gets the encoder's state, and its window rightly starts empty.
+    # Each call's window starts from zeros, since a decoder must not see its encoder's last input.
     "QuasiLSTM, window=2": Contender("nn.LSTM", partial(QuasiLSTM, window=2, carry_history=False)),
     "QuasiGRU": Contender("nn.GRU", QuasiGRU, also_at_equal_time=True),
     "QuasiGRU, equal size": Contender("nn.GRU", QuasiGRU, has_equal_size=True),
@@ -87,7 +90,10 @@ def count_parameters(task: Task, setting: Setting) -> int:
 
 
 def setting_of(contender: Contender, task: Task, theirs: Setting) -> Setting:
-    """At equal size, it is the widest model in steps of 8 units that is no larger than theirs."""
+    """Return the setting of torch's layer, with the contender in that layer's place.
+
+    At equal size, it has the most units, in steps of 8, that give no more parameters than theirs.
+    """
     ours = replace(theirs, layer=contender.layer, bfloat16=contender.bfloat16)
     if not contender.has_equal_size:
         return ours
@@ -128,7 +134,7 @@ def compare(task: Task, torch_layer: str, seeds: int, device: torch.device) -> d
     }  # fmt: skip
 
 
-#: What the models got the same amount of, and an outcome's scores for that.
+#: The two ways to give the models an equal amount of training, and an outcome's scores for each.
 BUDGETS: dict[str, Callable[[Outcome], list[float]]] = {
     "equal steps": lambda outcome: outcome.equal_steps,
     "equal time": lambda outcome: outcome.equal_time,
@@ -190,10 +196,15 @@ def write_results(results: Results, hardware: str, folder: Path) -> None:
         plots.error_ratios(ratios, hardware, folder / "accuracy.png")
 
 
-def add_run_options(parser: argparse.ArgumentParser) -> None:
+def parse_with_run_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Add the options that fine_tuning.py has too, and parse the command line."""
     devices = usable_devices()
     parser.add_argument("--seeds", type=int, default=3, help="default 3")
     parser.add_argument("--device", choices=devices, default=devices[-1])
+    arguments = parser.parse_args()
+    if arguments.seeds < 1:
+        parser.error("give at least 1 seed")
+    return arguments
 
 
 def prepare(names: list[str], folder: Path, device: torch.device) -> dict[str, Task]:
@@ -215,10 +226,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--layers", nargs="+", choices=TORCH_LAYERS, default=list(TORCH_LAYERS))
     add("--steps", type=int, help="by default 2000 to 4000, by the task")
     add("--out", type=Path, default=Path("results"), help="folder to write to")
-    add_run_options(parser)
-    arguments = parser.parse_args()
-    if (arguments.steps is not None and arguments.steps < WARM_UP_STEPS) or arguments.seeds < 1:
-        parser.error(f"give at least {WARM_UP_STEPS} steps and 1 seed")
+    arguments = parse_with_run_options(parser)
+    if arguments.steps is not None and arguments.steps < WARM_UP_STEPS:
+        parser.error(f"give at least {WARM_UP_STEPS} steps")
     possible = TASKS if arguments.data else SYNTHETIC_TASKS
     arguments.tasks = arguments.tasks or list(possible)
     if lacking := [name for name in arguments.tasks if name not in possible]:

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -26,6 +26,8 @@ class Setting:
     dropout: float
     steps: int
     bfloat16: bool = False
+    checkpoint: Mapping[str, Tensor] = field(default_factory=dict)
+    """The model starts from these weights, and from its seed's for all that are missing here."""
 
 
 class Run:
@@ -35,6 +37,7 @@ class Run:
         torch.manual_seed(seed)
         self.task, self.setting = task, setting
         self.model = task.model(setting.layer, setting.units, setting.dropout).to(device)
+        self.model.load_state_dict(setting.checkpoint, strict=False)
         self.autocast = torch.autocast(
             device.type, torch.bfloat16, setting.bfloat16, cache_enabled=False
         )

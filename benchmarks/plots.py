@@ -1,8 +1,10 @@
 """Pictures of a benchmark run."""
 
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
@@ -53,18 +55,27 @@ def bars(rows: list[Row], hardware: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def paired_bars(
+    axes: Axes,
+    rows: list[Row],
+    series: dict[str, str],
+    label_of: Callable[[float], str],
+    scale: float = 1,
+) -> None:
+    """Draw two bars for each case. `series` has the two series, by their names in the legend."""
+    for offset, (name, own_series) in zip((-0.2, 0.2), series.items(), strict=True):
+        own = [row for row in rows if row["series"] == own_series]
+        positions = [index + offset for index in range(len(own))]
+        drawn = axes.bar(positions, [scale * row["ratio"] for row in own], 0.4, label=name)
+        axes.bar_label(drawn, fmt=label_of)
+    axes.set_xticks(range(len(own)), [row["case"] for row in own])
+
+
 def speed_ups(rows: list[Row], hardware: str, path: Path) -> None:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     axes = figure.subplots()
-    for offset, mode in zip((-0.2, 0.2), MODES, strict=True):
-        own = [row for row in rows if row["series"] == f"TF32 {mode}"]
-        positions, ratios = (
-            [index + offset for index in range(len(own))],
-            [row["ratio"] for row in own],
-        )
-        labels = [f"{ratio:.1f}" if ratio < 10 else f"{ratio:.0f}" for ratio in ratios]
-        axes.bar_label(axes.bar(positions, ratios, 0.4, label=mode), labels)
-    axes.set_xticks(range(len(own)), [row["case"] for row in own])
+    series = {mode: f"TF32 {mode}" for mode in MODES}
+    paired_bars(axes, rows, series, lambda ratio: f"{ratio:.1f}" if ratio < 10 else f"{ratio:.0f}")
     axes.set(title=f"QuasiLSTM over cuDNN's nn.LSTM, in TF32, {hardware}", yscale="log")
     axes.set_yticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
     axes.set(ylabel="times as fast", ylim=(1, 1.5 * axes.get_ylim()[1]))
@@ -76,12 +87,8 @@ def shares_of_the_limit(rows: list[Row], hardware: str, path: Path) -> None:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     figure.suptitle(f"Whole stacks against the limit of their own products, {hardware}")
     for axes, mode in zip(figure.subplots(1, 2, sharey=True), MODES, strict=True):
-        for offset, precision in ((-0.2, "TF32"), (0.2, "bfloat16")):
-            own = [row for row in rows if row["series"] == f"{precision} {mode}"]
-            positions = [index + offset for index in range(len(own))]
-            drawn = axes.bar(positions, [100 * row["ratio"] for row in own], 0.4, label=precision)
-            axes.bar_label(drawn, fmt="%.0f")
-        axes.set_xticks(range(len(own)), [row["case"] for row in own])
+        series = {precision: f"{precision} {mode}" for precision in ("TF32", "bfloat16")}
+        paired_bars(axes, rows, series, "{:.0f}".format, scale=100)
         axes.set(title=mode, ylim=(0, 100))
     figure.axes[0].set_ylabel("percent of the limit")
     figure.axes[1].legend()

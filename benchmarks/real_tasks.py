@@ -30,6 +30,8 @@ from tasks import SPLITS, Batch, Predict, Recurrent, Split, Task, windows
 
 
 class RealTask(Task):
+    """Its sequences may be padded, so its default loss skips the padding."""
+
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         return cross_entropy(output.flatten(0, 1), target.flatten(), ignore_index=PADDING)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from real_data import check_size, read_words
-from tasks import SPLITS, Batch, Predict, Recurrent, Split, Task
+from tasks import SPLITS, Batch, Predict, Recurrent, Split, Task, windows
 
 
 class WordModel(nn.Module):
@@ -62,8 +62,8 @@ class Words(Task):
         return WordModel(recurrent, len(self.numbers), units, dropout)
 
     def draw(self) -> Batch:
-        rows = torch.arange(self.WINDOW + 1, device=self.drawn.device)
-        tokens = self.streams["train"][self.drawn % self.batches * self.WINDOW + rows]
+        start = self.drawn % self.batches * self.WINDOW
+        tokens = windows(self.streams["train"], start, self.WINDOW + 1).squeeze(1)
         self.drawn += 1
         return tokens[:-1], tokens[1:]
 

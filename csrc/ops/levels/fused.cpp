@@ -244,6 +244,7 @@ void Backward::fused(at::Tensor output_grad) const {
 void Backward::borrow_weight_grads(const at::Tensor& gate_grads) const {
   if (wanted.any_weight()) {
     const at::Tensor window_rows = allocate_window_rows(*this);
+    // The constructor launches the kernel that fills `window_rows`. No stage is run.
     const Launches fills_window_rows(*this, activations, /*table_taps=*/0, window_rows);
     find_own_weight_grads(*this, window_rows, {gate_grads});
   }

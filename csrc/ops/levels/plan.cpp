@@ -94,9 +94,9 @@ PerLevel<Level> plan_levels(const Call& call, bool training) {
     }
     pad_sizes(level, call.trains() ? std::max<std::int64_t>(call.plan[kAlignment], 1)
                                    : backend.alignment());
-    // The library would write padded gradients, whose copies raise the peak of memory above an
-    // LSTM's with two stages. Our kernel needs all directions' gate gradients at once, and the
-    // portable path holds one group's at a time.
+    // cuBLAS would write padded gradients, which must then be copied without their padding. With
+    // two stages, that extra buffer lifts peak memory above an LSTM's. Our kernel writes them in
+    // place, but needs both directions' gate gradients at once, so the level must be one group.
     level.borrows_weight_grads = !forced && level.may_fuse() && level.has_two_stages() &&
                                  level.pads_weight_columns() && level.groups() == 1;
   }

@@ -79,16 +79,16 @@ def test_weight_gradients_over_several_tiles(
 
 @pytest.mark.parametrize("form", ["whole", "lengths", "resets", "packed"])
 @pytest.mark.parametrize(
-    ("kind", "window", "both_ways"), [(QuasiLSTM, 2, False), (QuasiGRU, 1, True)]
+    ("kind", "units", "window", "both_ways"),
+    [(QuasiLSTM, 1551, 2, False), (QuasiGRU, 3102, 1, True)],
 )
 def test_the_portable_path_borrows_the_kernel_for_padded_weights(
-    precision, kind, window, both_ways, form, monkeypatch
+    precision, kind, units, window, both_ways, form, monkeypatch
 ):
+    """A forced path never borrows, so these sizes are ones at which the planner chooses it."""
     monkeypatch.setenv("TORCHQRNN_PATH", "auto")
     draw, like = random.Random(form), placement(precision)
-    module = kind(
-        1301, 1551 if kind is QuasiLSTM else 3102, window=window, bidirectional=both_ways, **like
-    )
+    module = kind(1301, units, window=window, bidirectional=both_ways, **like)
     x, lengths, resets = draw_batch(draw, form, 45, 29, 1301, False, like)
 
     def run(layer, given):

@@ -19,6 +19,19 @@ DEPLOY = ROOT / "examples" / "cpp" / "deploy"
 OUTSIDE = {"PYTHONPATH": ""}
 TUTORIAL = "\n".join(python_samples(ROOT / "docs" / "tutorial.md"))
 
+CONVERTS_AND_TRAINS = """
+import torch, torchqrnn_cpp
+torch.manual_seed(0)
+model, x = torchqrnn_cpp.convert(torch.nn.LSTM(1, 8)), torch.randn(9, 32, 1)
+optimizer, losses = torch.optim.Adam(model.parameters(), 0.05), []
+for _ in range(100):
+    optimizer.zero_grad()
+    losses.append((model(x)[0][1:, :, :1] - x[:-1].tanh() / 2).square().mean())
+    losses[-1].backward()
+    optimizer.step()
+assert type(model) is torchqrnn_cpp.QuasiLSTM and losses[-1] < losses[0] / 10, losses[::99]
+"""
+
 
 def assert_trains(python, folder, env=None):
     output = run(python, DEPLOY / "train.py", "weights.pt", cwd=folder, env=env).stdout
@@ -100,6 +113,7 @@ def assert_is_installed(python, folder, env=OUTSIDE):
     """Returns the package's folder."""
     shutil.rmtree(folder / "clone")
     assert_trains(python, folder, env)
+    run(python, "-c", CONVERTS_AND_TRAINS, cwd=folder, env=env)
     run(python, "-c", TUTORIAL, cwd=folder, env=env)
     program = "import torchqrnn, torchqrnn_cpp; print(torchqrnn_cpp.cmake_prefix_path)"
     package = Path(run(python, "-c", program, cwd=folder, env=env).stdout.strip())
